@@ -1,0 +1,1 @@
+"""The driver's commands. Each module reads its own flags."""

@@ -1,0 +1,72 @@
+"""What every command does around its own work: flags, logging and exit codes."""
+
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from absl import flags
+
+from tffrun import errors
+
+
+def run(
+    body: Callable[[list[str]], int | None],
+    flag_values: flags.FlagValues,
+    usage: str,
+    *,
+    takes_arguments: bool = False,
+) -> NoReturn:
+    """Parses the command line into `flag_values`, calls `body` and exits.
+
+    Args:
+        body: Takes the arguments that are no flags, and may return an exit code.
+        flag_values: The command's own flags. A private set leaves absl's global
+            one to the user's code.
+        usage: The text that `--help` prints above the flags.
+        takes_arguments: Whether flags end at the first other argument.
+    """
+    name = Path(sys.argv[0]).name
+    flags.DEFINE_bool(
+        "help", False, "Show this help.", short_name="h", flag_values=flag_values
+    )
+    flag_values.set_gnu_getopt(not takes_arguments)
+    try:
+        arguments = flag_values(sys.argv)[1:]
+        if arguments and not takes_arguments:
+            raise flags.Error(f"Unexpected argument {arguments[0]!r}.")
+    except flags.Error as error:
+        print(f"{name}: {error}\nSee {name} --help.", file=sys.stderr)
+        sys.exit(2)
+    if flag_values.help:
+        print(usage.strip(), _describe(flag_values), sep="\n\n")
+        sys.exit(0)
+
+    _log_to_standard_error(name)
+    try:
+        sys.exit(body(arguments))
+    except errors.Error as error:
+        sys.exit(f"{name}: {error}")
+    except KeyboardInterrupt:
+        print(f"{name}: interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _describe(flag_values: flags.FlagValues) -> str:
+    lines = []
+    for flag in dict.fromkeys(flag_values[name] for name in flag_values):
+        default = f"={flag.default}" if flag.default not in (None, [], False) else ""
+        lines.append(f"  --{flag.name}{default}")
+        lines.append(flags.text_wrap(flag.help, 88, indent=" " * 6))
+    return "\n".join(lines)
+
+
+def _log_to_standard_error(name: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{name}: %(message)s"))
+    for package in ("tffrun", "tffrun_worker"):
+        logger = logging.getLogger(package)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

@@ -1,0 +1,75 @@
+"""Imports TensorFlow without the lines that it prints on every start."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from tffrun import errors
+
+_NOISE = re.compile(
+    "Unable to register cu[A-Za-z]+ factory"
+    "|Could not find TensorRT"
+    "|computation placer already registered"
+    "|All log messages before absl::InitializeLog"
+    "|Could not find cuda drivers"
+    "|Cannot dlopen some GPU libraries"
+    "|Skipping registering GPU devices"
+    "|failed call to cuInit"
+    "|This TensorFlow binary is optimized"
+    "|To enable the following instructions"
+    "|oneDNN custom operations are on"
+    r"|^I\d{4} "
+)
+
+
+@contextlib.contextmanager
+def without_noise() -> Iterator[None]:
+    """Holds back standard error, then prints all but the known start-up lines.
+
+    TensorFlow logs some of them as errors, so no log level hides them and leaves
+    real warnings.
+    """
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held:
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            held.seek(0)
+            lines = held.read().decode(errors="replace").splitlines(keepends=True)
+            sys.stderr.writelines(line for line in lines if not _NOISE.search(line))
+
+
+def require_driver_python() -> None:
+    """Raises where the install is for a worker only."""
+    if sys.version_info[:2] != (3, 11):
+        raise errors.Error(
+            "A driver needs Python 3.11, because TensorFlow Federated does. This is "
+            f"Python {sys.version_info[0]}.{sys.version_info[1]}, which runs "
+            "tffrun-worker and tffrun-status only."
+        )
+
+
+def load_driver() -> None:
+    """Imports TensorFlow and TFF for a driver, which leaves the GPUs to workers."""
+    require_driver_python()
+    with without_noise():
+        import tensorflow as tf
+
+        try:
+            tf.config.set_visible_devices([], "GPU")
+        except RuntimeError:
+            print(
+                "tffrun: TensorFlow already holds this host's GPUs, so workers here "
+                "may run out of memory. Connect before you make any tensor or dataset.",
+                file=sys.stderr,
+            )
+        import tensorflow_federated  # noqa: F401

@@ -1,0 +1,1 @@
+"""Times a round of FedAvg on tffrun and on the other ways to run one."""

@@ -1,0 +1,1 @@
+"""One module for each contestant, with a `measure(job)` that yields measurements."""

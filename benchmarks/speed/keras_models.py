@@ -1,0 +1,35 @@
+"""Each workload's model in Keras. All take 28 by 28 pixels and give ten logits."""
+
+import numpy as np
+import tensorflow as tf
+
+layers = tf.keras.layers
+
+_HIDDEN_LAYERS = {
+    "logreg": lambda: [layers.Flatten()],
+    "2nn": lambda: [
+        layers.Flatten(),
+        layers.Dense(200, activation="relu"),
+        layers.Dense(200, activation="relu"),
+    ],
+    "cnn": lambda: [
+        layers.Reshape((28, 28, 1)),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.MaxPool2D(),
+        layers.Flatten(),
+        layers.Dense(64, activation="relu"),
+    ],
+    "lstm": lambda: [layers.LSTM(64)],
+}
+
+
+def build(name: str) -> tf.keras.Model:
+    return tf.keras.Sequential(
+        [layers.InputLayer((28, 28)), *_HIDDEN_LAYERS[name](), layers.Dense(10)]
+    )
+
+
+def initial_weights(name: str) -> list[np.ndarray]:
+    """Returns the same weights on every call. It seeds the process's generators."""
+    tf.keras.utils.set_random_seed(0)
+    return build(name).get_weights()

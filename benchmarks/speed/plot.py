@@ -1,0 +1,50 @@
+"""Draws the warm rounds' times as grouped bars, a panel for each way of use."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.speed.report import Table
+
+_TITLES = {
+    "same": "The same datasets every round",
+    "fresh": "A fresh cohort every round (making the datasets not counted)",
+}
+_LABELS_AND_COLOURS = {
+    "stock": ("Stock TFF", "#555555"),
+    "stock_iterator": ("Stock TFF, iterator loop", "#aaaaaa"),
+    "flower": ("Flower (PyTorch)", "#56b4e9"),
+    "pfl": ("pfl (PyTorch)", "#0072b2"),
+    "tffrun": ("tffrun", "#d55e00"),
+    "by_hand": ("Hand-written tf.function", "#009e73"),
+}
+
+
+def save(seconds_by_way: Mapping[str, Table], path: str) -> None:
+    figure = Figure(figsize=(10, 0.4 + 3.2 * len(seconds_by_way)), layout="constrained")
+    figure.suptitle("Seconds a round of FedAvg on Fashion-MNIST (lower is better)")
+    panels = figure.subplots(len(seconds_by_way), squeeze=False).flat
+    for axes, (way, seconds) in zip(panels, seconds_by_way.items(), strict=True):
+        axes.set_title(_TITLES[way], loc="left", fontsize=10)
+        _draw(axes, seconds)
+    figure.savefig(path, dpi=150)
+
+
+def _draw(axes: Axes, seconds: Table) -> None:
+    workloads = list(next(iter(seconds.values())))
+    groups = np.arange(len(workloads))
+    width = 0.85 / len(_LABELS_AND_COLOURS)
+    for place, (entry, row) in enumerate(seconds.items()):
+        label, colour = _LABELS_AND_COLOURS[entry]
+        middles = groups + (place - (len(seconds) - 1) / 2) * width
+        bars = axes.bar(middles, list(row.values()), width, label=label, color=colour)
+        weight = "bold" if entry == "tffrun" else "normal"
+        axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=2, weight=weight)
+    axes.set_xticks(groups, workloads)
+    axes.set_xlim(-0.5, len(workloads) - 0.5)
+    axes.set_ylabel("seconds")
+    axes.margins(y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))

@@ -1,0 +1,87 @@
+"""Turns measurements into medians, ratios and tables."""
+
+import collections
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from benchmarks.speed.job import Measurement
+
+Table = Mapping[str, Mapping[str, float]]
+"""A figure for each entry, and within it for each workload."""
+
+_STOCK_LOOPS = ("stock", "stock_iterator")
+
+
+def warm_seconds(run: Measurement) -> float:
+    return statistics.median(r.seconds for r in run.rounds[1:])
+
+
+def warm_seconds_with_making(run: Measurement) -> float:
+    return statistics.median(r.seconds + r.making_seconds for r in run.rounds[1:])
+
+
+def medians(
+    runs: Sequence[Measurement], way: str, figure: Callable[[Measurement], float]
+) -> Table:
+    """Returns the median of `figure` over the repeats."""
+    samples = collections.defaultdict(lambda: collections.defaultdict(list))
+    for run in runs:
+        if run.way == way:
+            samples[run.entry][run.workload].append(figure(run))
+    return {
+        entry: {workload: statistics.median(values) for workload, values in row.items()}
+        for entry, row in samples.items()
+    }
+
+
+def speedups(seconds: Table) -> Table:
+    """Returns how many times faster tffrun is than each of the others."""
+    if "tffrun" not in seconds:
+        return {}
+    ours = seconds["tffrun"]
+    others = {entry: row for entry, row in seconds.items() if entry != "tffrun"}
+    if all(loop in seconds for loop in _STOCK_LOOPS):
+        better = {w: min(seconds[loop][w] for loop in _STOCK_LOOPS) for w in ours}
+        others = {"stock's better loop": better, **others}
+    return {
+        entry: {workload: row[workload] / ours[workload] for workload in ours}
+        for entry, row in others.items()
+    }
+
+
+def tables(runs: Sequence[Measurement], ways: Sequence[str]) -> Iterator[str]:
+    """Yields the report, a Markdown table at a time. `ways` is in the order run."""
+
+    def timing(title: str, seconds: Table) -> Iterator[str]:
+        yield _format(title, seconds, "{:.3f}")
+        if ratios := speedups(seconds):
+            yield _format("Times faster that tffrun is than:", ratios, "{:.2f}")
+
+    # Only the way that ran first met a runtime that had not seen the computation.
+    first = medians(runs, ways[0], lambda run: run.rounds[0].seconds)
+    yield from timing(f"Seconds for the first round, {ways[0]} cohorts:", first)
+    for way in ways:
+        title = f"Seconds a warm round, {way} cohorts"
+        yield from timing(f"{title}:", medians(runs, way, warm_seconds))
+        if way == "fresh":
+            seconds = medians(runs, way, warm_seconds_with_making)
+            yield from timing(f"{title}, with making the datasets:", seconds)
+        losses = medians(runs, way, lambda run: run.rounds[-1].loss)
+        title = f"Training loss in the last round, {way} cohorts:"
+        yield _format(title, losses, "{:.4f}", with_mean=False)
+
+
+def _format(title: str, table: Table, style: str, *, with_mean: bool = True) -> str:
+    if with_mean:
+        table = {
+            entry: {**row, "geomean": statistics.geometric_mean(row.values())}
+            for entry, row in table.items()
+        }
+    columns = list(next(iter(table.values()), ()))
+    rows = [["", *columns], ["-" * 19, *["------:"] * len(columns)]]
+    rows += [[entry, *map(style.format, row.values())] for entry, row in table.items()]
+    lines = [
+        "| " + " | ".join([name.ljust(19), *(cell.rjust(7) for cell in cells)]) + " |"
+        for name, *cells in rows
+    ]
+    return "\n".join([title, "", *lines])

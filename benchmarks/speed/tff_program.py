@@ -1,0 +1,103 @@
+"""The workloads as an ordinary TFF program, which knows nothing of its runtime."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from benchmarks.speed import keras_models
+from benchmarks.speed.job import Job, Measurement, Round
+from benchmarks.speed.workloads import LEARNING_RATE, Examples, Workload
+
+Cohort = list[tf.data.Dataset]
+Loop = tff.learning.LoopImplementation
+
+_BATCH = (tf.TensorSpec([None, 28, 28], tf.float32), tf.TensorSpec([None], tf.int64))
+
+
+def fed_avg(
+    workload: Workload, loop: Loop = Loop.DATASET_REDUCE
+) -> tff.learning.templates.LearningProcess:
+    """Builds the workload's process, by default with TFF's default loop."""
+
+    def model() -> tff.learning.models.VariableModel:
+        return tff.learning.models.from_keras_model(
+            keras_models.build(workload.name),
+            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            input_spec=_BATCH,
+        )
+
+    return tff.learning.algorithms.build_weighted_fed_avg(
+        model,
+        client_optimizer_fn=tff.learning.optimizers.build_sgdm(LEARNING_RATE),
+        loop_implementation=loop,
+    )
+
+
+def same_cohorts(workload: Workload, examples: Examples) -> Iterator[Cohort]:
+    """Gives the same dataset objects for ever."""
+    cohort = [
+        tf.data.Dataset.from_tensor_slices(client).batch(workload.batch_size)
+        for client in zip(*workload.cohort(examples).for_training(), strict=True)
+    ]
+    return itertools.repeat(cohort)
+
+
+def fresh_cohorts(workload: Workload, examples: Examples) -> Iterator[Cohort]:
+    """Samples clients and makes their datasets at each step, as real programs do."""
+
+    def scale(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.cast(image, tf.float32) / 255, tf.cast(label, tf.int64)
+
+    def preprocess(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        shuffled = dataset.map(scale).shuffle(workload.examples_per_client)
+        return shuffled.batch(workload.batch_size)
+
+    population = workload.population(examples)
+    clients = zip(population.images, population.labels, strict=True)
+    data = tff.simulation.datasets.TestClientData(
+        {str(number): client for number, client in enumerate(clients)}
+    ).preprocess(preprocess)
+    random = np.random.default_rng(0)
+
+    def sample() -> Cohort:
+        chosen = random.choice(data.client_ids, workload.clients, replace=False)
+        return [data.create_tf_dataset_for_client(str(name)) for name in chosen]
+
+    return iter(sample, None)
+
+
+def measure(job: Job, loop: Loop = Loop.DATASET_REDUCE) -> Iterator[Measurement]:
+    """Times the job on TFF's current context."""
+    # Stock TFF starts its worker on first use, which is no part of a round.
+    tff.tensorflow.computation(lambda: tf.constant(0))()
+
+    for workload in job.workloads:
+        process = fed_avg(workload, loop)
+        weights = tff.learning.models.ModelWeights(job.initial_weights(workload), [])
+        state = process.set_model_weights(process.initialize(), weights)
+        for way in job.ways:
+            make_cohorts = {"same": same_cohorts, "fresh": fresh_cohorts}[way]
+            cohorts = make_cohorts(workload, job.examples())
+            rounds = list(itertools.islice(_train(process, state, cohorts), job.rounds))
+            yield Measurement(job.entry, workload.name, way, rounds)
+
+
+def _train(
+    process: tff.learning.templates.LearningProcess,
+    state: tff.learning.templates.LearningAlgorithmState,
+    cohorts: Iterator[Cohort],
+) -> Iterator[Round]:
+    while True:
+        start = time.perf_counter()
+        cohort = next(cohorts)
+        made = time.perf_counter()
+        state, metrics = process.next(state, cohort)
+        yield Round(
+            seconds=time.perf_counter() - made,
+            loss=float(metrics["client_work"]["train"]["loss"]),
+            making_seconds=made - start,
+        )

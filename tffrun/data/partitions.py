@@ -1,0 +1,83 @@
+"""Deals records out to clients, and holds some of each client's out."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from tffrun import errors
+
+_MOST_CLASSES = 100
+_BANDS = 10
+
+
+def deal(
+    partition: str, labels: np.ndarray, clients: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Each client's rows, for `iid`, `shards` or `dirichlet:ALPHA`. None is empty."""
+    kind, _, alpha = partition.partition(":")
+    if len(labels) < clients * (2 if kind == "shards" else 1):
+        raise errors.Error(
+            f"{len(labels)} records are too few for --clients={clients} with "
+            f"--partition={partition}."
+        )
+    order = rng.permutation(len(labels))
+    if kind == "iid":
+        hands = np.array_split(order, clients)
+    elif kind == "shards":
+        hands = _shards(order, labels, clients, rng)
+    else:
+        hands = _dirichlet(order, labels, clients, float(alpha), rng)
+    digits = len(str(clients - 1))
+    return {f"{number:0{digits}}": np.sort(rows) for number, rows in enumerate(hands)}
+
+
+def hold_out(
+    clients: dict[str, np.ndarray], fraction: float, rng: np.random.Generator
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Splits each client's rows in two. Every client keeps one to train on."""
+    train, held_out = {}, {}
+    owed = 0.5  # Carrying the remainder over gives small clients their share.
+    for client, rows in clients.items():
+        owed += fraction * len(rows)
+        count = min(math.floor(owed), len(rows) - 1)
+        owed %= 1
+        shuffled = rng.permutation(rows)
+        train[client] = np.sort(shuffled[count:])
+        if count:
+            held_out[client] = np.sort(shuffled[:count])
+    return train, held_out
+
+
+def _shards(
+    order: np.ndarray, labels: np.ndarray, clients: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """McMahan et al. 2017: sort by label, and give each client two shards."""
+    ranks, _ = pd.factorize(labels[order], sort=True)
+    shards = np.array_split(order[np.argsort(ranks, kind="stable")], 2 * clients)
+    pairs = rng.permutation(2 * clients).reshape(clients, 2)
+    return [np.concatenate([shards[first], shards[second]]) for first, second in pairs]
+
+
+def _dirichlet(
+    order: np.ndarray,
+    labels: np.ndarray,
+    clients: int,
+    alpha: float,
+    rng: np.random.Generator,
+) -> list[np.ndarray]:
+    """Shares each class out in proportions drawn from Dirichlet(alpha)."""
+    classes, values = pd.factorize(labels[order], sort=True)
+    if labels.dtype.kind == "f" and len(values) > _MOST_CLASSES:
+        classes = classes * _BANDS // len(values)
+    owners = np.empty(len(order), int)
+    for members in (classes == each for each in range(classes.max() + 1)):
+        shares = rng.dirichlet(np.full(clients, alpha))
+        owners[members] = rng.choice(clients, members.sum(), p=shares)
+    sizes = np.bincount(owners, minlength=clients)
+    hands = np.split(order[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        hands[empty], hands[largest] = np.split(hands[largest], [1])
+        sizes[largest] -= 1
+    return hands

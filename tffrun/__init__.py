@@ -1,5 +1,25 @@
-"""Runs TensorFlow Federated programs on GPUs and on many hosts."""
+"""Runs TensorFlow Federated programs on GPUs and on many hosts.
 
+    with tffrun.local():  # or tffrun.connect(["gpu1:8000", "gpu2:8000"])
+        state = process.next(process.initialize(), client_datasets).state
+
+The names in `__all__` are the public interface. Importing them loads no TensorFlow.
+"""
+
+import importlib
+from typing import Any
+
+from tffrun.cluster import Cluster, connect
 from tffrun.errors import Error
+from tffrun.launch.local import local
 
-__all__ = ["Error"]
+__version__ = "0.1.0"
+__all__ = ["Cluster", "Error", "connect", "local", "train"]
+
+_LAZY = {"train": "tffrun.training.job"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tffrun' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -73,3 +73,12 @@ def load_driver() -> None:
                 file=sys.stderr,
             )
         import tensorflow_federated  # noqa: F401
+
+
+def parse_device(text: str) -> tuple[str, int | None]:
+    """Returns the kind of device that `text` names, and a GPU's number if it has one."""
+    if not (match := re.fullmatch(r"(auto|cpu|xla_cpu|gpu)|gpu:(\d+)", text.lower())):
+        raise errors.Error(
+            f"The device must be auto, cpu, gpu, gpu:N or xla_cpu, not {text!r}."
+        )
+    return (match[1], None) if match[1] else ("gpu", int(match[2]))

@@ -1,0 +1,95 @@
+import contextlib
+import os
+import uuid
+
+import psutil
+import pytest
+
+import tffrun
+from tests.workers import Worker, is_running
+from tffrun import startup
+
+for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
+    os.environ.pop(_name, None)
+startup.load_driver()
+
+import tensorflow_federated as tff  # noqa: E402
+
+
+def _with_port(flags, env):
+    chosen = "TF_CONFIG" in (env or {}) or any(f.startswith("--port") for f in flags)
+    return flags if chosen else ("--port=0", *flags)
+
+
+@contextlib.contextmanager
+def _starter():
+    with contextlib.ExitStack() as started:
+
+        def start(*flags, env=None, **options):
+            worker = Worker(*_with_port(flags, env), env=env, **options)
+            started.callback(worker.stop)
+            return worker
+
+        yield start
+
+
+@pytest.fixture
+def start_worker():
+    """Starts workers that end with the test."""
+    with _starter() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def start_lasting_worker():
+    with _starter() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def addresses(start_lasting_worker):
+    """Two CPU workers that tests share, and must leave running."""
+    flags = "--device=cpu", "--max_concurrent_computation_calls=2"
+    workers = [start_lasting_worker(*flags) for _ in range(2)]
+    return [worker.address for worker in workers]
+
+
+@pytest.fixture
+def cluster(addresses):
+    """The shared workers, as the default context."""
+    with tffrun.connect(addresses) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """Calls a function on TFF's own runtime, the oracle."""
+    before = set(psutil.Process().children())
+    context = tff.backends.native.create_sync_local_cpp_execution_context()
+
+    def call(function, *arguments):
+        with tff.framework.get_context_stack().install(context):
+            return function(*arguments)
+
+    yield call
+    for child in set(psutil.Process().children()) - before:
+        if is_running(child) and "worker_binary" in " ".join(child.cmdline()):
+            child.kill()
+            child.wait()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_leaked_processes():
+    """Marks this run's descendants by their environment, so orphans are found too."""
+    os.environ["TFFRUN_TEST_RUN"] = mark = uuid.uuid4().hex
+    yield
+    marked = [
+        process
+        for process in psutil.process_iter(["environ", "cmdline"])
+        if (process.info["environ"] or {}).get("TFFRUN_TEST_RUN") == mark
+        and process.pid != os.getpid()
+    ]
+    leaked = list(filter(is_running, psutil.wait_procs(marked, timeout=10)[1]))
+    for process in leaked:
+        process.kill()
+    assert not [process.info["cmdline"] for process in leaked]

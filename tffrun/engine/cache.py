@@ -1,0 +1,35 @@
+"""What a worker keeps between rounds, under one budget."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import cachetools
+
+_BYTES_TO_HOLD_AN_ENTRY = 1024
+
+
+class Cache:
+    """Drops what was used least recently. Any thread may use it."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._entries: cachetools.LRUCache[Hashable, tuple[Any, int]]
+        self._entries = cachetools.LRUCache(budget, getsizeof=lambda entry: entry[1])
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._entries.currsize)
+
+    def get(self, key: Hashable) -> Any:
+        """Returns what is kept under `key`, or None."""
+        with self._lock:
+            return self._entries.get(key, (None,))[0]
+
+    def put(self, key: Hashable, value: Any, nbytes: int) -> None:
+        """Keeps `value`, unless it alone is over the budget."""
+        nbytes += _BYTES_TO_HOLD_AN_ENTRY
+        if nbytes <= self.budget:
+            with self._lock:
+                self._entries[key] = value, nbytes

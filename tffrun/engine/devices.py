@@ -1,0 +1,28 @@
+"""The devices that graphs run on."""
+
+import dataclasses
+
+from tffrun.graphs import nodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """A TensorFlow device, and how many clients it runs at once."""
+
+    type: str = "CPU"
+    index: int = 0
+    slots: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"/device:{self.type}:{self.index}"
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == nodes.HOST
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}"
+
+
+HOST = Device()

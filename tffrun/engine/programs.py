@@ -1,0 +1,119 @@
+"""Decides which rewrites a graph gets, and keeps the results loaded."""
+
+import enum
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.engine import datasets, eager
+from tffrun.engine.compilation import Compilation
+from tffrun.engine.devices import Device
+from tffrun.graphs import (
+    batches,
+    control_flow,
+    inlining,
+    loops,
+    nodes,
+    overwrites,
+    placement,
+    state,
+)
+from tffrun.graphs.kernels import Kernels
+from tffrun.graphs.library import Library
+from tffrun.wire.blobs import Blob, Malformed
+
+Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
+
+# TensorFlow 1's control flow and variables need the scheduling executor.
+_NEED_SCHEDULING = frozenset({"Switch", "Merge", "Enter", "Variable", "VariableV2"})
+
+
+class Form(enum.Enum):
+    """How a program takes the datasets that are `batchable`."""
+
+    DATASETS = enum.auto()
+    BATCHES = enum.auto()
+    COMPILED = enum.auto()  # As batches, with the step compiled by XLA.
+
+
+class Program:
+    """A graph for one device. Each form loads on first use, from any thread.
+
+    Args:
+        graph: A serialised closed graph.
+        device: Where its variables and maths go.
+        rewrites: Whether to speed it up. It is placed either way.
+        in_one_thread: Whether each call on the host should keep to one thread.
+    """
+
+    def __init__(
+        self, graph: Blob, device: Device, *, rewrites: bool, in_one_thread: bool
+    ) -> None:
+        try:
+            self._graph = GraphDef.FromString(bytes(graph.data))
+        except DecodeError:
+            raise Malformed("A graph cannot be read.") from None
+        state.refuse_callbacks(self._graph)
+        self._device = device
+        self._rewrites = rewrites
+        self._in_one_thread = in_one_thread
+        self.compilation = Compilation()
+        self._loaded: dict[Form, Callee] = {}
+        self._lock = threading.Lock()
+
+        if rewrites or not device.is_host:
+            self._graph = inlining.inline_calls(self._graph)
+        self.batchable: dict[int, tuple[int, ...]] = {}
+        if rewrites:
+            self._graph = overwrites.drop_overwritten_assignments(self._graph)
+            # A loop with a seeded random op is loaded anew for each call. That is
+            # worth it to reach a device, but on the host a reduce is quicker.
+            if not (device.is_host and self._has_restarting_reduce()):
+                self.batchable = batches.batchable(self._graph)
+
+    @functools.cached_property
+    def randomness(self) -> datasets.Randomness:
+        return datasets.Randomness.of(self._graph)
+
+    def load(self, form: Form) -> Callee:
+        if form not in self._loaded:
+            with self._lock:
+                if form not in self._loaded:
+                    self._loaded[form] = self._load(self.final_graph(form))
+        return self._loaded[form]
+
+    def final_graph(self, form: Form) -> GraphDef:
+        graph = self._graph
+        if form is not Form.DATASETS:
+            graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
+        if self._rewrites:
+            graph = loops.reduce_to_loops(graph)
+        if self._device.is_host:
+            return control_flow.functional(graph)
+        graph = placement.place(graph, self._device.name, Kernels(self._device.type))
+        return control_flow.lowered(graph)
+
+    def _load(self, graph: GraphDef) -> Callee:
+        ops = {node.op for node in nodes.everywhere(graph)}
+        load = functools.partial(
+            eager.Function,
+            graph,
+            optimize=self._rewrites and bool(ops & nodes.LOOPS),
+            in_one_thread=self._in_one_thread
+            and self._device.is_host
+            and not ops & _NEED_SCHEDULING,
+        )
+        if state.outlives_a_call(graph.node, Library(graph.library.function)):
+            return lambda inputs, cancel: load()(inputs, cancel)
+        return load()
+
+    def _has_restarting_reduce(self) -> bool:
+        library = Library(self._graph.library.function)
+        return any(
+            node.op == "ReduceDataset" and loops.restarts_state(node, library)
+            for node in self._graph.node
+        )

@@ -1,0 +1,187 @@
+"""Runs a graph on values."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+
+import cachetools
+import numpy as np
+import tensorflow as tf
+
+from tffrun import errors
+from tffrun.engine import compilation, datasets, eager
+from tffrun.engine.cache import Cache
+from tffrun.engine.devices import HOST, Device
+from tffrun.engine.programs import Form, Program
+from tffrun.graphs import control_flow, nodes
+from tffrun.graphs.batch_reader import batch_reader
+from tffrun.wire.blobs import Blob
+from tffrun.wire.stages import Options
+from tffrun.wire.values import Dataset, HeldDataset, Value
+
+MAX_PROGRAMS = 64
+MAX_BATCH_BYTES = 256 * 2**20  # A larger dataset is read as the client goes.
+
+_PLAIN = Options(rewrites=False)
+_TOO_LARGE = "too large"
+
+Operand = Value | tf.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batches:
+    count: tf.Tensor
+    lists: list[tf.Tensor]
+    dtypes: tuple[int, ...]
+
+    @functools.cached_property
+    def shapes(self) -> compilation.Shapes:
+        return compilation.shapes_in(int(self.count), self.lists, self.dtypes)
+
+
+class Runner:
+    """Keeps programs loaded and datasets ready. Any thread may use it.
+
+    Args:
+        cache: Where the batches of repeatable datasets are kept.
+        holdings: The columns of each client that is bound to this process.
+        in_one_thread: Whether each call on the host keeps to one thread, which is
+            quicker where many run at once.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        holdings: Mapping[str, Mapping[str, np.ndarray]] | None = None,
+        *,
+        in_one_thread: bool = False,
+    ) -> None:
+        self._cache = cache
+        self._holdings = holdings or {}
+        self._in_one_thread = in_one_thread
+        self._programs: cachetools.LRUCache[Hashable, Program]
+        self._programs = cachetools.LRUCache(MAX_PROGRAMS)
+        self._lock = threading.Lock()
+
+    def run(
+        self,
+        graph: Blob,
+        operands: Sequence[Operand],
+        cancel: eager.Cancellation,
+        device: Device = HOST,
+        options: Options = _PLAIN,
+    ) -> list[tf.Tensor]:
+        """Returns the graph's results, where they were made."""
+        program = self.program(graph, device, options)
+        ready = {}
+        for position, dtypes in program.batchable.items():
+            if batches := self._batches(operands[position], dtypes, cancel):
+                ready[position] = batches
+        if not ready or len(ready) < len(program.batchable):
+            inputs = [self.tensor(operand, cancel) for operand in operands]
+            return program.load(Form.DATASETS)(inputs, cancel)
+
+        inputs = [
+            ready[position].count if position in ready else self.tensor(value, cancel)
+            for position, value in enumerate(operands)
+        ]
+        inputs += [items for batches in ready.values() for items in batches.lists]
+        shapes = (batches.shapes for batches in ready.values())
+        if not (options.xla and all(map(program.compilation.admits, shapes))):
+            return program.load(Form.BATCHES)(inputs, cancel)
+        try:
+            return program.load(Form.COMPILED)(inputs, cancel)
+        except (tf.errors.CancelledError, tf.errors.ResourceExhaustedError):
+            raise
+        except tf.errors.OpError as error:
+            # If the plain step fails too, then XLA was not at fault.
+            outputs = program.load(Form.BATCHES)(inputs, cancel)
+            program.compilation.give_up(error.message.partition("\n")[0])
+            return outputs
+
+    def program(self, graph: Blob, device: Device, options: Options) -> Program:
+        key = graph.digest, device.name, options.rewrites
+        with self._lock:
+            if (program := self._programs.get(key)) is None:
+                program = self._programs[key] = Program(
+                    graph,
+                    device,
+                    rewrites=options.rewrites,
+                    in_one_thread=self._in_one_thread,
+                )
+            return program
+
+    def tensor(self, operand: Operand, cancel: eager.Cancellation) -> tf.Tensor:
+        if isinstance(operand, np.ndarray):
+            return eager.to_tensor(operand)
+        if isinstance(operand, Dataset | HeldDataset):
+            return self._instantiate(operand, cancel)[0]
+        return operand
+
+    def _instantiate(
+        self, dataset: Dataset | HeldDataset, cancel: eager.Cancellation
+    ) -> tuple[tf.Tensor, bool]:
+        """Returns a fresh dataset, and whether it always gives the same elements."""
+        if isinstance(dataset, Dataset):
+            graph, constants = datasets.unpack(dataset)
+            (variant,) = self.run(graph, constants, cancel)
+            randomness = self.program(graph, HOST, _PLAIN).randomness
+            return variant, randomness.is_absent(constants)
+
+        if dataset.client_id not in self._holdings:
+            raise errors.Error(f"This worker holds no client {dataset.client_id!r}.")
+        columns = self._holdings[dataset.client_id].values()
+        with tf.device(nodes.HOST):
+            variant = tf.raw_ops.TensorSliceDataset(
+                components=[eager.to_tensor(column) for column in columns],
+                output_shapes=[column.shape[1:] for column in columns],
+            )
+        repeatable = True
+        for graph in dataset.transforms:
+            (variant,) = self.run(graph, [variant], cancel)
+            repeatable &= self.program(graph, HOST, _PLAIN).randomness.is_absent([])
+        return variant, repeatable
+
+    def _batches(
+        self, operand: Operand, dtypes: tuple[int, ...], cancel: eager.Cancellation
+    ) -> _Batches | None:
+        """Returns a dataset's elements, unless they are too large to hold."""
+        key: Hashable = None
+        variant, repeatable = operand, False
+        if isinstance(operand, Dataset | HeldDataset):
+            key = _identity(operand), dtypes
+            if kept := self._cache.get(key):
+                return None if kept is _TOO_LARGE else kept
+            variant, repeatable = self._instantiate(operand, cancel)
+
+        limit = min(MAX_BATCH_BYTES, self._cache.budget // 8)
+        inputs = [variant, eager.to_tensor(np.array(limit, np.int64))]
+        size, count, *lists = _reader(dtypes, self._in_one_thread)(inputs, cancel)
+        if (nbytes := int(size)) >= limit:
+            if key:
+                self._cache.put(key, _TOO_LARGE, 0)
+            return None
+        batches = _Batches(count, lists, dtypes)
+        if repeatable:
+            self._cache.put(key, batches, nbytes)
+        return batches
+
+
+def _identity(dataset: Dataset | HeldDataset) -> Hashable:
+    if isinstance(dataset, Dataset):
+        return dataset.recipe.digest
+    return dataset.client_id, *(graph.digest for graph in dataset.transforms)
+
+
+@functools.lru_cache(MAX_PROGRAMS)
+def _reader(dtypes: tuple[int, ...], in_one_thread: bool) -> eager.Function:
+    graph = control_flow.functional(batch_reader(dtypes))
+    return eager.Function(graph, in_one_thread=in_one_thread)
+
+
+def to_value(tensor: tf.Tensor) -> Value:
+    """Returns a graph's result as a value that can be sent or used again."""
+    if tensor.dtype == tf.variant:
+        return datasets.capture(tensor)[0]
+    return eager.to_array(tensor)

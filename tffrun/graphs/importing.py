@@ -1,0 +1,72 @@
+"""Turns graphs that TensorFlow traced into closed graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.graphs import nodes, state
+from tffrun.graphs.builder import Builder, Shape
+from tffrun.graphs.library import Library, to_graph
+
+
+def close_session_graph(
+    graph: GraphDef,
+    feeds: Sequence[tuple[str, tf.DType, Shape]],
+    fetches: Sequence[str],
+    *,
+    initializer: str = "",
+    token: str = "",
+) -> GraphDef:
+    """Returns a graph that does, on each call, what a fresh session would.
+
+    Args:
+        graph: The traced graph.
+        feeds: The name, dtype and shape of each tensor that becomes an argument.
+        fetches: The tensors that become results.
+        initializer: A node that runs before all else.
+        token: A string tensor that gets a new value on each call.
+    """
+    builder = Builder(Library(graph.library.function))
+    fed = {nodes.split(name): builder.argument(*spec) for name, *spec in feeds}
+    if token:
+        fed[nodes.split(token)] = _random_text(builder)
+
+    # A session runs the initializer, then the fetches, and the two runs share only
+    # their feeds and resources. So each run gets its own copy of the other nodes.
+    shared = {node.name for node in graph.node if state.names_a_resource(node)}
+
+    def rename(reference: str, run: str) -> str:
+        name, port = nodes.split(reference)
+        if port == nodes.CONTROL:
+            return nodes.control(rename(name, run))
+        scope = "shared" if name in shared else run
+        return fed.get((name, port), f"{scope}/{reference}")
+
+    initialized = [nodes.control(rename(initializer, "init"))] if initializer else []
+    for node in graph.node:
+        for run in ["init"] if node.name in shared else ["init", "main"]:
+            name = f"{'shared' if node.name in shared else run}/{node.name}"
+            added = builder.add(node, name)
+            added.input[:] = [rename(reference, run) for reference in node.input]
+            if run == "main" and nodes.is_stateful(node.op):
+                added.input.extend(initialized)
+
+    closed = builder.finish([rename(name, "main") for name in fetches], initialized)
+    return state.with_private_resources(closed)
+
+
+def close_function(function: Any, *signature: tf.TensorSpec) -> GraphDef:
+    """Traces a `tf.function` that captures nothing, and returns its graph."""
+    concrete = function.get_concrete_function(*signature)
+    graph = to_graph(concrete.function_def)
+    graph.library.CopyFrom(concrete.graph.as_graph_def().library)
+    return state.with_private_resources(graph)
+
+
+def _random_text(builder: Builder) -> str:
+    shape, low = builder.constant([], tf.int32), builder.constant(0, tf.int64)
+    high = builder.constant(tf.int64.max, tf.int64)
+    bits = builder.op("RandomUniformInt", [shape, low, high], T=tf.int32, Tout=tf.int64)
+    return builder.op("AsString", [bits], T=tf.int64)

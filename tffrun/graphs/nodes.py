@@ -1,0 +1,160 @@
+"""Reads the nodes of a graph: their edges, types and functions."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2, op_def_pb2
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.framework import op_def_registry
+
+from tffrun import errors
+
+HOST = "/device:CPU:0"
+EFFECTS = "tffrun/effects"
+CONTROL = -1
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+
+
+class Output(NamedTuple):
+    """One output of a node, as a `FunctionDef` names it."""
+
+    argument: str
+    position: int
+    dtype: int
+
+
+def split(reference: str) -> tuple[str, int]:
+    """Returns the node and the port that an entry of `NodeDef.input` names."""
+    if reference.startswith("^"):
+        return reference[1:], CONTROL
+    name, _, port = reference.partition(":")
+    return name, int(port or 0)
+
+
+def control(reference: str) -> str:
+    """Returns the input that waits for the node of `reference`."""
+    return "^" + split(reference)[0]
+
+
+def data_inputs(node: NodeDef) -> list[str]:
+    return [name for name in node.input if not name.startswith("^")]
+
+
+def control_inputs(node: NodeDef) -> list[str]:
+    return [name for name in node.input if name.startswith("^")]
+
+
+@functools.cache
+def op_def(op: str) -> op_def_pb2.OpDef:
+    definition = op_def_registry.get(op)
+    if definition is None:
+        raise errors.Error(
+            f"TensorFlow {tf.__version__} has no op named {op!r}. Workers load no "
+            "custom op libraries, so express it in TensorFlow's own ops."
+        )
+    return definition
+
+
+@functools.cache
+def is_stateful(op: str) -> bool:
+    return op not in ("_Arg", "_Retval") and op_def(op).is_stateful
+
+
+def attribute(node: NodeDef, name: str) -> attr_value_pb2.AttrValue:
+    """Returns an attribute of `node`, or the op's default for it."""
+    if name in node.attr:
+        return node.attr[name]
+    return next(a.default_value for a in op_def(node.op).attr if a.name == name)
+
+
+def outputs(node: NodeDef) -> list[Output]:
+    found: list[Output] = []
+    for argument in op_def(node.op).output_arg:
+        if argument.type_list_attr:
+            dtypes = list(attribute(node, argument.type_list_attr).list.type)
+        else:
+            dtypes = [argument.type or attribute(node, argument.type_attr).type]
+            if argument.number_attr:
+                dtypes *= attribute(node, argument.number_attr).i
+        found += (Output(argument.name, *entry) for entry in enumerate(dtypes))
+    return found
+
+
+def functions_of(node: NodeDef) -> Iterator[attr_value_pb2.NameAttrList]:
+    """Yields the attributes by which `node` names functions, ready to be edited."""
+    for name in _function_attributes(node.op):
+        if name in node.attr:
+            value = node.attr[name]
+            yield from [value.func] if value.HasField("func") else value.list.func
+
+
+@functools.cache
+def _function_attributes(op: str) -> tuple[str, ...]:
+    return tuple(a.name for a in op_def(op).attr if "func" in a.type)
+
+
+def arguments(graph: GraphDef) -> list[NodeDef]:
+    return _in_order(graph, "_Arg")
+
+
+def results(graph: GraphDef) -> list[NodeDef]:
+    return _in_order(graph, "_Retval")
+
+
+def _in_order(graph: GraphDef, op: str) -> list[NodeDef]:
+    found = [node for node in graph.node if node.op == op]
+    return sorted(found, key=lambda node: node.attr["index"].i)
+
+
+def everywhere(graph: GraphDef) -> Iterator[NodeDef]:
+    """Yields the nodes of `graph` and of every function in its library."""
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def ancestors(graph: GraphDef, names: Iterable[str]) -> set[str]:
+    """Returns `names`, and the names of all the nodes that they wait for."""
+    inputs = {node.name: node.input for node in graph.node}
+    found, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending += (split(reference)[0] for reference in inputs[name])
+    return found
+
+
+def live(graph: GraphDef) -> list[NodeDef]:
+    """Returns the arguments, and the nodes that a result or an effect needs."""
+    needed = ancestors(
+        graph,
+        (
+            node.name
+            for node in graph.node
+            if node.op in ("_Arg", "_Retval") or node.name == EFFECTS
+        ),
+    )
+    return [node for node in graph.node if node.name in needed]
+
+
+def consumers(graph: GraphDef, name: str) -> list[NodeDef]:
+    """Returns the nodes that read an output of node `name`, once for each read."""
+    return [
+        node
+        for node in graph.node
+        for reference in data_inputs(node)
+        if split(reference)[0] == name
+    ]
+
+
+def copy(graph: GraphDef) -> GraphDef:
+    duplicate = GraphDef()
+    duplicate.CopyFrom(graph)
+    return duplicate

@@ -1,0 +1,82 @@
+"""What a graph can carry from one call to the next, and how to prevent it."""
+
+from collections.abc import Iterable
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tffrun import errors
+from tffrun.graphs import nodes
+from tffrun.graphs.library import Library
+
+# TensorFlow's reserved name for a resource that is made anew each time its op runs,
+# and freed with its last handle.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+_TABLES = {
+    "HashTableV2": "AnonymousHashTable",
+    "MutableHashTableV2": "AnonymousMutableHashTable",
+    "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
+    "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
+}
+_CALLBACKS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+
+def names_a_resource(node: NodeDef) -> bool:
+    return "shared_name" in node.attr
+
+
+def with_private_resources(graph: GraphDef) -> GraphDef:
+    """Gives each call of a traced graph its own variables and tables.
+
+    Any other named resource becomes private to one load of the graph, which
+    `outlives_a_call` then reports.
+    """
+    graph = nodes.copy(graph)
+    for node in filter(names_a_resource, nodes.everywhere(graph)):
+        if node.op in _TABLES:
+            node.op = _TABLES[node.op]
+            known = {attr.name for attr in nodes.op_def(node.op).attr}
+            for name in set(node.attr) - known:
+                del node.attr[name]
+        else:
+            node.attr["shared_name"].s = _ANONYMOUS if node.op == "VarHandleOp" else b""
+    library = Library()
+    library.adopt(graph)
+    return library.close(graph)
+
+
+def outlives_a_call(callers: Iterable[NodeDef], library: Library) -> bool:
+    """Whether a loaded kernel of these nodes remembers earlier calls.
+
+    A seeded random op does: it goes on through its sequence. Within the function
+    of a dataset op it does not, as `tf.data` loads that afresh for each pass.
+    """
+    for node in callers:
+        if _is_seeded(node) or (names_a_resource(node) and node.op != "VarHandleOp"):
+            return True
+        if node.op in nodes.CALLS | nodes.LOOPS | nodes.BRANCHES and any(
+            outlives_a_call(library[callee.name].node_def, library)
+            for callee in nodes.functions_of(node)
+        ):
+            return True
+    return False
+
+
+def _is_seeded(node: NodeDef) -> bool:
+    return "seed2" in node.attr and bool(
+        nodes.attribute(node, "seed").i or node.attr["seed2"].i
+    )
+
+
+def refuse_callbacks(graph: GraphDef) -> None:
+    """Raises if `graph` calls back into the Python process that traced it."""
+    for node in nodes.everywhere(graph):
+        if node.op in _CALLBACKS:
+            raise errors.Error(
+                f"The graph calls Python through the op {node.op} (node "
+                f"{node.name!r}), which comes from tf.py_function, tf.numpy_function "
+                "or Dataset.from_generator. Python code cannot travel in a graph. "
+                "Write that step in TensorFlow ops, or run it first and pass its "
+                "results to Dataset.from_tensor_slices."
+            )

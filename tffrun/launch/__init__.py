@@ -1,0 +1,1 @@
+"""Starts workers for a driver: on this machine, or on Ray."""

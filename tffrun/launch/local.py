@@ -1,0 +1,65 @@
+"""Workers on this machine."""
+
+import contextlib
+import secrets
+
+from tffrun import cluster, endpoints, errors, startup
+from tffrun.launch.process import WorkerProcess
+from tffrun.settings import Settings
+
+
+def local(
+    workers: int = 1,
+    *,
+    device: str = "auto",
+    timeout: float = 60,
+    heartbeat_timeout: float = 20,
+    default_num_clients: int = 0,
+    simulate_secure_sums: bool = False,
+    rewrites: bool = True,
+    xla: bool = False,
+) -> cluster.Cluster:
+    """Starts workers on loopback, and makes them TFF's default context.
+
+    They end with this process, even if it is killed, and one that dies is restarted.
+
+    Args:
+        workers: How many. They share the cores, and each takes a GPU in turn.
+        device: `auto`, `cpu`, `gpu`, `gpu:N` or `xla_cpu`.
+
+    The other arguments are those of `connect`.
+    """
+    if not isinstance(workers, int) or workers < 1:
+        raise errors.Error(
+            f"workers must be a positive number, not {workers!r}. For workers that "
+            "are running already, use tffrun.connect."
+        )
+    startup.require_driver_python()
+    startup.parse_device(device)
+    settings = Settings(
+        timeout,
+        heartbeat_timeout,
+        default_num_clients,
+        simulate_secure_sums,
+        rewrites,
+        xla,
+    )
+    token = secrets.token_urlsafe(32)
+
+    with contextlib.ExitStack() as owned:
+        processes = []
+        for index in range(workers):
+            flags = ["--host=127.0.0.1", f"--device={device}"]
+            processes.append(
+                WorkerProcess([*flags, f"--share={index}/{workers}"], token)
+            )
+            owned.callback(processes[-1].stop)
+        startup.load_driver()  # While the workers load theirs.
+
+        found = []
+        for process in processes:
+            port = process.port(max(timeout, 60))
+            endpoints.local_tokens[port] = token
+            owned.callback(endpoints.local_tokens.pop, port, None)
+            found.append(endpoints.Endpoint(f"127.0.0.1:{port}", token))
+        return cluster.Cluster(found, settings, owned.pop_all())

@@ -1,0 +1,92 @@
+"""A worker in a child process, which is restarted if it dies."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from tffrun import credentials, errors
+
+_READY = re.compile(r"tffrun-worker ready on \S+:(\d+) ")
+_STOP_SECONDS = 5
+
+_log = logging.getLogger(__name__)
+
+
+class WorkerProcess:
+    """Starts at once, and ends with this process even if that is killed.
+
+    Any thread may use it. A thread of its own waits on the child.
+    """
+
+    def __init__(self, flags: Sequence[str], token: str) -> None:
+        self._flags = flags
+        self._environment = {**os.environ, credentials.TOKEN_VARIABLE: token}
+        self._environment.pop("TF_CONFIG", None)
+        self._port = 0
+        self._settled = threading.Event()
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        self.process = self._spawn()
+        threading.Thread(
+            target=self._supervise, name="tffrun-child", daemon=True
+        ).start()
+
+    def port(self, timeout: float) -> int:
+        """Waits until the worker first serves. A restart keeps the port."""
+        if not self._settled.wait(timeout):
+            raise errors.Error(f"A worker did not start within {timeout:g} s.")
+        if not self._port:
+            raise errors.Error("A worker could not start. Its own message is above.")
+        return self._port
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        try:
+            self.process.wait(_STOP_SECONDS if self._port else 0)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def _spawn(self) -> subprocess.Popen[str]:
+        # -P keeps the user's files, such as a `random.py`, off the worker's path.
+        command = [sys.executable, "-P", "-m", "tffrun_worker", "--exit_with_stdin"]
+        return subprocess.Popen(
+            [*command, f"--port={self._port}", *self._flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._environment,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C ends a computation, not the cluster.
+        )
+
+    def _supervise(self) -> None:
+        while True:
+            served = self._relay_output()
+            self._settled.set()
+            if not self._port or self._stopped.wait(0 if served else 1):
+                return
+            with self._lock:
+                if self._stopped.is_set():
+                    return
+                _log.info("Restarting the worker on port %d.", self._port)
+                self.process = self._spawn()
+
+    def _relay_output(self) -> bool:
+        """Returns when the child has ended, and says whether it ever served."""
+        served = False
+        with self.process as child:
+            for line in child.stdout or ():
+                if not served and (ready := _READY.match(line)):
+                    self._port, served = int(ready[1]), True
+                    self._settled.set()
+                else:
+                    print(line, end="")
+        return served

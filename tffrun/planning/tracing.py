@@ -1,0 +1,194 @@
+"""Evaluates a TFF expression on slots, which leaves a flow of calls and aggregates.
+
+A traced value is a slot, a tuple of values, or a Python function that takes a value
+and the scope in which it is being called.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow_federated as tff
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun import errors
+from tffrun.graphs.builder import Builder
+from tffrun.planning import compiled, flow, linking, sequences, structs
+from tffrun.planning.flow import CLIENTS, SERVER, Scope, Slot, Spec
+
+Traced = Any
+Function = Callable[[Traced, Scope], Traced]
+
+
+def trace(block: Any, names: Mapping[str, Traced], scope: Scope = SERVER) -> Traced:
+    """Returns the value of a TFF building block, whose free names are `names`."""
+    match block:
+        case tff.framework.Reference():
+            return names[block.name]
+        case tff.framework.Selection():
+            return trace(block.source, names, scope)[block.as_index()]
+        case tff.framework.Struct():
+            return tuple(trace(element, names, scope) for element in block)
+        case tff.framework.Block():
+            for name, value in block.locals:
+                names = {**names, name: trace(value, names, scope)}
+            return trace(block.result, names, scope)
+        case tff.framework.Lambda():
+            return lambda argument, scope: trace(
+                block.result,
+                {**names, block.parameter_name: argument},
+                scope,
+            )
+        case tff.framework.Call():
+            function = trace(block.function, names, scope)
+            has_argument = block.argument is not None
+            argument = trace(block.argument, names, scope) if has_argument else None
+            return function(argument, scope)
+        case tff.framework.CompiledComputation():
+            return lambda argument, scope: _call(
+                compiled.graph_of(block.proto),
+                argument,
+                block.type_signature.result,
+                scope,
+            )
+        case tff.framework.Literal():
+            builder, dtype = Builder(), structs.spec(block.type_signature).dtype
+            graph = builder.finish([builder.constant(block.value, dtype)])
+            return _call(graph, None, block.type_signature, scope)
+        case tff.framework.Intrinsic():
+            return functools.partial(_intrinsic, block.uri, block.type_signature)
+    raise errors.Error(f"tffrun cannot run the expression {block}.")
+
+
+def _intrinsic(
+    uri: str, signature: tff.FunctionType, argument: Traced, scope: Scope
+) -> Traced:
+    match uri:
+        case (
+            "federated_broadcast"
+            | "federated_value_at_clients"
+            | "federated_value_at_server"
+            | "federated_zip_at_clients"
+            | "federated_zip_at_server"
+        ):
+            return argument
+        case "federated_apply" | "federated_map_all_equal":
+            return argument[0](argument[1], SERVER)
+        case "federated_map":
+            return argument[0](argument[1], CLIENTS)
+        case "federated_eval_at_server":
+            return argument(None, SERVER)
+        case "federated_eval_at_clients":
+            return argument(None, CLIENTS)
+        case "federated_aggregate":
+            return _aggregate(signature.parameter[2].parameter[0], *argument)
+        case "federated_select":
+            return _select(signature, *argument)
+        case "sequence_map":
+            source, target = signature.parameter[1].element, signature.result.element
+            return _map(*argument, source, target, scope)
+        case "sequence_reduce":
+            element = signature.parameter[0].element
+            return _reduce(*argument, element, signature.result, scope)
+        case "sequence_sum":
+            return _sum(argument, signature.result, scope)
+    if "secure" in uri:
+        raise errors.Error(
+            f"tffrun has no cryptography to run {uri} with. To compute the same "
+            "values in the clear, pass simulate_secure_sums=True."
+        )
+    raise errors.Error(f"tffrun cannot run the intrinsic {uri}.")
+
+
+def _call(graph: GraphDef, argument: Traced, result: tff.Type, scope: Scope) -> Traced:
+    call = flow.Call(graph, structs.flatten(argument), structs.specs(result), scope)
+    return structs.pack(result, call.outputs)
+
+
+def _parameter(type_spec: tff.Type, scope: Scope) -> Traced:
+    slots = (Slot(spec, scope) for spec in structs.specs(type_spec))
+    return structs.pack(type_spec, slots)
+
+
+def _aggregate(
+    accumulator: tff.Type,
+    value: Traced,
+    zero: Traced,
+    accumulate: Function,
+    merge: Function,
+    report: Function,
+) -> Traced:
+    scope = Scope("aggregate")
+    left, right = _parameter(accumulator, scope), _parameter(accumulator, scope)
+    accumulated, merged = accumulate((left, value), scope), merge((left, right), scope)
+    parts = map(structs.flatten, (zero, left, right, accumulated, merged))
+    return report(structs.pack(accumulator, flow.Aggregate(*parts).outputs), SERVER)
+
+
+def _close(function: Function, parameter: tff.Type) -> tuple[GraphDef, Sequence[Slot]]:
+    """Returns a graph that takes the parameter and then the captures, and those."""
+    scope = Scope("function")
+    argument = _parameter(parameter, scope)
+    outputs = structs.flatten(function(argument, scope))
+    linked = linking.link(outputs, lambda slot: slot.scope is scope)
+    captured = [
+        slot for slot in dict.fromkeys(linked.inputs) if slot.scope is not scope
+    ]
+    builder = Builder()
+    tensors = {
+        slot: builder.argument(slot.spec.dtype)
+        for slot in [*structs.flatten(argument), *captured]
+    }
+    results = builder.inline(linked.graph, [tensors[slot] for slot in linked.inputs])
+    return builder.finish(results.outputs), captured
+
+
+def _specs(slots: Sequence[Slot]) -> list[Spec]:
+    return [slot.spec for slot in slots]
+
+
+def _map(
+    function: Function, dataset: Slot, source: tff.Type, target: tff.Type, scope: Scope
+) -> Traced:
+    graph, captured = _close(function, source)
+    graph = sequences.mapping(graph, _specs(captured), structs.specs(target))
+    return _call(graph, (dataset, *captured), tff.SequenceType(target), scope)
+
+
+def _reduce(
+    dataset: Slot,
+    zero: Traced,
+    function: Function,
+    element: tff.Type,
+    state: tff.Type,
+    scope: Scope,
+) -> Traced:
+    graph, captured = _close(function, tff.StructType([state, element]))
+    graph = sequences.reduction(graph, _specs(captured), structs.specs(state))
+    return _call(graph, (dataset, zero, *captured), state, scope)
+
+
+def _sum(dataset: Slot, element: tff.Type, scope: Scope) -> Traced:
+    specs = structs.specs(element)
+    zero = _call(sequences.zeros(specs), None, element, scope)
+    graph = sequences.reduction(sequences.addition(specs), [], specs)
+    return _call(graph, (dataset, zero), element, scope)
+
+
+def _select(
+    signature: tff.FunctionType,
+    keys: Slot,
+    max_key: Slot,
+    table: Traced,
+    select: Function,
+) -> Traced:
+    """Broadcasts the table, which a worker caches, and has each client slice it."""
+    key = tff.TensorType(signature.parameter[0].member.dtype)
+    dataset = _call(sequences.slices(keys.spec), keys, tff.SequenceType(key), CLIENTS)
+    return _map(
+        lambda key, scope: select((table, key), scope),
+        dataset,
+        key,
+        signature.result.member.element,
+        CLIENTS,
+    )

@@ -1,0 +1,1 @@
+"""Gets each shard run exactly once, by workers that may fail."""

@@ -1,0 +1,1 @@
+"""What a driver and a worker say to each other. `protocol.proto` is the reference."""

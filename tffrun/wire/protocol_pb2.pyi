@@ -1,0 +1,182 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class BlobRef(_message.Message):
+    __slots__ = ("digest", "size")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    size: int
+    def __init__(self, digest: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "inline", "blob")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    INLINE_FIELD_NUMBER: _ClassVar[int]
+    BLOB_FIELD_NUMBER: _ClassVar[int]
+    dtype: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    inline: bytes
+    blob: BlobRef
+    def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., inline: _Optional[bytes] = ..., blob: _Optional[_Union[BlobRef, _Mapping]] = ...) -> None: ...
+
+class Recipe(_message.Message):
+    __slots__ = ("graph", "constants")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    graph: BlobRef
+    constants: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, graph: _Optional[_Union[BlobRef, _Mapping]] = ..., constants: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class Dataset(_message.Message):
+    __slots__ = ("recipe", "parts")
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    recipe: BlobRef
+    parts: _containers.RepeatedCompositeFieldContainer[BlobRef]
+    def __init__(self, recipe: _Optional[_Union[BlobRef, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
+
+class HeldDataset(_message.Message):
+    __slots__ = ("client_id", "transforms")
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
+    client_id: str
+    transforms: _containers.RepeatedCompositeFieldContainer[BlobRef]
+    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
+
+class Value(_message.Message):
+    __slots__ = ("tensor", "dataset", "held")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    tensor: Tensor
+    dataset: Dataset
+    held: HeldDataset
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., held: _Optional[_Union[HeldDataset, _Mapping]] = ...) -> None: ...
+
+class Routine(_message.Message):
+    __slots__ = ("graph", "inputs")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    graph: BlobRef
+    inputs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, graph: _Optional[_Union[BlobRef, _Mapping]] = ..., inputs: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Client(_message.Message):
+    __slots__ = ("index", "values")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    values: _containers.RepeatedCompositeFieldContainer[Value]
+    def __init__(self, index: _Optional[int] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time")
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    ZERO_FIELD_NUMBER: _ClassVar[int]
+    FOLD_FIELD_NUMBER: _ClassVar[int]
+    NUM_RESULTS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    REWRITES_FIELD_NUMBER: _ClassVar[int]
+    XLA_FIELD_NUMBER: _ClassVar[int]
+    ONE_AT_A_TIME_FIELD_NUMBER: _ClassVar[int]
+    work: Routine
+    zero: Routine
+    fold: Routine
+    num_results: int
+    shared: _containers.RepeatedCompositeFieldContainer[Value]
+    clients: _containers.RepeatedCompositeFieldContainer[Client]
+    rewrites: bool
+    xla: bool
+    one_at_a_time: bool
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("need", "progress", "results", "done", "failure")
+    class Need(_message.Message):
+        __slots__ = ("digests",)
+        DIGESTS_FIELD_NUMBER: _ClassVar[int]
+        digests: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    class Progress(_message.Message):
+        __slots__ = ("finished",)
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        finished: int
+        def __init__(self, finished: _Optional[int] = ...) -> None: ...
+    class Values(_message.Message):
+        __slots__ = ("values", "blobs")
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        BLOBS_FIELD_NUMBER: _ClassVar[int]
+        values: _containers.RepeatedCompositeFieldContainer[Value]
+        blobs: _containers.RepeatedCompositeFieldContainer[BlobRef]
+        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
+    class Failure(_message.Message):
+        __slots__ = ("client", "code", "message")
+        CLIENT_FIELD_NUMBER: _ClassVar[int]
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        client: int
+        code: int
+        message: str
+        def __init__(self, client: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    NEED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    need: Reply.Need
+    progress: Reply.Progress
+    results: Reply.Values
+    done: Reply.Values
+    failure: Reply.Failure
+    def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "held_clients")
+    class Column(_message.Message):
+        __slots__ = ("name", "dtype", "shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        dtype: int
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    class HeldClient(_message.Message):
+        __slots__ = ("id", "size")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        size: int
+        def __init__(self, id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    TFFRUN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TENSORFLOW_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PYTHON_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    HELD_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    tffrun_version: str
+    tensorflow_version: str
+    python_version: str
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    slots: int
+    running_shards: int
+    running_clients: int
+    finished_clients: int
+    cache_bytes: int
+    cache_budget: int
+    columns: _containers.RepeatedCompositeFieldContainer[Description.Column]
+    held_clients: _containers.RepeatedCompositeFieldContainer[Description.HeldClient]
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., held_clients: _Optional[_Iterable[_Union[Description.HeldClient, _Mapping]]] = ...) -> None: ...

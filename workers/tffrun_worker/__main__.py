@@ -1,0 +1,3 @@
+from tffrun_worker.command import main
+
+main()

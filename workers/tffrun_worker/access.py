@@ -1,0 +1,69 @@
+"""Decides who may call a worker. A graph can read and write this host's files."""
+
+import dataclasses
+import hmac
+import ipaddress
+import urllib.parse
+
+import grpc
+
+from tffrun import credentials
+from tffrun.wire import service
+
+HOW_TO_OPEN = (
+    "To serve other hosts, set TFFRUN_TOKEN to the same secret on each worker and on "
+    "the driver."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """With a `token`, all must present it. Without, `any_host` admits strangers."""
+
+    token: str | None = dataclasses.field(default=None, repr=False)
+    any_host: bool = False
+
+    @property
+    def is_loopback_only(self) -> bool:
+        return self.token is None and not self.any_host
+
+    def check(self, context: grpc.ServicerContext) -> None:
+        """Ends the call unless its caller is welcome. Reads no message."""
+        if self.token is not None:
+            key, expected = credentials.authorization(self.token)
+            presented = dict(context.invocation_metadata()).get(key)
+            if presented is None:
+                context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED,
+                    "this worker needs a token. Set TFFRUN_TOKEN on the driver.",
+                )
+            if not hmac.compare_digest(presented.encode(), expected.encode()):
+                context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED,
+                    "the token is wrong. Give the driver the worker's TFFRUN_TOKEN.",
+                )
+        elif self.is_loopback_only and not is_loopback(context.peer()):
+            context.abort(
+                grpc.StatusCode.PERMISSION_DENIED,
+                f"this worker has no token, so it serves only its own host. {HOW_TO_OPEN}",
+            )
+
+
+def is_loopback(peer: str) -> bool:
+    """Reads a peer as gRPC writes it, such as `ipv6:%5B::1%5D:40000`."""
+    host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0]
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def check_version(context: grpc.ServicerContext) -> None:
+    theirs = dict(context.invocation_metadata()).get(service.VERSION_HEADER, "none")
+    if theirs != service.VERSION:
+        context.abort(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"the driver speaks protocol version {theirs[:16]}, and this worker version "
+            f"{service.VERSION}. Install the same release of tffrun on both.",
+        )

@@ -1,0 +1,198 @@
+"""Serves TFF's client work to drivers.
+
+Usage: tffrun-worker [--port=8000] [--device=auto]
+
+A worker runs any graph that it is sent. Without a token in TFFRUN_TOKEN or
+--token_file, it serves only its own host.
+"""
+
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from tffrun import credentials, errors, startup, tf_config
+from tffrun.commands import entry
+from tffrun_worker import access, hardware, server
+
+if TYPE_CHECKING:
+    from tffrun_worker.worker import Worker
+
+_DEFAULT_PORT = 8000
+_MAX_GRPC_MESSAGE_BYTES = 2**31 - 1
+
+_log = logging.getLogger(__name__)
+
+
+def define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+
+    def text(name: str, default: str | None, about: str) -> None:
+        flags.DEFINE_string(name, default, about, flag_values=values)
+
+    def number(name: str, default: int | None, about: str, *bounds: int) -> None:
+        flags.DEFINE_integer(name, default, about, *bounds, flag_values=values)
+
+    def switch(name: str, about: str) -> None:
+        flags.DEFINE_bool(name, False, about, flag_values=values)
+
+    number("port", None, "0 picks one. By default, TF_CONFIG's or else 8000.", 0, 65535)
+    text("host", None, "The address to listen on. By default, every interface.")
+    text("device", "auto", "auto, cpu, gpu, gpu:N, or xla_cpu, a stand-in for a GPU.")
+    text("token_file", None, "A file with the token. By default, TFFRUN_TOKEN.")
+    switch("insecure", "Serve any host without a token.")
+    text("tls_cert", None, "Use TLS, with the certificate in this PEM file.")
+    text("tls_key", None, "The key of --tls_cert.")
+    text("tls_ca", None, "Require callers to have a certificate that this one signed.")
+    text("data", None, "Offer the clients in this file or folder, which stay here.")
+    text("client_column", None, "The column of --data that names each row's client.")
+    number(
+        "max_concurrent_computation_calls",
+        -1,
+        "Clients to run at once on each device. By default one a core, or 4 a GPU.",
+    )
+    number("threads_per_client", 1, "CPU threads that one op may use.", 1)
+    number("cache_megabytes", 2048, "For graphs and data kept between rounds.", 0)
+    number("max_held_megabytes", 32768, "For what running calls were sent.", 1)
+    number(
+        "grpc_max_message_length_megabytes",
+        2047,
+        "The largest message that TFF's own RemoteExecutor may send.",
+        1,
+    )
+    number("drain_seconds", 10, "How long running work may go on after SIGTERM.", 0)
+    number(
+        "health_port", None, "Also answer health checks here, without TLS.", 1, 65535
+    )
+    number("metrics_port", None, "Serve Prometheus metrics here.", 1, 65535)
+    switch("check", "Train a few steps on each device, report, and exit.")
+    text("share", "0/1", "I/N: be worker I of N on this host, with one GPU in turn.")
+    switch("exit_with_stdin", "Exit when standard input closes, as with its parent.")
+    return values
+
+
+def main() -> None:
+    values = define_flags()
+    entry.run(lambda _: _run(values), values, __doc__)
+
+
+def _run(values: flags.FlagValues) -> int:
+    request = _hardware_request(values)
+    if values.check:
+        devices = hardware.claim(request)
+        from tffrun_worker import check
+
+        return check.report(devices)
+
+    if values.exit_with_stdin:
+        threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+
+    host = (values.host or "").strip("[]")
+    policy = access.Access(
+        credentials.find_token(file=values.token_file),
+        any_host=values.insecure or bool(values.tls_ca),
+    )
+    listener = server.Server(
+        host,
+        _port(values),
+        policy,
+        credentials.for_worker(values.tls_ca, values.tls_cert, values.tls_key),
+        min(values.grpc_max_message_length_megabytes << 20, _MAX_GRPC_MESSAGE_BYTES),
+        values.health_port,
+    )
+    try:
+        worker = _start(values, request, host, listener)
+        if policy.is_loopback_only and not values.exit_with_stdin:
+            _log.info("No token, so only this host is served. %s", access.HOW_TO_OPEN)
+        elif values.insecure and not (policy.token or values.tls_ca):
+            _log.warning("--insecure: whoever reaches this port can run code here.")
+        address = server.join(host or "0.0.0.0", listener.port)
+        names = ", ".join(map(str, worker.slots.devices))
+        print(f"tffrun-worker ready on {address} ({names})", flush=True)
+        _serve_until(signals, listener, values.drain_seconds)
+    finally:
+        listener.stop()
+    logging.shutdown()
+    os._exit(0)  # A normal exit would wait for any op that cannot be cancelled.
+
+
+def _start(
+    values: flags.FlagValues,
+    request: hardware.Request,
+    host: str,
+    listener: server.Server,
+) -> "Worker":
+    """Loads TensorFlow and the data, and starts to serve."""
+    devices = hardware.claim(request)
+    from tffrun_worker import executor_service, shard_service
+    from tffrun_worker.worker import Worker
+
+    holdings = {}
+    if values.data:
+        from tffrun.data import held
+
+        holdings = held.load(values.data, values.client_column)
+    worker = Worker(
+        devices, values.cache_megabytes << 20, values.max_held_megabytes << 20, holdings
+    )
+    if values.metrics_port:
+        from tffrun_worker import metrics
+
+        metrics.serve(worker, host, values.metrics_port)
+    listener.serve(shard_service.methods(worker) | executor_service.methods(worker))
+    return worker
+
+
+def _serve_until(signals: list[int], listener: server.Server, drain: float) -> None:
+    while not signals:
+        time.sleep(0.05)
+    listener.drain()
+    deadline = time.monotonic() + drain
+    while signals == [signal.SIGTERM] and time.monotonic() < deadline:
+        if listener.is_idle:
+            return
+        time.sleep(0.05)
+
+
+def _exit_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os._exit(0)
+
+
+def _hardware_request(values: flags.FlagValues) -> hardware.Request:
+    share = re.fullmatch(r"(\d+)/(\d+)", values.share)
+    if not share or int(share[1]) >= int(share[2]):
+        raise errors.Error(f"--share must be I/N with I below N, not {values.share!r}.")
+    slots = values.max_concurrent_computation_calls
+    return hardware.Request(
+        *startup.parse_device(values.device),
+        share=(int(share[1]), int(share[2])),
+        slots=slots if slots > 0 else None,
+        threads=values.threads_per_client,
+    )
+
+
+def _port(values: flags.FlagValues) -> int:
+    if values.port is not None:
+        return values.port
+    if (config := tf_config.from_environment()) is None:
+        return _DEFAULT_PORT
+    if config.task not in config.workers or config.task is None:
+        role = f"is {config.task.name}" if config.task else "is missing"
+        raise errors.Error(
+            f"TF_CONFIG's task {role}, but tffrun-worker runs the tasks of type "
+            '"worker". The chief is the driver. Mend the task, or give --port.'
+        )
+    if warning := tf_config.mismatch(config):
+        _log.warning("%s", warning)
+    return config.task.port

@@ -1,0 +1,203 @@
+"""TFF's `ExecutorGroup` service: a table of values in front of our own runtime."""
+
+import dataclasses
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Generator
+from typing import Any
+
+import grpc
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tffrun import errors
+from tffrun.engine import eager, failures
+from tffrun.engine.shards import Broadcast, ClientFailed, Job, ShardOutput, ShardRun
+from tffrun.frontend import messages, results
+from tffrun.frontend.runtime import Runtime
+from tffrun.frontend.typed import Typed
+from tffrun.planning.planner import Planner
+from tffrun.tff_private import executor_pb2 as pb
+from tffrun.tff_private import value_serialization
+from tffrun.timing import Timing
+from tffrun.wire.stages import Options
+from tffrun_worker.worker import Busy, TooLarge, Worker
+
+# gRPC does not say when a client has gone. One that was only idle is told that its
+# executor is unknown, upon which TFF makes a new one and tries again.
+IDLE_SECONDS = 600.0
+MAX_CLIENTS = 10_000_000
+_BYTES_TO_HOLD_A_VALUE = 1024
+
+
+@dataclasses.dataclass
+class _Executor:
+    num_clients: int
+    values: dict[str, tuple[Typed, int]] = dataclasses.field(default_factory=dict)
+    calls: int = 0
+    used: float = dataclasses.field(default_factory=time.monotonic)
+
+
+class ExecutorGroup:
+    """Each call has a thread. One more frees the executors that have gone idle."""
+
+    def __init__(self, worker: Worker, idle_seconds: float = IDLE_SECONDS) -> None:
+        self._worker = worker
+        self._runtime = Runtime(Planner(), worker.runner, self._run_here)
+        self._executors: dict[str, _Executor] = {}
+        self._ids = itertools.count()
+        self._lock = threading.RLock()
+        threading.Thread(target=self._sweep, args=[idle_seconds], daemon=True).start()
+
+    def handle(self, method: str, data: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            request = getattr(pb, f"{method}Request").FromString(data)
+            fields = self._answer(request, context)
+            return getattr(pb, f"{method}Response")(**fields).SerializeToString()
+        except _Refusal as refusal:
+            code, message = refusal.args
+        except errors.ComputationError as error:
+            code, message = error.code(), str(error)
+            if code in (
+                grpc.StatusCode.UNAVAILABLE,
+                grpc.StatusCode.FAILED_PRECONDITION,
+            ):
+                code = grpc.StatusCode.INTERNAL  # TFF would retry these for ever.
+        except (Busy, TooLarge) as error:
+            code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
+        except Exception as error:
+            code, message = (
+                grpc.StatusCode.INVALID_ARGUMENT,
+                failures.describe(error)[1],
+            )
+        context.abort(code, message[:4000])  # A longer status is dropped in transit.
+        raise AssertionError("abort() raises.")
+
+    def _answer(self, request: Any, context: grpc.ServicerContext) -> dict[str, Any]:
+        if isinstance(request, pb.GetExecutorRequest):
+            return {"executor": {"id": self._create(request)}}
+        if isinstance(request, pb.DisposeExecutorRequest):
+            self._dispose(request.executor.id)
+            return {}
+        with self._lock:
+            if (executor := self._executors.get(request.executor.id)) is None:
+                if isinstance(request, pb.DisposeRequest):
+                    return {}
+                raise _Refusal(
+                    grpc.StatusCode.FAILED_PRECONDITION,
+                    f"No executor found for ID: {request.executor.id!r}.",
+                )
+            executor.calls += 1
+        try:
+            return self._operate(executor, request, context)
+        finally:
+            with self._lock:
+                executor.calls, executor.used = executor.calls - 1, time.monotonic()
+                if request.executor.id not in self._executors:
+                    self._release(executor, list(executor.values))
+
+    def _operate(
+        self, executor: _Executor, request: Any, context: grpc.ServicerContext
+    ) -> dict[str, Any]:
+        def find(reference: Any) -> Typed:
+            if not reference.id.isdecimal():
+                raise ValueError(f"Expected a value's id, but got {reference.id!r}.")
+            if entry := executor.values.get(reference.id):
+                return entry[0]
+            raise _Refusal(
+                grpc.StatusCode.NOT_FOUND, f"No value {reference.id} is held."
+            )
+
+        size = _BYTES_TO_HOLD_A_VALUE
+        match request:
+            case pb.DisposeRequest():
+                self._release(executor, [ref.id for ref in request.value_ref])
+                return {}
+            case pb.ComputeRequest():
+                value, runner = find(request.value_ref), self._worker.runner
+                result = results.from_leaves(
+                    value.leaves, value.type_spec, executor.num_clients, runner
+                )
+                return {
+                    "value": tff.framework.serialize_value(result, value.type_spec)[0]
+                }
+            case pb.CreateValueRequest():
+                value = messages.read(request.value, executor.num_clients)
+                size += request.value.ByteSize()
+            case pb.CreateStructRequest():
+                parts = ((e.name or None, find(e.value_ref)) for e in request.element)
+                value = Typed.struct(parts)
+            case pb.CreateSelectionRequest():
+                value = find(request.source_ref).select(request.index)
+            case _:
+                has_argument = request.HasField("argument_ref")
+                argument = find(request.argument_ref) if has_argument else None
+                call = find(request.function_ref).applied_to(argument)
+                cancel = eager.Cancellation()
+                context.add_callback(cancel.start_cancel)
+                leaves = self._runtime.call(
+                    call, executor.num_clients, cancel, Timing()
+                )
+                value = Typed(call.signature.result, leaves)
+                size += sum(getattr(x, "nbytes", 0) for x in tf.nest.flatten(leaves))
+
+        self._worker.hold(size)
+        name = str(next(self._ids))
+        executor.values[name] = value, size
+        return {"value_ref": {"id": name}}
+
+    def _create(self, request: Any) -> str:
+        counts = value_serialization.deserialize_cardinalities(request.cardinalities)
+        if not 0 <= (num_clients := counts.get(tff.CLIENTS, 0)) <= MAX_CLIENTS:
+            raise ValueError(f"The number of clients must be 0 to {MAX_CLIENTS}.")
+        name = secrets.token_hex(16)
+        self._worker.hold(_BYTES_TO_HOLD_A_VALUE)
+        with self._lock:
+            self._executors[name] = _Executor(num_clients)
+        return name
+
+    def _dispose(self, name: str) -> None:
+        with self._lock:
+            if executor := self._executors.pop(name, None):
+                self._release(executor, list(executor.values))
+                self._worker.hold(-_BYTES_TO_HOLD_A_VALUE)
+
+    def _release(self, executor: _Executor, names: list[str]) -> None:
+        for name in names:
+            self._worker.hold(-executor.values.pop(name, (None, 0))[1])
+
+    def _sweep(self, idle_seconds: float) -> None:
+        while True:
+            time.sleep(idle_seconds / 10)
+            with self._lock:
+                for name, executor in list(self._executors.items()):
+                    idle = time.monotonic() - executor.used
+                    if not executor.calls and idle > idle_seconds:
+                        self._dispose(name)
+
+    def _run_here(self, job: Job, timing: Timing) -> Generator[ShardOutput, None, None]:
+        """The runtime's backend: the whole cohort as one shard, in this process."""
+        worker, count = self._worker, len(job.clients)
+        shared = Broadcast(job.shared)
+        run = ShardRun(worker.runner, worker.slots, job.stage, Options(), shared)
+        try:
+            run.add(job.clients)
+            found = {}
+            while run.finished < count:
+                if job.cancel.is_cancelled:
+                    raise errors.Cancelled("The call was cancelled.")
+                found.update(run.wait(count, 0.1))
+            yield ShardOutput(found | run.wait(count, 0), run.totals())
+        except ClientFailed as failed:
+            code, message = failures.describe(failed.cause)
+            raise errors.ComputationError(
+                f"The computation failed at client {failed.index}: {message}", code
+            ) from None
+        finally:
+            run.close()
+
+
+class _Refusal(Exception):
+    """Ends a call with the status that TFF's own service would give."""

@@ -1,0 +1,133 @@
+"""Chooses a worker's devices, and sets TensorFlow up for them before it starts."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tffrun import errors, startup
+
+if TYPE_CHECKING:
+    from tffrun.engine.devices import Device
+
+_SLOTS_PER_GPU = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the flags ask for.
+
+    Attributes:
+        kind: `auto`, `cpu`, `gpu` or `xla_cpu`.
+        gpu: The one GPU to use, counted among those that are visible.
+        share: This worker's number, and how many share the host.
+        slots: Clients to run at once on each device, or None to choose.
+        threads: CPU threads that one op may use.
+    """
+
+    kind: str
+    gpu: int | None = None
+    share: tuple[int, int] = (0, 1)
+    slots: int | None = None
+    threads: int = 1
+
+
+def environment(request: Request, current: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables to set before TensorFlow is imported."""
+    if request.kind in ("cpu", "xla_cpu"):
+        changes = {"CUDA_VISIBLE_DEVICES": "-1"}
+        if request.kind == "xla_cpu":
+            flags = current.get("TF_XLA_FLAGS", "")
+            changes["TF_XLA_FLAGS"] = f"{flags} --tf_xla_enable_xla_devices".strip()
+        return changes
+    if request.gpu is None:
+        return {}
+    if (listed := current.get("CUDA_VISIBLE_DEVICES")) is None:
+        return {"CUDA_VISIBLE_DEVICES": str(request.gpu)}
+    visible = [
+        name.strip() for name in listed.split(",") if name.strip() not in ("", "-1")
+    ]
+    if request.gpu >= len(visible):
+        raise errors.Error(
+            f"--device=gpu:{request.gpu} counts within CUDA_VISIBLE_DEVICES={listed!r}, "
+            f"which has {len(visible)}."
+        )
+    return {"CUDA_VISIBLE_DEVICES": visible[request.gpu]}
+
+
+def claim(request: Request) -> list["Device"]:
+    """Imports TensorFlow, and returns the devices to run clients on."""
+    os.environ.update(environment(request, os.environ))
+    with startup.without_noise():
+        import tensorflow as tf
+
+        from tffrun.engine.devices import Device
+
+        gpus = tf.config.list_physical_devices("GPU")
+
+    index, siblings = request.share
+    if gpus:
+        gpus = gpus if siblings == 1 else [gpus[index % len(gpus)]]
+        tf.config.set_visible_devices(gpus, "GPU")
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+        slots = request.slots or _SLOTS_PER_GPU
+        devices = [Device("GPU", number, slots) for number in range(len(gpus))]
+    elif request.kind == "gpu":
+        raise errors.Error(f"There is no usable GPU. {why_no_gpu()}")
+    else:
+        if request.kind == "auto" and has_nvidia_card():
+            _log.warning("Running on the CPU, beside an idle GPU. %s", why_no_gpu())
+        slots = request.slots or max(1, _cores() // (siblings * request.threads))
+        devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
+
+    # A client holds one of these threads while it runs, and may wait on another.
+    threads = 2 * sum(device.slots for device in devices) + 4
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    tf.config.threading.set_intra_op_parallelism_threads(request.threads)
+    with startup.without_noise():
+        tf.config.list_logical_devices()
+    return devices
+
+
+def has_nvidia_card() -> bool:
+    """Looks for NVIDIA's vendor id on a display controller, or else for its tool."""
+    for card in Path("/sys/bus/pci/devices").glob("*"):
+        vendor, kind = ((card / name).read_text() for name in ("vendor", "class"))
+        if vendor.startswith("0x10de") and kind.startswith("0x03"):
+            return True
+    return _has_driver()
+
+
+def _has_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None
+
+
+def why_no_gpu() -> str:
+    import tensorflow as tf
+
+    if not has_nvidia_card():
+        return "No NVIDIA card is visible here. In a container, pass --gpus=all."
+    if not tf.test.is_built_with_cuda():
+        return f"This TensorFlow {tf.__version__} was built without CUDA."
+    if not _has_driver():
+        return "NVIDIA's driver is not installed: nvidia-smi is missing."
+    hidden = ""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        hidden = f"CUDA_VISIBLE_DEVICES={listed!r} may name no card. Otherwise, "
+    return (
+        f"{hidden}TensorFlow {tf.__version__} cannot load CUDA "
+        f"{tf.sysconfig.get_build_info().get('cuda_version')}. Install tffrun with its "
+        "`cuda` extra, and check that nvidia-smi works."
+    )
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

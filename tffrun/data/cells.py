@@ -20,7 +20,7 @@ class Cells:
         self._distinct = encoded.dictionary
         self._codes = encoded.indices.to_numpy()
 
-    def __getitem__(self, row: int) -> str:
+    def __getitem__(self, row: int | np.integer) -> str:
         return self._distinct[self._codes[row]].as_py()
 
     @functools.cached_property

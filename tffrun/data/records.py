@@ -35,7 +35,7 @@ class Records:
 
     def rows_by_owner(self) -> dict[str, np.ndarray]:
         """Each client's rows in their order, with the clients sorted by id."""
-        if self.owners is None:
+        if self.owners is None or not len(self):
             return {}
         codes, ids = pd.factorize(self.owners, sort=True)
         ends = np.cumsum(np.bincount(codes))[:-1]

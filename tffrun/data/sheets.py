@@ -207,7 +207,7 @@ def _columns(
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """Packs the rows a chunk at a time, so that few cells are Python objects."""
     chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    line_chunks = []
+    line_chunks: list[np.ndarray] = []
     while not line_chunks or len(line_chunks[-1]):
         cells: list[str] = []
         lines = []

@@ -1,0 +1,45 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from tffrun.training import driver_data, sources
+from tffrun.training.settings import Settings
+
+
+@pytest.fixture
+def visits():
+    """Four sites of unequal size. `label` and `cost` follow from `age` and `ward`."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "site": np.repeat(["007", "7", "=1+1", "b"], [20, 40, 60, 80]),
+            "age": rng.normal(50, 10, 200).round(1),
+            "ward": rng.choice(["east", "süd"], 200),
+        }
+    )
+    risk = table.age + 10 * (table.ward == "east")
+    return table.assign(
+        label=np.where(risk > 55, "stays", "leaves"), cost=risk * 1000.01
+    )
+
+
+@pytest.fixture
+def on_visits(visits, tmp_path):
+    """Settings that predict `label` at the four sites."""
+    visits.to_csv(tmp_path / "visits.csv", index=False)
+    return {
+        "data": tmp_path / "visits.csv",
+        "client_column": "site",
+        "ignore_columns": ["cost"],
+        "model": "logreg",
+        "out": tmp_path / "run",
+    }
+
+
+@pytest.fixture
+def federate():
+    def federate(**settings):
+        settings = Settings(**settings).with_defaults()
+        return driver_data.federate(sources.read(settings), settings)
+
+    return federate

@@ -1,0 +1,139 @@
+"""Linear regression on two clients, each taking full-batch steps, against NumPy."""
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+from tensorflow import keras
+
+import tffrun
+from tffrun.training import privacy
+from tffrun.training.settings import Settings
+
+X = np.array([-1.0, 1.0, -1.0, 1.0, 1.0, -1.0])  # Already standard, like Y.
+Y = np.array([-1.0, 1.0, 1.0, 1.0, -1.0, -1.0])
+CLIENTS = [slice(0, 2), slice(2, 6)]
+RATE = 0.1
+
+
+def line(shape, outputs):
+    return keras.Sequential([keras.layers.Dense(1, None, False, "zeros")])
+
+
+class Wide(keras.layers.Layer):
+    """Its gradient takes 30,000 different values."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight("kernel", [30_000], initializer="zeros")
+
+    def call(self, x):
+        return x * keras.backend.sum(self.kernel * np.linspace(0, 0.01, 30_000))
+
+
+@pytest.fixture
+def train(cluster, tmp_path):
+    np.savez(tmp_path / "line.npz", x=X, y=Y, site=[0, 0, 1, 1, 1, 1])
+
+    def train(model=line, **settings):
+        result = tffrun.train(
+            cluster,
+            data=tmp_path / "line.npz",
+            client_column="site",
+            task="regression",
+            eval_fraction=0,
+            client_lr=RATE,
+            model=model,
+            out=tmp_path / "run",
+            **settings,
+        )
+        return result.model.get_weights()[0].ravel(), result.history
+
+    return train
+
+
+def gradient(slope, rows=slice(None)):
+    return np.mean(2 * (slope * X[rows] - Y[rows]) * X[rows])
+
+
+def mean_update(slope, epochs, mu=0.0):
+    updates = []
+    for rows in CLIENTS:
+        local = slope
+        for _ in range(epochs):
+            local -= RATE * (gradient(local, rows) + mu * (local - slope))
+        updates.append(slope - local)
+    return np.average(updates, weights=[2, 4])
+
+
+def test_fedprox_with_server_momentum(train):
+    slope = velocity = 0.0
+    for _ in range(3):
+        velocity = 0.9 * velocity + mean_update(slope, epochs=2, mu=3)
+        slope -= velocity
+    weights, _ = train(
+        algorithm="fedprox",
+        proximal_strength=3,
+        server_momentum=0.9,
+        epochs=2,
+        rounds=3,
+    )
+    assert weights == pytest.approx([slope], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "optimizer"), [("fedavg", "adam"), ("fedsgd", "yogi")]
+)
+def test_adaptive_server_optimizers(train, algorithm, optimizer):
+    slope, first, second = 0.0, 0.0, 1e-6 * (optimizer == "yogi")
+    for step in range(1, 7):
+        update = gradient(slope) if algorithm == "fedsgd" else mean_update(slope, 1)
+        first += 0.1 * (update - first)
+        change = update**2 - second
+        second += 0.001 * (
+            np.sign(change) * update**2 if optimizer == "yogi" else change
+        )
+        rate = 0.2 * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        slope -= rate * first / (np.sqrt(second) + 1e-3)
+    weights, _ = train(
+        algorithm=algorithm, server_optimizer=optimizer, server_lr=0.2, rounds=6
+    )
+    assert weights == pytest.approx([slope], rel=1e-4)
+
+
+def test_compression_sends_256_levels_near_the_true_update(train):
+    weights, _ = train(lambda: keras.Sequential([Wide()]), compression=True, rounds=1)
+    # The second client's gradient is 0, so only the first one's levels show.
+    assert len(set(weights)) <= 256
+    exact = -RATE * gradient(0) * np.linspace(0, 0.01, 30_000)
+    np.testing.assert_allclose(weights, exact, atol=exact.max() / 200)
+
+
+def test_privacy_adds_fresh_noise_of_the_stated_size(train, tmp_path, caplog):
+    settings = {"dp_noise_multiplier": 100, "dp_clip": 1e-4, "clients_per_round": 1}
+    noise = []
+    for attempt in "ab":
+        weights, history = train(
+            lambda: keras.Sequential([Wide()]), rounds=9, **settings
+        )
+        (tmp_path / "run").rename(tmp_path / attempt)
+        assert weights.std() == pytest.approx(100 * 1e-4 * 9**0.5, rel=0.03)
+        noise.append(weights)
+    assert abs(np.corrcoef(noise)[0, 1]) < 0.05
+    assert any("train_loss" not in row for row in history)  # Nobody was sampled.
+    assert 0 < history[0]["epsilon"] < history[-1]["epsilon"]
+    assert "Poisson sampling at rate 0.5" in caplog.text
+
+
+def test_epsilon_is_just_above_the_exact_one_for_the_gaussian_mechanism():
+    def delta(epsilon, mu=100**0.5 / 10):
+        tails = stats.norm.cdf([mu / 2 - epsilon / mu, -mu / 2 - epsilon / mu])
+        return tails[0] - np.exp(epsilon) * tails[1]
+
+    def spent(clients):
+        settings = Settings(
+            dp_noise_multiplier=10, clients=clients, clients_per_round=5
+        )
+        return privacy.Budget(settings.with_defaults()).epsilon(100)
+
+    exact = optimize.brentq(lambda epsilon: delta(epsilon) - 1e-5, 0, 20)
+    assert exact < spent(5) < 1.15 * exact
+    assert spent(500) < exact / 50

@@ -1,0 +1,115 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import tffrun
+from tffrun.training import checkpoints, run_folder
+from tffrun.training.settings import Settings
+
+SETTINGS = Settings(data="a.csv")
+DIGESTS = {"data": "1"}
+
+
+def checkpoint(rounds):
+    leaves = [np.full(3, rounds, "f4"), np.array(b"text", object)]
+    history = [{"round": n + 1} | {"eval_loss": 0.1} for n in range(rounds)]
+    return checkpoints.Checkpoint(leaves, [{"round": 1}, *history[1:]])
+
+
+def claim(path, digests=DIGESTS, **changes):
+    with run_folder.claim(path, dataclasses.replace(SETTINGS, **changes), digests):
+        return json.loads((path / "settings.json").read_text())
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A folder in which three rounds are done."""
+    with run_folder.claim(tmp_path, SETTINGS, DIGESTS) as folder:
+        for rounds in (1, 2, 3):
+            checkpoints.save(folder.checkpoints, checkpoint(rounds))
+    return tmp_path
+
+
+def test_more_rounds_and_a_moved_file_are_accepted(run):
+    record = claim(run, rounds=99, data="moved.csv")
+    assert (record["format_version"], record["settings"]["rounds"]) == (1, 99)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1, "epochs": 2}, "--epochs was 1 and is now 2; --seed was 0"),
+        ({"digests": {"data": "2"}}, "the content of --data has changed"),
+        ({"digests": {"data": "2"}, "data": "b.csv"}, "--data was a.csv"),
+        ({"rounds": 2}, "has done 3 rounds"),
+    ],
+)
+def test_other_changes_are_refused_by_name_and_leave_no_mark(run, changes, message):
+    before = (run / "settings.json").read_text()
+    with pytest.raises(tffrun.Error, match=message):
+        claim(run, **changes)
+    assert (run / "settings.json").read_text() == before
+
+
+def test_a_run_that_did_no_round_binds_nobody(tmp_path):
+    claim(tmp_path)
+    assert claim(tmp_path, seed=1)["settings"]["seed"] == 1
+
+
+def test_a_second_run_in_the_folder_is_refused(run):
+    refusal = pytest.raises(tffrun.Error, match="Another run is using")
+    with run_folder.claim(run, SETTINGS, DIGESTS), refusal:
+        claim(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metrics.csv", "mine", "is not empty"),
+        ("settings.json", "[]", "is not empty"),
+        ("settings.json", '{"format_version": 2}', "is in format 2"),
+    ],
+)
+def test_someone_elses_folder_is_left_as_it_is(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(tffrun.Error, match=message):
+        claim(tmp_path)
+    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {name: content}
+
+
+def test_a_model_without_checkpoints_is_not_trained_over(tmp_path):
+    claim(tmp_path)
+    (tmp_path / "model.keras").touch()
+    with pytest.raises(tffrun.Error, match="holds a model but no checkpoint"):
+        claim(tmp_path)
+
+
+def test_a_full_disk_stops_with_the_last_good_checkpoint(run):
+    (run / "checkpoints/.draft-round-00000004.npz").symlink_to("/dev/full")
+    with (
+        pytest.raises(tffrun.Error, match=r"No space left.*round-00000003\.npz"),
+        run_folder.claim(run, SETTINGS, DIGESTS) as folder,
+    ):
+        checkpoints.save(folder.checkpoints, checkpoint(4))
+    assert checkpoints.latest(folder.checkpoints).history == checkpoint(3).history
+    assert len(list(folder.checkpoints.iterdir())) == 2
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog):
+    older, newer = checkpoints.paths(run / "checkpoints")
+    newer.write_bytes(newer.read_bytes()[:200])
+    leaves = checkpoints.latest(run / "checkpoints").leaves
+    assert [leaf.tolist() for leaf in leaves] == [[2, 2, 2], b"text"]
+    assert f"{newer} is damaged" in caplog.text
+    older.write_bytes(b"")
+    with pytest.raises(tffrun.Error, match="No checkpoint"):
+        checkpoints.latest(run / "checkpoints")
+
+
+def test_the_default_folder_is_the_same_for_a_run_that_can_resume():
+    path = run_folder.default_path(Settings(data="../a b.csv"))
+    assert path.parent.name == "runs" and path.name.startswith("a_b-")
+    assert path == run_folder.default_path(Settings(data="../a b.csv", rounds=7))
+    assert path != run_folder.default_path(Settings(data="../a b.csv", seed=7))

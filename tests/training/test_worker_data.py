@@ -1,0 +1,63 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tffrun
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
+
+
+def test_workers_data_trains_as_the_same_records_do_on_the_driver(
+    start_worker, on_visits, visits, tmp_path
+):
+    visits.loc[5, "age"], visits.loc[30, "label"] = np.nan, ""
+    visits.loc[199, "ward"] = "only at b"
+    visits["name"] = [f"patient {n}" for n in range(200)]
+    visits.to_csv(on_visits["data"], index=False)
+    addresses = []
+    for name, rows in [("one.csv", visits[:60]), ("two.csv", visits[60:])]:
+        rows.to_csv(tmp_path / name, index=False)
+        worker = start_worker(f"--data={tmp_path / name}", "--client_column=Site")
+        addresses.append(worker.address)
+    # With one batch a client, the order of its records does not matter.
+    shared = {"rounds": 3, "batch_size": 80, "client_lr": 1, "model": "logreg"}
+    shared |= {"ignore_columns": ["cost", "name"], "eval_data": on_visits["data"]}
+
+    with tffrun.connect(addresses) as cluster:
+        with pytest.raises(tffrun.Error, match="'name' holds text that never repeats"):
+            tffrun.train(cluster, data="workers", out=tmp_path / "refused")
+        held = tffrun.train(cluster, **shared, data="workers", out=tmp_path / "held")
+        pooled = tffrun.train(cluster, **on_visits | shared)
+
+    encoding = json.loads((held.out / "encoding.json").read_text())
+    labelled = visits.drop(30)
+    assert encoding["categories"] == {"ward": ["east", "only at b", "süd"]}
+    assert encoding["numbers"]["age"] == pytest.approx(
+        {"mean": labelled.age.mean(), "deviation": labelled.age.std(ddof=0)}
+    )
+    for pair in zip(held.model.get_weights(), pooled.model.get_weights(), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-5)
+    assert held.history[-1]["eval_loss"] == pytest.approx(
+        pooled.history[-1]["eval_loss"], rel=1e-4
+    )
+
+
+def test_the_example_learns_from_two_tables(
+    start_worker, tmp_path, monkeypatch, capsys
+):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *arguments])
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+    run(f"--write={tmp_path}")
+    workers = [start_worker(f"--data={path}") for path in tmp_path.glob("*.csv")]
+    run(f"--workers={','.join(w.address for w in workers)}", f"--out={tmp_path}/run")
+    assert "A smoker of 70 is admitted" in capsys.readouterr().out
+    accuracy = pd.read_csv(tmp_path / "run/metrics.csv").eval_accuracy.iloc[-1]
+    assert accuracy > 0.85
+    assert accuracy * 200 == pytest.approx(round(accuracy * 200), abs=1e-3)

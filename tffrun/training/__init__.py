@@ -1,0 +1,1 @@
+"""A whole federated training job, from a data set to a run folder. See `job`."""

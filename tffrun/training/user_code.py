@@ -1,0 +1,50 @@
+"""Finds the function that `module:function` names."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+
+
+def is_function(value: object) -> bool:
+    if not isinstance(value, str):
+        return callable(value)
+    return bool(re.fullmatch(r"([\w.]+|.+\.py):\w+", value)) and not os.path.exists(
+        value
+    )
+
+
+def describe(value: Any) -> str:
+    """A path or a function, as a flag would name it."""
+    if not callable(value):
+        return os.fspath(value)
+    return f"{value.__module__}:{getattr(value, '__qualname__', type(value).__name__)}"
+
+
+def load(value: Any) -> Callable[..., Any]:
+    """Imports `module:function` from the working folder, or `path.py:function`."""
+    if callable(value):
+        return value
+    module_name, _, name = value.rpartition(":")
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        file = Path(module_name).expanduser().absolute()
+        folder, module_name = file.parent, file.stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # The user's module is there, and its traceback helps.
+        raise errors.Error(
+            f"{value}: no module {module_name!r} is installed or in {folder}."
+        ) from None
+    if not callable(getattr(module, name, None)):
+        raise errors.Error(f"{value}: {module!r} has no function {name!r}.")
+    return getattr(module, name)

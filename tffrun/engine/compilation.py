@@ -34,7 +34,7 @@ class Compilation:
     def give_up(self, reason: str) -> None:
         with self._lock:
             if not self._failed:
-                _log.warning("A step runs without XLA, which refused it: %s", reason)
+                _log.warning("A training step runs without XLA: %s", reason)
             self._failed = True
 
 

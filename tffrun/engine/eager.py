@@ -4,10 +4,11 @@ This goes under `tf.function`, whose own work on each call takes longer than a s
 client does, and which never frees a function by name.
 """
 
+import contextlib
 import itertools
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,12 +18,39 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
 
+from tffrun import errors
 from tffrun.graphs import library, nodes
-
-Cancellation = cancellation.CancellationManager
 
 _HOST = "/job:localhost/replica:0/task:0" + nodes.HOST
 _loads = itertools.count()
+
+
+class Cancellation:
+    """Stops the calls that were given it. Any thread may use it.
+
+    Each call has a manager of its own, because TensorFlow cancels the manager of a
+    call that fails, and with it every other call that shares it.
+    """
+
+    def __init__(self) -> None:
+        self.is_cancelled = False
+        self._managers: set[cancellation.CancellationManager] = set()
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        for manager in self._managers.copy():
+            manager.start_cancel()
+
+    @contextlib.contextmanager
+    def manager(self) -> Iterator[cancellation.CancellationManager]:
+        manager = cancellation.CancellationManager()
+        self._managers.add(manager)
+        try:
+            if self.is_cancelled:
+                raise errors.Cancelled("The computation was cancelled.")
+            yield manager
+        finally:
+            self._managers.remove(manager)
 
 
 class Function:
@@ -64,15 +92,16 @@ class Function:
         self, inputs: Sequence[tf.Tensor], cancel: Cancellation
     ) -> list[tf.Tensor]:
         try:
-            outputs = pywrap_tfe.TFE_Py_ExecuteCancelable(
-                self._context._handle,
-                _HOST,
-                self._name,
-                inputs,
-                self._attrs,
-                cancel._impl,
-                self._num_outputs,
-            )
+            with cancel.manager() as manager:
+                outputs = pywrap_tfe.TFE_Py_ExecuteCancelable(
+                    self._context._handle,
+                    _HOST,
+                    self._name,
+                    inputs,
+                    self._attrs,
+                    manager._impl,
+                    self._num_outputs,
+                )
         except core._NotOkStatusException as status:
             status.message = _INTERNAL_NAMES.sub("", status.message).strip()
             raise core._status_to_exception(status) from None
@@ -101,7 +130,8 @@ def _unload(names: list[str]) -> None:
 def to_tensor(array: np.ndarray) -> tf.Tensor:
     """Returns a tensor on the host, which shares the array's memory if it can."""
     context.ensure_initialized()
-    return ops.EagerTensor(array, _HOST, tf.string if array.dtype == object else None)
+    dtype = tf.string.as_datatype_enum if array.dtype.hasobject else None
+    return ops.EagerTensor(array, _HOST, dtype)
 
 
 def to_array(tensor: tf.Tensor) -> np.ndarray:

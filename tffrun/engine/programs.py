@@ -61,7 +61,6 @@ class Program:
         self._device = device
         self._rewrites = rewrites
         self._in_one_thread = in_one_thread
-        self.compilation = Compilation()
         self._loaded: dict[Form, Callee] = {}
         self._lock = threading.Lock()
 
@@ -74,6 +73,13 @@ class Program:
             # worth it to reach a device, but on the host a reduce is quicker.
             if not (device.is_host and self._has_restarting_reduce()):
                 self.batchable = batches.batchable(self._graph)
+
+    @functools.cached_property
+    def compilation(self) -> Compilation:
+        compilation = Compilation()
+        if any(map(state.is_random, nodes.everywhere(self._graph))):
+            compilation.give_up("XLA would give every worker the same random numbers")
+        return compilation
 
     @functools.cached_property
     def randomness(self) -> datasets.Randomness:

@@ -131,7 +131,7 @@ class ShardRun:
 
     def close(self) -> None:
         """Stops whatever still runs."""
-        self._cancel.start_cancel()
+        self._cancel.cancel()
         with self._changed:
             self._waiting.clear()
             self._outputs.clear()

@@ -21,8 +21,6 @@ class _Entry:
 
 
 _entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
-# TFF's own context prints an error if it is freed any later than this.
-atexit.register(_entries.clear)
 
 
 def install(
@@ -52,11 +50,18 @@ def install(
     tff.framework.set_default_context(context)
 
     def restore() -> None:
-        if tff_private.default_context() is context:
+        if entry.earlier and tff_private.default_context() is context:
             candidates = (recall() for recall in entry.earlier)
             tff.framework.set_default_context(next(filter(_is_open, candidates)))
 
     return restore
+
+
+@atexit.register
+def _forget_earlier_contexts() -> None:
+    """TFF's own context prints an error if it is freed any later than this."""
+    for entry in _entries.values():
+        entry.earlier.clear()
 
 
 def _is_open(context: Any) -> bool:

@@ -80,7 +80,7 @@ class Executor(tff_private.executor_base.Executor):
         try:
             leaves = await asyncio.wrap_future(running)
         except asyncio.CancelledError:
-            cancel.start_cancel()
+            cancel.cancel()
             raise
         factory.record(timing)
         return ExecutorValue(self, Typed(call.signature.result, leaves))

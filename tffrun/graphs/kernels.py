@@ -8,7 +8,7 @@ from tensorflow.core.framework.kernel_def_pb2 import KernelDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import kernels
 
-from tffrun.graphs import nodes
+from tffrun.graphs import nodes, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Kernels:
         return dtype != tf.string
 
     def can_run(self, node: NodeDef) -> bool:
+        if self.device_type.startswith("XLA") and state.is_random(node):
+            return False  # XLA ignores seeds, and draws the same in every process.
         return any(
             all(_meets(node, constraint) for constraint in kernel.constraint)
             for kernel in _registered(node.op, self.device_type)

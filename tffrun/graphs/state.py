@@ -63,8 +63,13 @@ def outlives_a_call(callers: Iterable[NodeDef], library: Library) -> bool:
     return False
 
 
+def is_random(node: NodeDef) -> bool:
+    """Whether `node` draws from a generator of its own."""
+    return "seed2" in node.attr
+
+
 def _is_seeded(node: NodeDef) -> bool:
-    return "seed2" in node.attr and bool(
+    return is_random(node) and bool(
         nodes.attribute(node, "seed").i or node.attr["seed2"].i
     )
 

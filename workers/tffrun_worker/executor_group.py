@@ -136,7 +136,7 @@ class ExecutorGroup:
                 argument = find(request.argument_ref) if has_argument else None
                 call = find(request.function_ref).applied_to(argument)
                 cancel = eager.Cancellation()
-                context.add_callback(cancel.start_cancel)
+                context.add_callback(cancel.cancel)
                 leaves = self._runtime.call(
                     call, executor.num_clients, cancel, Timing()
                 )

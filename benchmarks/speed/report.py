@@ -55,7 +55,7 @@ def tables(runs: Sequence[Measurement], ways: Sequence[str]) -> Iterator[str]:
     def timing(title: str, seconds: Table) -> Iterator[str]:
         yield _format(title, seconds, "{:.3f}")
         if ratios := speedups(seconds):
-            yield _format("Times faster that tffrun is than:", ratios, "{:.2f}")
+            yield _format("Speed-up of tffrun over each:", ratios, "{:.2f}")
 
     # Only the way that ran first met a runtime that had not seen the computation.
     first = medians(runs, ways[0], lambda run: run.rounds[0].seconds)

@@ -12,9 +12,10 @@ from typing import Any
 from tffrun.cluster import Cluster, connect
 from tffrun.errors import Error
 from tffrun.launch.local import local
+from tffrun.launch.on_ray import on_ray
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "Error", "connect", "local", "train"]
+__all__ = ["Cluster", "Error", "connect", "local", "on_ray", "train"]
 
 _LAZY = {"train": "tffrun.training.job"}
 

@@ -44,12 +44,14 @@ class Cluster:
                 resources.callback(link.close)
             links.wait_for_all(self._links, settings.timeout)
             startup.load_driver()
-            from tffrun.frontend import contexts, defaults, stack
+            from tffrun.frontend import contexts, defaults, executor
 
             self._timings: collections.deque[Timing]
             self._timings = collections.deque(maxlen=_TIMINGS_KEPT)
             self._settings = settings
-            self.executor_factory = stack.build(self._links, settings, self._timings)
+            self.executor_factory = executor.ExecutorFactory(
+                self._links, settings, self._timings.append
+            )
             self.context = contexts.SyncContext(self.executor_factory)
             self.async_context = contexts.async_context(self.executor_factory)
             # A program may keep only a context, and each of those holds the factory.
@@ -86,7 +88,7 @@ class Cluster:
         return client_data.gather(descriptions)
 
     def close(self) -> None:
-        """Restores the default context, and ends the workers that were started for it."""
+        """Restores the default context, and ends any workers started for it."""
         self._release()
         self._restore()
 

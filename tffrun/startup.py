@@ -21,7 +21,8 @@ _NOISE = re.compile(
     "|This TensorFlow binary is optimized"
     "|To enable the following instructions"
     "|oneDNN custom operations are on"
-    r"|^I\d{4} "
+    "|SetPriority unimplemented|=== Source Location Trace|cuda_status.cc"
+    r"|^$|^I\d{4} "
 )
 
 
@@ -76,7 +77,7 @@ def load_driver() -> None:
 
 
 def parse_device(text: str) -> tuple[str, int | None]:
-    """Returns the kind of device that `text` names, and a GPU's number if it has one."""
+    """Returns the kind of device that `text` names, and any GPU number in it."""
     if not (match := re.fullmatch(r"(auto|cpu|xla_cpu|gpu)|gpu:(\d+)", text.lower())):
         raise errors.Error(
             f"The device must be auto, cpu, gpu, gpu:N or xla_cpu, not {text!r}."

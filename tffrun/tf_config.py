@@ -34,8 +34,7 @@ class Task:
 
     @property
     def address(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{host}:{self.port}"
+        return join_address(self.host, self.port)
 
     @property
     def name(self) -> str:
@@ -85,6 +84,10 @@ def parse(text: str) -> TfConfig:
     _check_distinct_addresses(tasks)
     _check_one_chief(tasks)
     return TfConfig(tasks, _find_task(document.get("task", {}), tasks))
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def split_address(text: str) -> tuple[str, int]:

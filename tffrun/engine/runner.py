@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 
+from typing import TypeAlias
 import cachetools
 import numpy as np
 import tensorflow as tf
@@ -26,7 +27,7 @@ MAX_BATCH_BYTES = 256 * 2**20  # A larger dataset is read as the client goes.
 _PLAIN = Options(rewrites=False)
 _TOO_LARGE = "too large"
 
-Operand = Value | tf.Tensor
+Operand: TypeAlias = Value | tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)

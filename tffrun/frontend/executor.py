@@ -1,18 +1,26 @@
-"""TFF's executor interface, over the runtime."""
+"""TFF's executor interface, over a runtime that uses a cluster."""
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow_federated as tff
 
-from tffrun import tff_private
+from tffrun import errors, tff_private
+from tffrun.engine.cache import Cache
 from tffrun.engine.eager import Cancellation
+from tffrun.engine.runner import Runner
 from tffrun.frontend import arguments, results
 from tffrun.frontend.runtime import Runtime
 from tffrun.frontend.typed import Typed
+from tffrun.planning.planner import Planner
+from tffrun.scheduling.links import Link
+from tffrun.scheduling.scheduler import Scheduler
+from tffrun.settings import Settings
 from tffrun.timing import Timing, measure
+from tffrun.wire.stages import Options
 
 MAX_CONCURRENT_CALLS = 32
 
@@ -22,19 +30,36 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
 
     def __init__(
         self,
-        runtime: Runtime,
-        default_num_clients: int,
+        links: Sequence[Link],
+        settings: Settings,
         record: Callable[[Timing], None],
     ) -> None:
-        self.runtime = runtime
+        options = Options(settings.rewrites, settings.xla)
+        self.runtime = Runtime(
+            Planner(simulate_secure_sums=settings.simulate_secure_sums),
+            Runner(Cache(budget=0)),
+            Scheduler(links, options, settings.timeout, settings.heartbeat_timeout),
+        )
         self.record = record
         self.threads = concurrent.futures.ThreadPoolExecutor(
             MAX_CONCURRENT_CALLS, "tffrun-call"
         )
-        self._default_num_clients = default_num_clients
+        self._links, self._settings = links, settings
+
+    def variant(self, default_num_clients: int, secure: bool) -> "ExecutorFactory":
+        """Returns a factory for the same workers, which may also run secure sums."""
+        settings = dataclasses.replace(
+            self._settings,
+            default_num_clients=default_num_clients,
+            simulate_secure_sums=secure or self._settings.simulate_secure_sums,
+        )
+        return ExecutorFactory(self._links, settings, self.record)
 
     def create_executor(self, cardinalities: Mapping[Any, int]) -> "Executor":
-        return Executor(self, cardinalities.get(tff.CLIENTS, self._default_num_clients))
+        if any(link.closed.is_set() for link in self._links):
+            raise errors.Error("The cluster is closed.")
+        default = self._settings.default_num_clients
+        return Executor(self, cardinalities.get(tff.CLIENTS, default))
 
     def clean_up_executor(self, cardinalities: Mapping[Any, int]) -> None:
         """Does nothing, as no executor is kept."""

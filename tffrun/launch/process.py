@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from tffrun import credentials, errors
 
 _READY = re.compile(r"tffrun-worker ready on \S+:(\d+) ")
-_STOP_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -46,20 +45,21 @@ class WorkerProcess:
     def stop(self) -> None:
         with self._lock:
             self._stopped.set()
-        assert self.process.stdin is not None
-        self.process.stdin.close()
-        try:
-            self.process.wait(_STOP_SECONDS if self._port else 0)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        self.process.kill()  # It holds nothing but caches.
+        self.process.wait()
 
     def _spawn(self) -> subprocess.Popen[str]:
         # -P keeps the user's files, such as a `random.py`, off the worker's path.
-        command = [sys.executable, "-P", "-m", "tffrun_worker", "--exit_with_stdin"]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "tffrun_worker",
+            f"--parent={os.getpid()}",
+        ]
         return subprocess.Popen(
             [*command, f"--port={self._port}", *self._flags],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=self._environment,
             text=True,

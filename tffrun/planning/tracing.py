@@ -86,10 +86,11 @@ def _intrinsic(
             return _select(signature, *argument)
         case "sequence_map":
             source, target = signature.parameter[1].element, signature.result.element
-            return _map(*argument, source, target, scope)
+            return _map(argument[0], argument[1], source, target, scope)
         case "sequence_reduce":
             element = signature.parameter[0].element
-            return _reduce(*argument, element, signature.result, scope)
+            dataset, zero, function = argument
+            return _reduce(dataset, zero, function, element, signature.result, scope)
         case "sequence_sum":
             return _sum(argument, signature.result, scope)
     if "secure" in uri:

@@ -91,7 +91,7 @@ def wait_for_all(links: Sequence[Link], timeout: float) -> None:
             raise errors.Error(f"Cannot use these workers:\n{report(refusing)}")
         if waited > timeout:
             raise errors.Error(
-                f"These workers did not come up within {timeout:g} s:\n{report(missing)}"
+                f"These workers did not come up in {timeout:g} s:\n{report(missing)}"
             )
         if waited > _QUIET_SECONDS and not announced:
             _log.warning("Waiting up to %g s for:\n%s", timeout, report(missing))

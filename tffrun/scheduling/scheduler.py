@@ -119,7 +119,7 @@ class _Pass:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        """Gives out shards in rounds, so that no worker gets two before all have one."""
+        """Deals shards in turn, so that no worker gets two before all have one."""
         launched = True
         while launched and self._pending:
             launched = False

@@ -24,7 +24,8 @@ def chunks(message: Message | None, blobs: Iterable[Blob] = ()) -> Iterator[byte
         buffers[:0] = [len(data).to_bytes(4, "big"), data]
 
     pieces, room = [], CHUNK_BYTES
-    for rest in map(memoryview, buffers):
+    for buffer in buffers:
+        rest = memoryview(buffer)
         while rest:
             pieces.append(rest[:room])
             rest, room = rest[room:], room - len(pieces[-1])

@@ -31,8 +31,8 @@ class Access:
         """Ends the call unless its caller is welcome. Reads no message."""
         if self.token is not None:
             key, expected = credentials.authorization(self.token)
-            presented = dict(context.invocation_metadata()).get(key)
-            if presented is None:
+            presented = dict(context.invocation_metadata()).get(key, "")
+            if not presented:
                 context.abort(
                     grpc.StatusCode.UNAUTHENTICATED,
                     "this worker needs a token. Set TFFRUN_TOKEN on the driver.",
@@ -45,7 +45,7 @@ class Access:
         elif self.is_loopback_only and not is_loopback(context.peer()):
             context.abort(
                 grpc.StatusCode.PERMISSION_DENIED,
-                f"this worker has no token, so it serves only its own host. {HOW_TO_OPEN}",
+                f"this worker has no token, so serves only its own host. {HOW_TO_OPEN}",
             )
 
 
@@ -64,6 +64,6 @@ def check_version(context: grpc.ServicerContext) -> None:
     if theirs != service.VERSION:
         context.abort(
             grpc.StatusCode.FAILED_PRECONDITION,
-            f"the driver speaks protocol version {theirs[:16]}, and this worker version "
-            f"{service.VERSION}. Install the same release of tffrun on both.",
+            f"the driver speaks protocol version {theirs[:16]}, and this worker "
+            f"version {service.VERSION}. Install the same release of tffrun on both.",
         )

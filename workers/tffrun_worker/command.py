@@ -6,15 +6,16 @@ A worker runs any graph that it is sent. Without a token in TFFRUN_TOKEN or
 --token_file, it serves only its own host.
 """
 
+import contextlib
 import logging
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from typing import TYPE_CHECKING
 
+import psutil
 from absl import flags
 
 from tffrun import credentials, errors, startup, tf_config
@@ -73,7 +74,7 @@ def define_flags() -> flags.FlagValues:
     number("metrics_port", None, "Serve Prometheus metrics here.", 1, 65535)
     switch("check", "Train a few steps on each device, report, and exit.")
     text("share", "0/1", "I/N: be worker I of N on this host, with one GPU in turn.")
-    switch("exit_with_stdin", "Exit when standard input closes, as with its parent.")
+    number("parent", None, "Exit when the process with this id has.", 1)
     return values
 
 
@@ -90,8 +91,8 @@ def _run(values: flags.FlagValues) -> int:
 
         return check.report(devices)
 
-    if values.exit_with_stdin:
-        threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    if values.parent:
+        threading.Thread(target=_exit_after, args=[values.parent], daemon=True).start()
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -111,11 +112,11 @@ def _run(values: flags.FlagValues) -> int:
     )
     try:
         worker = _start(values, request, host, listener)
-        if policy.is_loopback_only and not values.exit_with_stdin:
+        if policy.is_loopback_only and not values.parent:
             _log.info("No token, so only this host is served. %s", access.HOW_TO_OPEN)
         elif values.insecure and not (policy.token or values.tls_ca):
             _log.warning("--insecure: whoever reaches this port can run code here.")
-        address = server.join(host or "0.0.0.0", listener.port)
+        address = tf_config.join_address(host or "0.0.0.0", listener.port)
         names = ", ".join(map(str, worker.slots.devices))
         print(f"tffrun-worker ready on {address} ({names})", flush=True)
         _serve_until(signals, listener, values.drain_seconds)
@@ -163,9 +164,11 @@ def _serve_until(signals: list[int], listener: server.Server, drain: float) -> N
         time.sleep(0.05)
 
 
-def _exit_with_stdin() -> None:
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
+def _exit_after(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     os._exit(0)
 
 

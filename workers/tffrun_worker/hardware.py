@@ -54,8 +54,8 @@ def environment(request: Request, current: Mapping[str, str]) -> dict[str, str]:
     ]
     if request.gpu >= len(visible):
         raise errors.Error(
-            f"--device=gpu:{request.gpu} counts within CUDA_VISIBLE_DEVICES={listed!r}, "
-            f"which has {len(visible)}."
+            f"--device=gpu:{request.gpu} counts within "
+            f"CUDA_VISIBLE_DEVICES={listed!r}, which has {len(visible)}."
         )
     return {"CUDA_VISIBLE_DEVICES": visible[request.gpu]}
 

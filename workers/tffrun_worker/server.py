@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tffrun import errors
+from tffrun import errors, tf_config
 from tffrun.wire import service
 from tffrun_worker import access
 
@@ -129,7 +129,7 @@ def _listen(
     server: grpc.Server, host: str, port: int, tls: grpc.ServerCredentials | None
 ) -> int:
     check_can_bind(host, port)
-    address = join(host or "::", port)
+    address = tf_config.join_address(host or "::", port)
     try:
         if tls is None:
             return server.add_insecure_port(address)
@@ -157,7 +157,3 @@ def check_can_bind(host: str, port: int) -> None:
                 "listen on every interface."
             ) from None
         raise errors.Error(f"Cannot listen on port {port}: {error.strerror}.") from None
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -78,7 +78,7 @@ class Worker:
                 self.running_shards -= 1
 
     def broadcast(self, shared: Sequence[pb.Value], blobs: Blobs) -> Broadcast:
-        """Returns the same object for each shard of a round, so devices get one copy."""
+        """Returns one object for all shards of a round, so devices get one copy."""
         key = hashlib.sha256(pb.Shard(shared=shared).SerializeToString()).digest()
         with self._lock:
             if self._broadcast and self._broadcast[0] == key:

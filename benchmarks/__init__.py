@@ -1,0 +1,1 @@
+"""Measures tffrun. Run each with `python -m benchmarks.NAME` from the checkout."""

@@ -1,0 +1,34 @@
+"""Shows each worker's devices, versions, load and cache, or why it does not answer.
+
+Usage: tffrun-status [--workers=a:8000,b:8000] [--json]
+
+It exits with 1 if any worker does not answer.
+"""
+
+import dataclasses
+import json
+
+from absl import flags
+
+from tffrun import endpoints, status
+from tffrun.commands import cluster_flags, entry
+
+
+def main() -> None:
+    values = flags.FlagValues()
+    cluster_flags.define_access(values)
+    flags.DEFINE_bool("json", False, "Print JSON, not a table.", flag_values=values)
+    flags.DEFINE_float(
+        "timeout", 5, "Seconds to wait for an answer.", 0, flag_values=values
+    )
+    entry.run(lambda _: _run(values), values, __doc__)
+
+
+def _run(values: flags.FlagValues) -> int:
+    workers = endpoints.find(values.workers, *cluster_flags.access(values))
+    statuses = status.ask(workers, values.timeout)
+    if values.json:
+        print(json.dumps([dataclasses.asdict(one) for one in statuses], indent=2))
+    else:
+        print(status.as_text(statuses))
+    return int(any(one.error for one in statuses))

@@ -1,0 +1,109 @@
+"""Workers that Ray places and restarts."""
+
+import contextlib
+import functools
+import secrets
+from typing import Any
+
+from tffrun import cluster, endpoints, errors, startup, tf_config
+from tffrun.launch.process import WorkerProcess
+from tffrun.scheduling.connection import Unreachable
+from tffrun.settings import Settings
+
+_ASK_SECONDS = 2
+
+
+def on_ray(
+    workers: int = 1,
+    *,
+    gpus_per_worker: float = 0,
+    cpus_per_worker: int = 1,
+    timeout: float = 60,
+    heartbeat_timeout: float = 20,
+    default_num_clients: int = 0,
+    simulate_secure_sums: bool = False,
+    rewrites: bool = True,
+    xla: bool = False,
+) -> cluster.Cluster:
+    """Starts workers on the Ray cluster that `ray.init` joined.
+
+    They get a fresh token, and end with this process. Each Ray node needs tffrun.
+
+    Args:
+        workers: How many.
+        gpus_per_worker: GPUs that Ray reserves for each. With 0 they use the CPU.
+        cpus_per_worker: Cores that Ray reserves for each.
+
+    The other arguments are those of `connect`.
+    """
+    startup.require_driver_python()
+    settings = Settings(
+        timeout,
+        heartbeat_timeout,
+        default_num_clients,
+        simulate_secure_sums,
+        rewrites,
+        xla,
+    )
+    if workers < 1 or cpus_per_worker < 1:
+        raise errors.Error("workers and cpus_per_worker must be at least 1.")
+    try:
+        import ray
+    except ImportError:
+        raise errors.Error("on_ray needs tffrun's `ray` extra.") from None
+    if not ray.is_initialized():
+        raise errors.Error("Call ray.init() first, to join or start a Ray cluster.")
+
+    token = secrets.token_urlsafe(32)
+    flags = ["--device=gpu"]
+    if not gpus_per_worker:
+        flags = [
+            "--device=cpu",
+            f"--max_concurrent_computation_calls={cpus_per_worker}",
+        ]
+    host_class = ray.remote(
+        num_cpus=cpus_per_worker, num_gpus=gpus_per_worker, max_restarts=-1
+    )(_Host)
+    with contextlib.ExitStack() as owned:
+        found = []
+        for index in range(workers):
+            host = host_class.remote(flags, token)
+            owned.callback(_dismiss, host)
+            locate = functools.partial(_locate, host)
+            found.append(
+                endpoints.Endpoint("Ray", token, None, f"worker {index}", locate)
+            )
+        return cluster.Cluster(found, settings, owned.pop_all())
+
+
+class _Host:
+    """The Ray actor. Its worker ends with it, and Ray then places another."""
+
+    def __init__(self, flags: list[str], token: str) -> None:
+        self._worker = WorkerProcess(flags, token)
+
+    def address(self) -> str:
+        import ray
+
+        host = ray.util.get_node_ip_address()
+        return tf_config.join_address(host, self._worker.port(_ASK_SECONDS))
+
+
+def _locate(host: Any) -> str:
+    import ray
+
+    if not ray.is_initialized():  # Asking would start a new Ray.
+        raise Unreachable("Ray was shut down", is_final=True)
+    try:
+        return ray.get(host.address.remote(), timeout=2 * _ASK_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise Unreachable("Ray has not placed it: are CPUs and GPUs free?") from None
+    except ray.exceptions.RayError as error:
+        raise Unreachable(str(error).strip().splitlines()[-1]) from None
+
+
+def _dismiss(host: Any) -> None:
+    import ray
+
+    if ray.is_initialized():
+        ray.kill(host)

@@ -1,0 +1,100 @@
+"""`tffrun-worker --check`: trains a small model on each device, and on the CPU."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun.engine import datasets, eager, trace
+from tffrun.engine.cache import Cache
+from tffrun.engine.devices import HOST, Device
+from tffrun.engine.runner import Runner
+from tffrun.graphs import importing, nodes, placement
+from tffrun.wire.blobs import Blob
+from tffrun.wire.stages import Options
+
+# Recent GPUs multiply in TensorFloat-32, which keeps about three digits.
+_TOLERANCE = 1e-2
+_MATHS = ("Conv2D", "MatMul")
+_BATCH = tf.TensorSpec([None, 8, 8, 1]), tf.TensorSpec([None], tf.int64)
+
+
+def report(devices: Sequence[Device]) -> int:
+    """Prints what happened on each device, and returns the exit code."""
+    graph, runner = _training_graph(), Runner(Cache(2**24))
+    random = np.random.default_rng(0)
+    examples = random.random((32, 8, 8, 1), np.float32), random.integers(0, 10, 32)
+    with tf.device(nodes.HOST):
+        batches = tf.data.Dataset.from_tensor_slices(examples).batch(8)
+    dataset, _ = datasets.capture(tf.data.experimental.to_variant(batches))
+
+    def train(device: Device) -> np.ndarray:
+        (change,) = runner.run(
+            graph, [dataset], eager.Cancellation(), device, Options()
+        )
+        return eager.to_array(change)
+
+    expected, passed = train(HOST), True
+    for device in devices:
+        try:
+            with trace.placed_nodes() as placed:
+                actual = train(device)
+        except tf.errors.OpError as error:
+            print(f"{device}: FAILED: {error.message}")
+            passed = False
+            continue
+        ops = collections.defaultdict(set)
+        for node in placed:
+            ops[node.device.rpartition("device:")[2]].add(node.op)
+        difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        ok = difference < _TOLERANCE and (
+            device.is_host or _is_placed(ops[str(device)])
+        )
+        passed &= bool(ok)
+        verdict = "ok" if ok else "FAILED"
+        print(f"{device}: {verdict}, and differs from the CPU by {difference:.1e}")
+        for name, kinds in sorted(ops.items()):
+            print(f"  on {name}: {' '.join(sorted(kinds))}")
+    return 0 if passed else 1
+
+
+def _is_placed(ops: set[str]) -> bool:
+    has_maths = all(any(kind in op for op in ops) for kind in _MATHS)
+    return has_maths and not any(map(placement.is_dataset_op, ops))
+
+
+def _training_graph() -> Blob:
+    """Takes a dataset, and gives how far an epoch of SGD moves the weights."""
+    random = np.random.default_rng(0)
+    starts = [random.normal(0, 0.2, s).astype("f4") for s in [(3, 3, 1, 4), (256, 10)]]
+    with tf.Graph().as_default() as graph:
+        variant = tf.compat.v1.placeholder(tf.variant, [])
+        weights = [tf.Variable(start) for start in starts]
+
+        def step(count: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                hidden = tf.nn.relu(tf.nn.conv2d(batch[0], weights[0], 1, "SAME"))
+                logits = tf.reshape(hidden, [-1, 256]) @ weights[1]
+                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(batch[1], logits)
+            for weight, slope in zip(
+                weights, tape.gradient(loss, weights), strict=True
+            ):
+                weight.assign_sub(0.01 * slope)
+            return count + 1
+
+        @tf.function(autograph=False)
+        def train(variant: tf.Tensor) -> tf.Tensor:
+            tf.data.experimental.from_variant(variant, _BATCH).reduce(0, step)
+            moves = zip(weights, starts, strict=True)
+            return tf.concat([tf.reshape(w - start, [-1]) for w, start in moves], 0)
+
+        change = train(variant)
+        initializer = tf.compat.v1.variables_initializer(weights)
+    closed = importing.close_session_graph(
+        graph.as_graph_def(),
+        [(variant.name, tf.variant, ())],
+        [change.name],
+        initializer=initializer.name,
+    )
+    return Blob(closed.SerializeToString())

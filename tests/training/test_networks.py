@@ -44,7 +44,7 @@ def test_a_function_is_found_in_the_working_folder(tmp_path, monkeypatch, caplog
         ("resnet", "is not logreg, 2nn, cnn"),
         ("absent.keras", "no such file"),
         ("cnn", "needs images"),
-        (lambda: 3, "returned a int"),
+        (lambda: 3, "must return a tf.keras.Model, not int"),
         (lambda a, b, c: 3, "must take no arguments"),
         (lambda: stack(layers.Dense(3), shape=[5]), r"takes shape \(5,\).*\(4,\)"),
         (lambda: stack(layers.Dense(2), shape=[4]), r"gives shape \(2,\).*\(3,\)"),

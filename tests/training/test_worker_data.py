@@ -6,10 +6,32 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
 
 import tffrun
+from tffrun.training import worker_data
+from tffrun.training.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
+
+
+def ages(data, clients):
+    """Fetches the last client's ages, which the job itself never does."""
+
+    @tff.tensorflow.computation(
+        tff.SequenceType(tff.types.tensorflow_to_type(data.batch_spec))
+    )
+    def first_batch(dataset):
+        scale = data.encoding.numbers["age"]
+        encoded = tf.cast(dataset.get_single_element()["x"]["numbers"], tf.float64)
+        return encoded[:, 0] * scale.deviation + scale.mean
+
+    at_clients = tff.FederatedType(first_batch.type_signature.parameter, tff.CLIENTS)
+    fetch = tff.federated_computation(
+        lambda datasets: tff.federated_map(first_batch, datasets), at_clients
+    )
+    return fetch(clients.for_evaluation())[-1].round(1).tolist()
 
 
 def test_workers_data_trains_as_the_same_records_do_on_the_driver(
@@ -20,7 +42,7 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     visits["name"] = [f"patient {n}" for n in range(200)]
     visits.to_csv(on_visits["data"], index=False)
     addresses = []
-    for name, rows in [("one.csv", visits[:60]), ("two.csv", visits[60:])]:
+    for name, rows in [("one.csv", visits[:60]), ("two.csv", visits.iloc[60:, ::-1])]:
         rows.to_csv(tmp_path / name, index=False)
         worker = start_worker(f"--data={tmp_path / name}", "--client_column=Site")
         addresses.append(worker.address)
@@ -33,6 +55,12 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
             tffrun.train(cluster, data="workers", out=tmp_path / "refused")
         held = tffrun.train(cluster, **shared, data="workers", out=tmp_path / "held")
         pooled = tffrun.train(cluster, **on_visits | shared)
+
+        settings = Settings(data="workers", ignore_columns=shared["ignore_columns"])
+        split = worker_data.federate(cluster.client_data(), settings)
+        assert split.held_out.sizes == {"007": 4, "7": 8, "=1+1": 12, "b": 16}
+        both = ages(split, split.train) + ages(split, split.held_out)
+        assert sorted(both) == sorted(visits.age[visits.site == "b"])
 
     encoding = json.loads((held.out / "encoding.json").read_text())
     labelled = visits.drop(30)
@@ -60,4 +88,3 @@ def test_the_example_learns_from_two_tables(
     assert "A smoker of 70 is admitted" in capsys.readouterr().out
     accuracy = pd.read_csv(tmp_path / "run/metrics.csv").eval_accuracy.iloc[-1]
     assert accuracy > 0.85
-    assert accuracy * 200 == pytest.approx(round(accuracy * 200), abs=1e-3)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from tffrun.data import files
-from tffrun.data.records import Columns, ReadOptions, column_name
+from tffrun.data.records import Columns, ReadOptions, Records, column_name
 
 _log = logging.getLogger(__name__)
 
@@ -12,7 +12,8 @@ _log = logging.getLogger(__name__)
 def load(path: str, client_column: str | None) -> dict[str, Columns]:
     """Returns each client's columns, by client id and column name.
 
-    A table's numbers are always float64, so that hosts agree on the element type.
+    Columns are sorted by name, as `tf.data` orders them, and a table's numbers are
+    always float64, so that hosts agree on the element type.
     Data without natural clients is one client, named after the file or folder.
     """
     location = Path(path).expanduser()
@@ -20,7 +21,7 @@ def load(path: str, client_column: str | None) -> dict[str, Columns]:
     source = files.read(location, options)
     if source.test is not None:
         _log.warning("The test records in %s are not offered.", path)
-    records = source.train
+    records = Records(dict(sorted(source.train.columns.items())), source.train.owners)
     if records.owners is None:
         return {location.resolve().stem: records.columns}
     return {

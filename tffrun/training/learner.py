@@ -1,5 +1,6 @@
 """One round of training, and evaluation. It keeps no state and writes no files."""
 
+import functools
 import math
 import time
 from typing import Any
@@ -27,8 +28,6 @@ class Learner:
         private = self.settings.dp_noise_multiplier
         self.budget = privacy.Budget(self.settings) if private else None
         self._process = algorithms.build(predictor.model_fn, self.settings)
-        self._evaluation = tff.learning.algorithms.build_fed_eval(predictor.model_fn)
-        self._evaluation_state = self._evaluation.initialize()
         self._held_out = federation.held_out.for_evaluation()
 
     def first_state(self) -> Any:
@@ -82,10 +81,15 @@ class Learner:
                 row |= self._measure(state, [dataset], part)
         return rows
 
+    @functools.cached_property
+    def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any]:
+        process = tff.learning.algorithms.build_fed_eval(self.predictor.model_fn)
+        return process, process.initialize()
+
     def _measure(self, state: Any, datasets: list[Any], part: str) -> Row:
-        weights = state.global_model_weights
-        start = self._evaluation_state._replace(global_model_weights=weights)
-        metrics = self._evaluation.next(start, datasets).metrics["client_work"]["eval"]
+        process, blank = self._evaluation
+        start = blank._replace(global_model_weights=state.global_model_weights)
+        metrics = process.next(start, datasets).metrics["client_work"]["eval"]
         return self.predictor.report(metrics["current_round_metrics"], part)
 
 

@@ -67,7 +67,7 @@ def load(model: Any, shape: Shape, outputs: int, seed: int) -> keras.Model:
         network = _create(model, shape, outputs, where)
         if not isinstance(network, keras.Model):
             kind = type(network).__name__
-            raise errors.Error(f"{where} returned a {kind}, not a tf.keras.Model.")
+            raise errors.Error(f"{where} must return a tf.keras.Model, not {kind}.")
         if isinstance(network, keras.Sequential) and not network.built:
             network.build((None, *shape))
     _check_fit(network, shape, outputs, where)
@@ -170,16 +170,7 @@ def _check_fit(network: keras.Model, shape: Shape, outputs: int, where: str) -> 
             f"shape {shape}, and one output."
         )
     takes = tuple(network.inputs[0].shape[1:])
-    squeezed = [[n for n in each if n != 1] for each in (takes, shape)]
-    if not (
-        tf.TensorShape(takes).is_compatible_with(shape)
-        or squeezed[0] == squeezed[1]
-        or (
-            None not in takes
-            and 1 in map(len, squeezed)
-            and math.prod(takes) == math.prod(shape)
-        )
-    ):
+    if not _can_reshape(shape, takes):
         raise errors.Error(
             f"{where} takes shape {takes}, but an encoded record has shape {shape}."
         )
@@ -190,6 +181,15 @@ def _check_fit(network: keras.Model, shape: Shape, outputs: int, where: str) -> 
         )
     if not network.trainable_weights:
         raise errors.Error(f"{where} has no trainable weights.")
+
+
+def _can_reshape(shape: Shape, takes: Shape) -> bool:
+    """Flattening and unit axes are safe. Other reshapes would scramble an image."""
+    if None in takes:
+        return tf.TensorShape(takes).is_compatible_with(shape)
+    ours, theirs = ([n for n in each if n != 1] for each in (shape, takes))
+    flat = len(ours) == 1 or len(theirs) == 1
+    return ours == theirs or (flat and math.prod(ours) == math.prod(theirs))
 
 
 def _with_constant_statistics(network: keras.Model) -> keras.Model:

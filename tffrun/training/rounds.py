@@ -46,14 +46,13 @@ class Run:
         except (errors.Error, KeyboardInterrupt):
             self._save()
             raise
-        model = self._publish()
         if self._settings.eval_clients:
             reports.write_clients(
                 self._folder.path / "clients.csv",
                 self._learner.evaluate_clients(self._state),
                 self._learner.predictor.score,
             )
-        return model
+        return self._publish()
 
     def _train(self, progress: bool) -> None:
         settings, learner = self._settings, self._learner

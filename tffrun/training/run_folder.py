@@ -143,12 +143,13 @@ def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], path: Path) ->
             changed = name not in _FREE and was != value
         if changed and was != value:
             changes.append(f"--{name} was {was} and is now {value}")
-        elif changed and (value or not changes):
+        elif changed:
+            # Without --eval_data, the held-out records are part of --data.
             changes.append(f"the content of --{name if value else 'data'} has changed")
-    if changes:
+    if listed := "; ".join(dict.fromkeys(changes)):
         raise errors.Error(
-            f"{path} holds a run with other settings: {'; '.join(changes)}. Put them "
-            "back to resume it, or use another --out."
+            f"{path} holds a run with other settings: {listed}. Put them back to "
+            "resume it, or use another --out."
         )
 
 

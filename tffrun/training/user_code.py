@@ -10,13 +10,13 @@ from typing import Any
 
 from tffrun import errors
 
+_FUNCTION = re.compile(r"([\w.]+|.+\.py):\w+")
+
 
 def is_function(value: object) -> bool:
     if not isinstance(value, str):
         return callable(value)
-    return bool(re.fullmatch(r"([\w.]+|.+\.py):\w+", value)) and not os.path.exists(
-        value
-    )
+    return bool(_FUNCTION.fullmatch(value)) and not os.path.exists(value)
 
 
 def describe(value: Any) -> str:

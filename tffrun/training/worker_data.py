@@ -159,11 +159,8 @@ def _digest(sizes: dict[str, int], fitted: encoding.Encoding) -> str:
     """Moments are rounded, because their last bits depend on the number of workers."""
     scales = [*fitted.numbers.values(), fitted.label_scale]
     scales.append(fitted.array.scale if fitted.array else None)
-    moments = [
-        np.float32(np.add(scale.mean, np.multiply(scale.deviation, np.pi)))
-        for scale in scales
-        if scale
-    ]
+    # Adding the deviation keeps a mean near 0 from being all rounding error.
+    moments = [np.float32(np.abs(s.mean) + s.deviation) for s in scales if s]
     return federation.digest(
         [sorted(sizes.items()), fitted.classes, fitted.categories, *moments]
     )

@@ -6,7 +6,6 @@ client does, and which never frees a function by name.
 
 import contextlib
 import itertools
-import re
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -103,12 +102,8 @@ class Function:
                     self._num_outputs,
                 )
         except core._NotOkStatusException as status:
-            status.message = _INTERNAL_NAMES.sub("", status.message).strip()
             raise core._status_to_exception(status) from None
         return outputs or []
-
-
-_INTERNAL_NAMES = re.compile(r"\{\{function_node \w+\}\} ?| \[Op:\w+\]")
 
 
 def _config(optimize: bool) -> bytes:

@@ -30,6 +30,8 @@ Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
 
 # TensorFlow 1's control flow and variables need the scheduling executor.
 _NEED_SCHEDULING = frozenset({"Switch", "Merge", "Enter", "Variable", "VariableV2"})
+# TensorFlow swaps in oneDNN's kernels for these, but not within a functional loop.
+_FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 
 
 class Form(enum.Enum):
@@ -98,10 +100,20 @@ class Program:
             graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
         if self._rewrites:
             graph = loops.reduce_to_loops(graph)
-        if self._device.is_host:
-            return control_flow.functional(graph)
-        graph = placement.place(graph, self._device.name, Kernels(self._device.type))
-        return control_flow.lowered(graph)
+        if not self._device.is_host:
+            kernels = Kernels(self._device.type)
+            graph = placement.place(graph, self._device.name, kernels)
+        if self._is_scheduled:
+            return control_flow.lowered(graph)
+        return control_flow.functional(graph)
+
+    @functools.cached_property
+    def _is_scheduled(self) -> bool:
+        """Whether the graph runs flat, on the executor that schedules op by op."""
+        return not self._device.is_host or any(
+            node.op in _NEED_SCHEDULING or node.op in _FASTER_WITH_ONEDNN
+            for node in nodes.everywhere(self._graph)
+        )
 
     def _load(self, graph: GraphDef) -> Callee:
         ops = {node.op for node in nodes.everywhere(graph)}
@@ -109,9 +121,7 @@ class Program:
             eager.Function,
             graph,
             optimize=self._rewrites and bool(ops & nodes.LOOPS),
-            in_one_thread=self._in_one_thread
-            and self._device.is_host
-            and not ops & _NEED_SCHEDULING,
+            in_one_thread=self._in_one_thread and not self._is_scheduled,
         )
         if state.outlives_a_call(graph.node, Library(graph.library.function)):
             return lambda inputs, cancel: load()(inputs, cancel)

@@ -132,7 +132,7 @@ class Runner:
 
         if dataset.client_id not in self._holdings:
             raise errors.Error(f"This worker holds no client {dataset.client_id!r}.")
-        columns = self._holdings[dataset.client_id].values()
+        columns = tf.nest.flatten(self._holdings[dataset.client_id])  # By name.
         with tf.device(nodes.HOST):
             variant = tf.raw_ops.TensorSliceDataset(
                 components=[eager.to_tensor(column) for column in columns],

@@ -20,6 +20,16 @@ def flatten(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
+def components(value: Any, type_spec: tff.Type) -> list[Any]:
+    """Flattens a dataset's element as `tf.data` does: named parts in sorted order."""
+    if not isinstance(type_spec, tff.StructType):
+        return [value]
+    parts = list(zip(tff.structure.iter_elements(type_spec), value, strict=True))
+    if all(name for (name, _), _ in parts):
+        parts.sort(key=lambda part: part[0][0])
+    return [leaf for (_, kind), part in parts for leaf in components(part, kind)]
+
+
 def pack(type_spec: tff.Type, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
     leaves = iter(leaves)

@@ -126,20 +126,14 @@ def _aggregate(
     return report(structs.pack(accumulator, flow.Aggregate(*parts).outputs), SERVER)
 
 
-def _close(function: Function, parameter: tff.Type) -> tuple[GraphDef, Sequence[Slot]]:
-    """Returns a graph that takes the parameter and then the captures, and those."""
-    scope = Scope("function")
-    argument = _parameter(parameter, scope)
-    outputs = structs.flatten(function(argument, scope))
+def _close(
+    parameters: Sequence[Slot], outputs: Sequence[Slot], scope: Scope
+) -> tuple[GraphDef, Sequence[Slot]]:
+    """Returns a graph that takes `parameters` and then its captures, and those."""
     linked = linking.link(outputs, lambda slot: slot.scope is scope)
-    captured = [
-        slot for slot in dict.fromkeys(linked.inputs) if slot.scope is not scope
-    ]
+    captured = [s for s in dict.fromkeys(linked.inputs) if s.scope is not scope]
     builder = Builder()
-    tensors = {
-        slot: builder.argument(slot.spec.dtype)
-        for slot in [*structs.flatten(argument), *captured]
-    }
+    tensors = {s: builder.argument(s.spec.dtype) for s in [*parameters, *captured]}
     results = builder.inline(linked.graph, [tensors[slot] for slot in linked.inputs])
     return builder.finish(results.outputs), captured
 
@@ -151,8 +145,11 @@ def _specs(slots: Sequence[Slot]) -> list[Spec]:
 def _map(
     function: Function, dataset: Slot, source: tff.Type, target: tff.Type, scope: Scope
 ) -> Traced:
-    graph, captured = _close(function, source)
-    graph = sequences.mapping(graph, _specs(captured), structs.specs(target))
+    inner = Scope("map")
+    element = _parameter(source, inner)
+    outputs = structs.components(function(element, inner), target)
+    graph, captured = _close(structs.components(element, source), outputs, inner)
+    graph = sequences.mapping(graph, _specs(captured), _specs(outputs))
     return _call(graph, (dataset, *captured), tff.SequenceType(target), scope)
 
 
@@ -160,20 +157,29 @@ def _reduce(
     dataset: Slot,
     zero: Traced,
     function: Function,
-    element: tff.Type,
-    state: tff.Type,
+    source: tff.Type,
+    result: tff.Type,
     scope: Scope,
 ) -> Traced:
-    graph, captured = _close(function, tff.StructType([state, element]))
-    graph = sequences.reduction(graph, _specs(captured), structs.specs(state))
-    return _call(graph, (dataset, zero, *captured), state, scope)
+    inner = Scope("reduce")
+    state, element = _parameter(result, inner), _parameter(source, inner)
+    graph, captured = _close(
+        structs.flatten(state) + structs.components(element, source),
+        structs.flatten(function((state, element), inner)),
+        inner,
+    )
+    graph = sequences.reduction(graph, _specs(captured), structs.specs(result))
+    return _call(graph, (dataset, zero, *captured), result, scope)
 
 
 def _sum(dataset: Slot, element: tff.Type, scope: Scope) -> Traced:
     specs = structs.specs(element)
+
+    def add(pair: Traced, scope: Scope) -> Traced:
+        return _call(sequences.addition(specs), pair, element, scope)
+
     zero = _call(sequences.zeros(specs), None, element, scope)
-    graph = sequences.reduction(sequences.addition(specs), [], specs)
-    return _call(graph, (dataset, zero), element, scope)
+    return _reduce(dataset, zero, add, element, element, scope)
 
 
 def _select(

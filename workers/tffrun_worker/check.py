@@ -1,7 +1,7 @@
 """`tffrun-worker --check`: trains a small model on each device, and on the CPU."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -48,9 +48,7 @@ def report(devices: Sequence[Device]) -> int:
         for node in placed:
             ops[node.device.rpartition("device:")[2]].add(node.op)
         difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        ok = difference < _TOLERANCE and (
-            device.is_host or _is_placed(ops[str(device)])
-        )
+        ok = difference < _TOLERANCE and (device.is_host or _is_placed(ops, device))
         passed &= bool(ok)
         verdict = "ok" if ok else "FAILED"
         print(f"{device}: {verdict}, and differs from the CPU by {difference:.1e}")
@@ -59,9 +57,10 @@ def report(devices: Sequence[Device]) -> int:
     return 0 if passed else 1
 
 
-def _is_placed(ops: set[str]) -> bool:
-    has_maths = all(any(kind in op for op in ops) for kind in _MATHS)
-    return has_maths and not any(map(placement.is_dataset_op, ops))
+def _is_placed(ops: Mapping[str, set[str]], device: Device) -> bool:
+    # An XLA device shows its maths only as `_XlaRun`, so look for it on the host.
+    maths_on_host = any(kind in op for op in ops[str(HOST)] for kind in _MATHS)
+    return not maths_on_host and not any(map(placement.is_dataset_op, ops[str(device)]))
 
 
 def _training_graph() -> Blob:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import platform
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,6 +64,9 @@ def environment(request: Request, current: Mapping[str, str]) -> dict[str, str]:
 def claim(request: Request) -> list["Device"]:
     """Imports TensorFlow, and returns the devices to run clients on."""
     os.environ.update(environment(request, os.environ))
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        # TensorFlow turns it on for some Intel processors only. It helps on AMD's too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with startup.without_noise():
         import tensorflow as tf
 

@@ -104,7 +104,7 @@ class Worker:
         for client, columns in self._holdings.items():
             size = len(next(iter(columns.values())))
             description.held_clients.add(id=client, size=size)
-        for name, column in next(iter(self._holdings.values()), {}).items():
+        for name, column in sorted(next(iter(self._holdings.values()), {}).items()):
             dtype = tf.as_dtype(column.dtype).as_datatype_enum
             description.columns.add(name=name, dtype=dtype, shape=column.shape[1:])
         return description

@@ -15,9 +15,9 @@ from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "Error", "connect", "local", "on_ray", "train"]
+__all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "train"]
 
-_LAZY = {"train": "tffrun.training.job"}
+_LAZY = {"Tuner": "tffrun.tuning.api", "train": "tffrun.training.job"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,10 +15,13 @@ from tffrun.engine.devices import Device
 from tffrun.graphs import (
     batches,
     control_flow,
+    identities,
     inlining,
+    loop_state,
     loops,
     nodes,
     overwrites,
+    pipelines,
     placement,
     state,
 )
@@ -28,8 +31,8 @@ from tffrun.wire.blobs import Blob, Malformed
 
 Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
 
-# TensorFlow 1's control flow and variables need the scheduling executor.
-_NEED_SCHEDULING = frozenset({"Switch", "Merge", "Enter", "Variable", "VariableV2"})
+# TensorFlow 1's control flow and variables. Only a scheduled graph can have them.
+_TENSORFLOW_1 = frozenset({"Switch", "Merge", "Enter", "Variable", "VariableV2"})
 # TensorFlow swaps in oneDNN's kernels for these, but not within a functional loop.
 _FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 
@@ -96,10 +99,16 @@ class Program:
 
     def final_graph(self, form: Form) -> GraphDef:
         graph = self._graph
+        is_modern = not any(n.op in _TENSORFLOW_1 for n in nodes.everywhere(graph))
+        if self._rewrites and is_modern:
+            graph = pipelines.load_for_host_only(graph)
         if form is not Form.DATASETS:
             graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
         if self._rewrites:
             graph = loops.reduce_to_loops(graph)
+        if self._rewrites and is_modern:
+            graph = identities.bypass_identities(graph)
+            graph = loop_state.drop_unread_loop_state(graph)
         if not self._device.is_host:
             kernels = Kernels(self._device.type)
             graph = placement.place(graph, self._device.name, kernels)
@@ -111,16 +120,17 @@ class Program:
     def _is_scheduled(self) -> bool:
         """Whether the graph runs flat, on the executor that schedules op by op."""
         return not self._device.is_host or any(
-            node.op in _NEED_SCHEDULING or node.op in _FASTER_WITH_ONEDNN
+            node.op in _TENSORFLOW_1 or node.op in _FASTER_WITH_ONEDNN
             for node in nodes.everywhere(self._graph)
         )
 
     def _load(self, graph: GraphDef) -> Callee:
-        ops = {node.op for node in nodes.everywhere(graph)}
+        # TensorFlow's optimiser pays only for a loop that it can see into.
+        has_loop = any(node.op in nodes.LOOPS for node in nodes.everywhere(graph))
         load = functools.partial(
             eager.Function,
             graph,
-            optimize=self._rewrites and bool(ops & nodes.LOOPS),
+            optimize=self._rewrites and self._is_scheduled and has_loop,
             in_one_thread=self._in_one_thread and not self._is_scheduled,
         )
         if state.outlives_a_call(graph.node, Library(graph.library.function)):

@@ -77,14 +77,16 @@ class Runner:
         program = self.program(graph, device, options)
         ready = {}
         for position, dtypes in program.batchable.items():
-            if batches := self._batches(operands[position], dtypes, cancel):
+            if batches := self._batches(operands[position], dtypes, cancel, options):
                 ready[position] = batches
         if not ready or len(ready) < len(program.batchable):
-            inputs = [self.tensor(operand, cancel) for operand in operands]
+            inputs = [self.tensor(operand, cancel, options) for operand in operands]
             return program.load(Form.DATASETS)(inputs, cancel)
 
         inputs = [
-            ready[position].count if position in ready else self.tensor(value, cancel)
+            ready[position].count
+            if position in ready
+            else self.tensor(value, cancel, options)
             for position, value in enumerate(operands)
         ]
         inputs += [items for batches in ready.values() for items in batches.lists]
@@ -113,21 +115,26 @@ class Runner:
                 )
             return program
 
-    def tensor(self, operand: Operand, cancel: eager.Cancellation) -> tf.Tensor:
+    def tensor(
+        self, operand: Operand, cancel: eager.Cancellation, options: Options = _PLAIN
+    ) -> tf.Tensor:
         if isinstance(operand, np.ndarray):
             return eager.to_tensor(operand)
         if isinstance(operand, Dataset | HeldDataset):
-            return self._instantiate(operand, cancel)[0]
+            return self._instantiate(operand, cancel, options)[0]
         return operand
 
     def _instantiate(
-        self, dataset: Dataset | HeldDataset, cancel: eager.Cancellation
+        self,
+        dataset: Dataset | HeldDataset,
+        cancel: eager.Cancellation,
+        options: Options,
     ) -> tuple[tf.Tensor, bool]:
         """Returns a fresh dataset, and whether it always gives the same elements."""
         if isinstance(dataset, Dataset):
             graph, constants = datasets.unpack(dataset)
-            (variant,) = self.run(graph, constants, cancel)
-            randomness = self.program(graph, HOST, _PLAIN).randomness
+            (variant,) = self.run(graph, constants, cancel, HOST, options)
+            randomness = self.program(graph, HOST, options).randomness
             return variant, randomness.is_absent(constants)
 
         if dataset.client_id not in self._holdings:
@@ -140,12 +147,16 @@ class Runner:
             )
         repeatable = True
         for graph in dataset.transforms:
-            (variant,) = self.run(graph, [variant], cancel)
-            repeatable &= self.program(graph, HOST, _PLAIN).randomness.is_absent([])
+            (variant,) = self.run(graph, [variant], cancel, HOST, options)
+            repeatable &= self.program(graph, HOST, options).randomness.is_absent([])
         return variant, repeatable
 
     def _batches(
-        self, operand: Operand, dtypes: tuple[int, ...], cancel: eager.Cancellation
+        self,
+        operand: Operand,
+        dtypes: tuple[int, ...],
+        cancel: eager.Cancellation,
+        options: Options,
     ) -> _Batches | None:
         """Returns a dataset's elements, unless they are too large to hold."""
         key: Hashable = None
@@ -154,7 +165,7 @@ class Runner:
             key = _identity(operand), dtypes
             if kept := self._cache.get(key):
                 return None if kept is _TOO_LARGE else kept
-            variant, repeatable = self._instantiate(operand, cancel)
+            variant, repeatable = self._instantiate(operand, cancel, options)
 
         limit = min(MAX_BATCH_BYTES, self._cache.budget // 8)
         inputs = [variant, eager.to_tensor(np.array(limit, np.int64))]

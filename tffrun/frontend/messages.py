@@ -1,18 +1,22 @@
-"""Reads the `Value` messages that TFF's own `RemoteExecutor` sends."""
+"""Reads and writes the `Value` messages of TFF's own `RemoteExecutor`."""
 
 from typing import Any
 
 import tensorflow_federated as tff
 
 from tffrun.engine import datasets
-from tffrun.frontend import arguments
+from tffrun.engine.runner import Runner
+from tffrun.frontend import arguments, results
 from tffrun.frontend.typed import Typed
 from tffrun.planning import structs
-from tffrun.tff_private import computation_pb2, type_serialization
+from tffrun.planning.planner import Computation
+from tffrun.tff_private import computation_pb2, executor_pb2, type_serialization
 
 
 def read(message: Any, num_clients: int) -> Typed:
     match message.WhichOneof("value"):
+        case None:
+            raise NotImplementedError("The value is empty, or of an unknown kind.")
         case "struct":
             return Typed.struct(
                 (element.name or None, read(element.value, num_clients))
@@ -27,6 +31,14 @@ def read(message: Any, num_clients: int) -> Typed:
             return _federated(message.federated, num_clients)
     value, type_spec = tff.framework.deserialize_value(message)
     return Typed(type_spec, tuple(arguments.to_leaves(value, type_spec)))
+
+
+def write(value: Typed, num_clients: int, runner: Runner) -> Any:
+    match value.type_spec, value.leaves:
+        case tff.FunctionType(), [Computation(proto)]:
+            return executor_pb2.Value(computation=proto)
+    result = results.from_leaves(value.leaves, value.type_spec, num_clients, runner)
+    return tff.framework.serialize_value(result, value.type_spec)[0]
 
 
 def _federated(message: Any, num_clients: int) -> Typed:

@@ -11,6 +11,10 @@ from tffrun.planning import structs
 from tffrun.planning.planner import Application
 
 
+class WrongArgument(TypeError):
+    """A function was given as many values as it takes, but of other types."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Typed:
     type_spec: tff.Type
@@ -35,8 +39,10 @@ class Typed:
         if not isinstance(signature, tff.FunctionType):
             raise TypeError(f"Cannot call a value of type {signature}.")
         given = None if argument is None else argument.type_spec
-        if _outline(signature.parameter) != _outline(given):
-            raise TypeError(f"Cannot call {signature} on a value of type {given}.")
+        expected, found = _outline(signature.parameter), _outline(given)
+        if expected != found:
+            problem = WrongArgument if len(expected) == len(found) else TypeError
+            raise problem(f"Cannot call {signature} on a value of type {given}.")
         return Application(
             self.leaves[0], signature, argument.leaves if argument else ()
         )

@@ -15,9 +15,9 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.engine import eager, failures
 from tffrun.engine.shards import Broadcast, ClientFailed, Job, ShardOutput, ShardRun
-from tffrun.frontend import messages, results
+from tffrun.frontend import messages
 from tffrun.frontend.runtime import Runtime
-from tffrun.frontend.typed import Typed
+from tffrun.frontend.typed import Typed, WrongArgument
 from tffrun.planning.planner import Planner
 from tffrun.tff_private import executor_pb2 as pb
 from tffrun.tff_private import value_serialization
@@ -25,11 +25,17 @@ from tffrun.timing import Timing
 from tffrun.wire.stages import Options
 from tffrun_worker.worker import Busy, TooLarge, Worker
 
-# gRPC does not say when a client has gone. One that was only idle is told that its
-# executor is unknown, upon which TFF makes a new one and tries again.
-IDLE_SECONDS = 600.0
 MAX_CLIENTS = 10_000_000
 _BYTES_TO_HOLD_A_VALUE = 1024
+
+# The statuses of TFF's own service. The first that fits is given.
+_CODES: tuple[tuple[Any, grpc.StatusCode], ...] = (
+    (errors.ComputationError | WrongArgument, grpc.StatusCode.INTERNAL),
+    (Busy | TooLarge, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    (NotImplementedError, grpc.StatusCode.UNIMPLEMENTED),
+    (IndexError, grpc.StatusCode.NOT_FOUND),
+    (Exception, grpc.StatusCode.INVALID_ARGUMENT),
+)
 
 
 @dataclasses.dataclass
@@ -43,7 +49,7 @@ class _Executor:
 class ExecutorGroup:
     """Each call has a thread. One more frees the executors that have gone idle."""
 
-    def __init__(self, worker: Worker, idle_seconds: float = IDLE_SECONDS) -> None:
+    def __init__(self, worker: Worker, idle_seconds: float) -> None:
         self._worker = worker
         self._runtime = Runtime(Planner(), worker.runner, self._run_here)
         self._executors: dict[str, _Executor] = {}
@@ -58,20 +64,9 @@ class ExecutorGroup:
             return getattr(pb, f"{method}Response")(**fields).SerializeToString()
         except _Refusal as refusal:
             code, message = refusal.args
-        except errors.ComputationError as error:
-            code, message = error.code(), str(error)
-            if code in (
-                grpc.StatusCode.UNAVAILABLE,
-                grpc.StatusCode.FAILED_PRECONDITION,
-            ):
-                code = grpc.StatusCode.INTERNAL  # TFF would retry these for ever.
-        except (Busy, TooLarge) as error:
-            code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
         except Exception as error:
-            code, message = (
-                grpc.StatusCode.INVALID_ARGUMENT,
-                failures.describe(error)[1],
-            )
+            code = next(code for kind, code in _CODES if isinstance(error, kind))
+            message = failures.describe(error)[1]
         context.abort(code, message[:4000])  # A longer status is dropped in transit.
         raise AssertionError("abort() raises.")
 
@@ -113,16 +108,16 @@ class ExecutorGroup:
         size = _BYTES_TO_HOLD_A_VALUE
         match request:
             case pb.DisposeRequest():
-                self._release(executor, [ref.id for ref in request.value_ref])
+                names = [reference.id for reference in request.value_ref]
+                try:
+                    for reference in request.value_ref:
+                        find(reference)
+                finally:
+                    self._release(executor, names)
                 return {}
             case pb.ComputeRequest():
                 value, runner = find(request.value_ref), self._worker.runner
-                result = results.from_leaves(
-                    value.leaves, value.type_spec, executor.num_clients, runner
-                )
-                return {
-                    "value": tff.framework.serialize_value(result, value.type_spec)[0]
-                }
+                return {"value": messages.write(value, executor.num_clients, runner)}
             case pb.CreateValueRequest():
                 value = messages.read(request.value, executor.num_clients)
                 size += request.value.ByteSize()

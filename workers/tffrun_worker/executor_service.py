@@ -26,8 +26,12 @@ _METHODS = (
     "DisposeExecutor",
 )
 
+# gRPC does not say when a client has gone. One that was only idle is told that its
+# executor is unknown, upon which TFF makes a new one and tries again.
+IDLE_SECONDS = 600.0
 
-def methods(worker: Worker) -> dict[str, Method]:
+
+def methods(worker: Worker, idle_seconds: float = IDLE_SECONDS) -> dict[str, Method]:
     lock = threading.Lock()
 
     @functools.cache
@@ -35,7 +39,7 @@ def methods(worker: Worker) -> dict[str, Method]:
         startup.require_driver_python()
         from tffrun_worker.executor_group import ExecutorGroup
 
-        return ExecutorGroup(worker)
+        return ExecutorGroup(worker, idle_seconds)
 
     def handle(
         name: str, requests: Iterator[bytes], context: grpc.ServicerContext

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ import tffrun
 from tffrun import errors, startup
 from tffrun.data.records import Source, listing
 from tffrun.training import sources
-from tffrun.training.settings import Settings
+from tffrun.training.settings import Settings, refuse_unknown
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -64,10 +63,7 @@ def train(
     Raises:
         tffrun.Error: For bad settings, data or model, and when the run cannot go on.
     """
-    names = [field.name for field in dataclasses.fields(Settings)]
-    for name in sorted(settings.keys() - names):
-        hints = [f" Is it {n!r}?" for n in difflib.get_close_matches(name, names, 1)]
-        raise errors.Error(f"There is no setting {name!r}.{''.join(hints)}")
+    refuse_unknown(settings)
     opener = contextlib.nullcontext(cluster) if cluster else _default_cluster()
     return run(Settings(**settings), lambda: opener, progress=progress)
 

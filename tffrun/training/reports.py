@@ -32,7 +32,7 @@ def live_metrics(
     A killed run may have written rounds that its last checkpoint does not have.
     """
     table, events = folder / "metrics.csv", folder / "tensorboard"
-    _write_table(table, columns, history)
+    write_table(table, columns, history)
     for stale in events.glob("events.out.tfevents.*.tffrun"):
         stale.unlink()
     writer = tf.summary.create_file_writer(str(events), filename_suffix=".tffrun")
@@ -56,14 +56,10 @@ def live_metrics(
 
 
 def write_clients(path: Path, rows: Mapping[str, Row], score: str) -> None:
-    """An id that a spreadsheet would run as a formula gets an apostrophe in front."""
     measures = ("examples", "loss", score)
     columns = [f"{part}_{name}" for part in ("train", "eval") for name in measures]
-    table = [
-        {"client": "'" * client.startswith(_FORMULA_STARTS) + client, **row}
-        for client, row in rows.items()
-    ]
-    _write_table(path, ["client", *columns], table)
+    table = [{"client": client, **row} for client, row in rows.items()]
+    write_table(path, ["client", *columns], table)
 
 
 def plot(path: Path, history: list[Row], score: str) -> None:
@@ -86,13 +82,19 @@ def plot(path: Path, history: list[Row], score: str) -> None:
         canvas.savefig(draft, dpi=120)
 
 
-def _write_table(
+def write_table(
     path: Path, columns: list[str], rows: Sequence[Mapping[str, Any]]
 ) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     with (
         atomic.replacing(path) as draft,
         draft.open("w", newline="", encoding="utf-8", errors="replace") as file,
     ):
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
+
+
+def _inert(cell: Any) -> Any:
+    risky = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
+    return "'" + cell if risky else cell

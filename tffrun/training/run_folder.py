@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import json
 import re
@@ -13,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.training import atomic, checkpoints, user_code
+from tffrun.training import atomic, checkpoints, lock, user_code
 from tffrun.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -64,7 +63,7 @@ def claim(
     try:
         _read_record(folder)  # Leave no lock file in a folder that is not ours.
         path.mkdir(parents=True, exist_ok=True)
-        with _locked(path):
+        with lock.held(path):
             earlier = _read_record(folder)
             if earlier and checkpoints.paths(folder.checkpoints):
                 _refuse_changes(earlier, record, path)
@@ -98,24 +97,11 @@ def _described(settings: Settings) -> dict[str, Any]:
     return values
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system lets go of the lock when its holder dies, however it dies."""
-    with (path / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise errors.Error(
-                f"Another run is using {path}. Wait for it, or use another --out."
-            ) from None
-        yield
-
-
 def _read_record(folder: RunFolder) -> dict[str, Any] | None:
     if not folder.path.exists():
         return None
     file = folder.path / "settings.json"
-    ours = (".lock", atomic.DRAFT_PREFIX + file.name)
+    ours = (lock.FILE, atomic.DRAFT_PREFIX + file.name)
     if all(entry.name in ours for entry in folder.path.iterdir()):
         return None
     try:

@@ -3,11 +3,12 @@
 # ruff: noqa: RUF009 (`_setting` returns a dataclass field)
 
 import dataclasses
+import difflib
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tffrun import errors
@@ -243,3 +244,14 @@ class Settings:
             raise errors.Error("--eval_data cannot be workers; use --eval_fraction.")
         if self.data == "workers" and self.partition not in (None, "natural"):
             raise errors.Error("Records that workers hold cannot be partitioned anew.")
+
+
+RULES: dict[str, Rule] = {
+    field.name: field.metadata["rule"] for field in dataclasses.fields(Settings)
+}
+
+
+def refuse_unknown(names: Iterable[str]) -> None:
+    for name in sorted(set(names) - RULES.keys()):
+        hints = [f" Is it {n!r}?" for n in difflib.get_close_matches(name, RULES, 1)]
+        raise errors.Error(f"There is no setting {name!r}.{''.join(hints)}")

@@ -1,0 +1,91 @@
+"""Real training, by a tuner in the test's own process."""
+
+import dataclasses
+
+import keras_tuner as kt
+import numpy as np
+import pandas as pd
+import pytest
+from absl import flags
+from keras_tuner.engine.trial import Trial
+from tensorflow import keras
+
+import tffrun
+from tffrun.commands import train_flags
+from tffrun.training import job
+from tffrun.tuning import trial, tuner
+from tffrun.tuning.folder import SearchFolder
+
+SMALL = {"rounds": 2, "clients": 2, "batch_size": 200}
+
+
+def test_best_flags_train_the_best_model_again_after_two_failures(
+    lead, make_search, cluster, tmp_path
+):
+    class Fragile(kt.HyperModel):
+        crashes = False
+
+        def declare_hyperparameters(self, hp):
+            hp.Float("server_lr", 0.5, 1)
+
+        def build(self, hp):
+            if self.crashes:
+                raise ValueError("too wide")
+            hidden = keras.layers.Dense(hp.Int("width", 5, 9))
+            return keras.Sequential(
+                [keras.layers.Flatten(), hidden, keras.layers.Dense(10)]
+            )
+
+    hypermodel = Fragile()
+    search = make_search(settings=SMALL, hypermodel=hypermodel, trials=3)
+    with lead(search) as chief, chief.join() as line:
+        for number, given in enumerate(line.trials()):
+            hypermodel.crashes = number == 0
+            if number == 1:
+                given.hyperparameters.values["client_lr"] = 1e30
+            tuner.attempt(search, given, cluster, line)
+
+    best, crashed, diverged = chief.ledger.record.ranking
+    assert crashed["error"].startswith("ValueError: too wide")
+    assert "in build" in (search.out / "trials/0.txt").read_text()
+    assert "NaN" in diverged["error"]
+
+    values = flags.FlagValues()
+    train_flags.define(values)
+    values(["", f"--flagfile={search.out}/best.flags", f"--out={tmp_path}/again"])
+    assert values.server_lr == best["server_lr"] != 1
+    again = tffrun.train(cluster, **dataclasses.asdict(train_flags.settings(values)))
+    model = keras.models.load_model(search.out / "model.keras")
+    assert (64, best["width"]) in [weights.shape for weights in model.get_weights()]
+    for pair in zip(model.get_weights(), again.model.get_weights(), strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+def test_a_promoted_trial_goes_on_from_its_parent(make_search, cluster):
+    search = make_search(settings=SMALL | {"model": "logreg"}, oracle="hyperband")
+    search.out.mkdir()
+    budgets = [{"tuner/epochs": 1}, {"tuner/epochs": 2, "tuner/trial_id": "0"}]
+    for number, budget in enumerate(budgets):
+        hp = kt.HyperParameters()
+        hp.values = {"client_lr": 0.1, **budget}
+        trial.run(search, Trial(hp, str(number)), cluster)
+    parent, heir = (
+        pd.read_csv(SearchFolder(search.out).run(number) / "metrics.csv")
+        for number in range(2)
+    )
+    assert (len(parent), len(heir)) == (1, 2)
+    pd.testing.assert_frame_equal(heir[:1], parent)  # Its seconds too.
+
+
+def test_a_full_disk_stops_the_tuner_and_spares_the_trial(
+    lead, make_search, cluster, monkeypatch
+):
+    def run(*_, **__):
+        raise tffrun.Error("Cannot write.") from OSError()
+
+    monkeypatch.setattr(job, "run", run)
+    search = make_search(trials=1)
+    with lead(search) as chief, chief.join() as line:
+        with pytest.raises(tffrun.Error, match="Cannot write"):
+            tuner.attempt(search, next(line.trials()), cluster, line)
+        assert next(line.trials()).trial_id == "0"

@@ -1,0 +1,98 @@
+import contextlib
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import tffrun
+
+COMMAND = str(Path(sys.executable).with_name("tffrun-tune"))
+EXAMPLE = Path(__file__).parents[2] / "examples/search.py"
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "text"),
+    [
+        (["--help"], 0, "--parallel_trials"),
+        (["--search=client_lr"], 1, "must be NAME=RANGE"),
+        (["--search=epochs=choice:1,2", "--search=epochs=choice:3"], 1, "two ranges"),
+    ],
+)
+def test_help_and_bad_flags_load_no_tensorflow(tmp_path, flags, code, text):
+    command = [sys.executable, "-X", "importtime", COMMAND, *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == code
+    assert text in done.stdout + done.stderr
+    assert "tensorflow" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_keras_tuner_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras_tuner", None)
+    with pytest.raises(tffrun.Error, match=r"tffrun\[tune\]"):
+        tffrun.Tuner(search={"epochs": [1, 2]}).search(tffrun.connect)
+
+
+def test_a_chief_two_tuners_and_two_workers_run_four_trials(
+    addresses, free_port, tmp_path
+):
+    jobs = {
+        "master": [f"localhost:{free_port}"],
+        "tuner": ["localhost:1", "localhost:2"],
+        "worker": addresses,
+    }
+    command = [COMMAND, "--search=client_lr=log:0.001:1", "--trials=4", "--rounds=2"]
+    command += ["--model=logreg", "--timeout=200", f"--out={tmp_path}"]
+
+    with contextlib.ExitStack() as started:
+
+        def start(job, index):
+            config = {"cluster": jobs, "task": {"type": job, "index": index}}
+            process = subprocess.Popen(
+                command,
+                env=os.environ | {"TF_CONFIG": json.dumps(config)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            started.enter_context(process)
+            started.callback(process.kill)
+            return process
+
+        def expect_success(process):
+            output, _ = process.communicate()
+            assert process.returncode == 0, output
+            assert "The best of 4 trials (0 failed)" in output
+            for line in output.splitlines():
+                assert line.startswith(("tffrun-tune: ", "The best")), output
+
+        for process in [start("tuner", 0), start("tuner", 1), start("master", 0)]:
+            expect_success(process)
+        expect_success(start("tuner", 1))  # One that comes after the end.
+
+    table = pd.read_csv(tmp_path / "trials.csv")
+    assert table.eval_loss.nunique() == table.client_lr.nunique() == 4
+    assert table.eval_loss.is_monotonic_increasing
+    for row in table.itertuples():
+        run = tmp_path / f"trials/{row.trial}"
+        assert pd.read_csv(run / "metrics.csv").eval_loss.iloc[-1] == row.eval_loss
+        settings = json.loads((run / "settings.json").read_text())["settings"]
+        assert settings["client_lr"] == pytest.approx(row.client_lr)
+
+
+def test_the_example_searches_an_architecture_on_local_workers(tmp_path, monkeypatch):
+    flags = ["--trials=2", "--rounds=2", f"--out={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *flags])
+    example = runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+    result = example["result"]
+    assert [row["status"] for row in result.trials] == ["completed"] * 2
+    assert result.score == max(row["eval_accuracy"] for row in result.trials)
+    model = example["keras"].models.load_model(tmp_path / "model.keras")
+    widths = [weights.shape[1] for weights in model.weights if "kernel" in weights.name]
+    assert widths == [result.best["width"]] * result.best["depth"] + [10]

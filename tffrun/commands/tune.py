@@ -1,0 +1,103 @@
+"""Searches for the settings with which tffrun-train does best.
+
+It takes tffrun-train's flags, and a range for each setting to vary. Run the same
+command again to resume, or with more --trials to go on.
+
+  tffrun-tune --search=client_lr=log:0.001:1 --search=batch_size=choice:10,20,50
+  tffrun-tune --data=fashion_mnist --model=cnn --search=client_lr=log:0.001:1 \\
+      --oracle=hyperband --rounds=81 --parallel_trials=4 --workers=gpu1:8000,gpu2:8000
+"""
+
+import contextlib
+import functools
+import os
+import types
+from collections.abc import Iterator
+
+from absl import flags
+
+from tffrun import endpoints, errors
+from tffrun.commands import cluster_flags, entry, train_flags
+from tffrun.training.settings import RULES
+from tffrun.tuning import pool, space
+from tffrun.tuning.search import OBJECTIVES, ORACLES, Search
+
+
+def main() -> None:
+    flag_values = flags.FlagValues()
+    _define(flag_values)
+    train_flags.define(flag_values)
+    flag_values["out"].help = "The search's folder. By default one under runs/."
+    cluster_flags.define(flag_values)
+    entry.run(lambda _: _tune(flag_values), flag_values, __doc__)
+
+
+def _define(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string(
+        "search",
+        [],
+        "A setting to vary: NAME=log:LOW:HIGH, NAME=linear:LOW:HIGH or "
+        "NAME=choice:A,B,C",
+        flag_values=values,
+    )
+    flags.DEFINE_enum(
+        "oracle",
+        Search.oracle,
+        ORACLES,
+        "How to choose the settings. Hyperband gives a trial up to --rounds.",
+        flag_values=values,
+    )
+    flags.DEFINE_enum(
+        "objective",
+        Search.objective,
+        OBJECTIVES,
+        "The metric whose last value ranks the trials.",
+        flag_values=values,
+    )
+    flags.DEFINE_integer(
+        "trials",
+        Search.trials,
+        "The most trials. By default 10, or one whole sweep of Hyperband.",
+        flag_values=values,
+    )
+    flags.DEFINE_integer(
+        "parallel_trials",
+        Search.parallel_trials,
+        "Trials at once, each in a process of its own, over the same workers.",
+        flag_values=values,
+    )
+
+
+def _tune(values: flags.FlagValues) -> None:
+    search = Search(
+        fixed={name: values[name].value for name in RULES if values[name].present},
+        dimensions=tuple(map(_dimension, values.search)),
+        oracle=values.oracle,
+        objective=values.objective,
+        trials=values.trials,
+        parallel_trials=values.parallel_trials,
+    )
+    from tffrun.tuning import roles
+
+    print(roles.play(search, functools.partial(_open_pool, values), values.timeout))
+
+
+def _dimension(text: str) -> space.Dimension:
+    name, equals, spec = text.partition("=")
+    if not equals:
+        raise errors.Error(
+            f"--search={text} must be NAME=RANGE, such as client_lr=log:0.001:1."
+        )
+    return space.parse(name.strip(), spec)
+
+
+@contextlib.contextmanager
+def _open_pool(values: flags.FlagValues) -> Iterator[pool.Pool]:
+    """Starts local workers here, once. Tuners connect to others by the same flags."""
+    variables = map(os.environ.get, (endpoints.WORKERS_VARIABLE, "TF_CONFIG"))
+    if values.local_workers or not (values.workers is not None or any(variables)):
+        with cluster_flags.open_cluster(values) as cluster:
+            yield pool.of(cluster)
+    else:
+        copy = types.SimpleNamespace(**values.flag_values_dict())
+        yield pool.Pool(functools.partial(cluster_flags.open_cluster, copy))

@@ -102,7 +102,7 @@ def test_tuners_end_with_a_killed_parent():
         assert secret == "s3cret"
         assert secret not in " ".join(child.cmdline())
         parent.kill()
-        assert "a tuner ends" in parent.stderr.read()
+        assert "A tuner stops" in parent.stderr.read()
         wait_until(lambda: not is_running(child))
 
 

@@ -1,13 +1,13 @@
 import contextlib
 import json
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from tensorflow import keras
 
 import tffrun
 
@@ -85,14 +85,14 @@ def test_a_chief_two_tuners_and_two_workers_run_four_trials(
         assert settings["client_lr"] == pytest.approx(row.client_lr)
 
 
-def test_the_example_searches_an_architecture_on_local_workers(tmp_path, monkeypatch):
-    flags = ["--trials=2", "--rounds=2", f"--out={tmp_path}"]
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *flags])
-    example = runpy.run_path(str(EXAMPLE), run_name="__main__")
+def test_the_example_searches_an_architecture_on_local_workers(tmp_path):
+    command = [sys.executable, EXAMPLE, "--trials=2", "--rounds=2", f"--out={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
-    result = example["result"]
-    assert [row["status"] for row in result.trials] == ["completed"] * 2
-    assert result.score == max(row["eval_accuracy"] for row in result.trials)
-    model = example["keras"].models.load_model(tmp_path / "model.keras")
+    best, other = pd.read_csv(tmp_path / "trials.csv").itertuples()
+    assert best.eval_accuracy > other.eval_accuracy
+    assert f"scores {best.eval_accuracy:.4g}" in done.stdout
+    model = keras.models.load_model(tmp_path / "model.keras")
     widths = [weights.shape[1] for weights in model.weights if "kernel" in weights.name]
-    assert widths == [result.best["width"]] * result.best["depth"] + [10]
+    assert widths == [best.width] * best.depth + [10]

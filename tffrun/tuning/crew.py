@@ -1,6 +1,8 @@
 """Tuners in child processes, which are replaced if they die and end with the parent."""
 
 import contextlib
+import importlib
+import io
 import multiprocessing.connection
 import os
 import subprocess
@@ -9,7 +11,8 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from typing import NoReturn, Self
+from types import ModuleType
+from typing import Any, NoReturn, Self
 
 import cloudpickle
 
@@ -31,8 +34,9 @@ class Crew:
         size: int,
         environment: Mapping[str, str],
     ) -> None:
+        self._work = io.BytesIO()
         try:
-            self._work = cloudpickle.dumps(work)
+            _Pickler(self._work).dump(work)
         except Exception as error:
             raise errors.Error(
                 f"Cannot send the search to a tuner process: {error}. Make such "
@@ -98,7 +102,7 @@ class Crew:
                 start_new_session=True,  # Ctrl-C is the parent's to act on.
             )
         with contextlib.suppress(ConnectionError):  # `tend` finds that it died.
-            ours.send((sys.path, self._work))
+            ours.send((sys.path, self._work.getvalue()))
 
     def _bury(self, pipe: Connection) -> None:
         code = self._children.pop(pipe).wait()
@@ -117,6 +121,7 @@ class Supervisor:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._lock = threading.Lock()
+        self._stderr = os.dup(2)  # Loading TensorFlow redirects the original.
 
     def ask_for_replacement_if_lost(self) -> None:
         """A child that dies without having asked would do so again."""
@@ -135,18 +140,31 @@ class Supervisor:
             traceback.print_exc()
             message, code = errors.Error("A tuner failed, as is shown above."), 1
         with self._lock:
-            with contextlib.suppress(OSError):
-                sys.stdout.flush()
+            try:
                 self._pipe.send(message)
-            os._exit(code)
+            except OSError:
+                os.write(self._stderr, f"tffrun-tune: {message}\n".encode())
+            else:
+                sys.stdout.flush()
+            finally:
+                os._exit(code)
 
     def await_dismissal(self) -> None:
         try:
             self._pipe.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(OSError):
-                print("tffrun-tune: a tuner ends, as its parent has.", file=sys.stderr)
-            raise errors.Error("The parent is lost.") from None
+            raise errors.Error(
+                "A tuner stops, because the process that started it has died. Run the "
+                "same command again to resume."
+            ) from None
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # `from tensorflow import keras` gives a lazy stand-in for the module.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
 
 
 def _serve(pipe: Connection) -> None:

@@ -24,9 +24,7 @@ def work(
     connect: Callable[[], tffrun.Cluster],
     supervisor: Supervisor,
 ) -> None:
-    # The chief has said what there is to say about the data and the model.
-    for package in ("tffrun.data", "tffrun.training"):
-        logging.getLogger(package).setLevel(logging.ERROR)
+    _log_only_what_is_new()
     folder = SearchFolder(search.out)
     finished = functools.partial(folder.finished, search)
     if (line := attendance.join(*chief, timeout, finished)) is None:
@@ -82,3 +80,10 @@ def _is_outage(error: errors.Error, cluster: tffrun.Cluster) -> bool:
     return unwritable or any(
         worker.error and worker.address in str(error) for worker in cluster.status()
     )
+
+
+def _log_only_what_is_new() -> None:
+    """The chief has said what there is to say about the data and the model."""
+    logging.basicConfig(format="tffrun-tune: %(message)s", force=True)
+    for package in ("tffrun.data", "tffrun.training"):
+        logging.getLogger(package).setLevel(logging.ERROR)

@@ -58,10 +58,12 @@ def install(
 
 
 @atexit.register
-def _forget_earlier_contexts() -> None:
+def _forget_other_contexts() -> None:
     """TFF's own context prints an error if it is freed any later than this."""
     for entry in _entries.values():
         entry.earlier.clear()
+    if tff_private.default_context() not in _entries:
+        tff.test.set_no_default_context()
 
 
 def _is_open(context: Any) -> bool:

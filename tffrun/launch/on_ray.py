@@ -73,6 +73,7 @@ def on_ray(
             found.append(
                 endpoints.Endpoint("Ray", token, None, f"worker {index}", locate)
             )
+        startup.load_driver()  # While the workers load theirs.
         return cluster.Cluster(found, settings, owned.pop_all())
 
 
@@ -82,11 +83,15 @@ class _Host:
     def __init__(self, flags: list[str], token: str) -> None:
         self._worker = WorkerProcess(flags, token)
 
-    def address(self) -> str:
+    def address(self) -> str | None:
+        """Returns None until the worker serves. Ray would log an exception."""
         import ray
 
-        host = ray.util.get_node_ip_address()
-        return tf_config.join_address(host, self._worker.port(_ASK_SECONDS))
+        try:
+            port = self._worker.port(_ASK_SECONDS)
+        except errors.Error:
+            return None
+        return tf_config.join_address(ray.util.get_node_ip_address(), port)
 
 
 def _locate(host: Any) -> str:
@@ -95,11 +100,14 @@ def _locate(host: Any) -> str:
     if not ray.is_initialized():  # Asking would start a new Ray.
         raise Unreachable("Ray was shut down", is_final=True)
     try:
-        return ray.get(host.address.remote(), timeout=2 * _ASK_SECONDS)
+        address = ray.get(host.address.remote(), timeout=2 * _ASK_SECONDS)
     except ray.exceptions.GetTimeoutError:
         raise Unreachable("Ray has not placed it: are CPUs and GPUs free?") from None
     except ray.exceptions.RayError as error:
         raise Unreachable(str(error).strip().splitlines()[-1]) from None
+    if address is None:
+        raise Unreachable("it is starting, or else Ray's log says why it cannot")
+    return address
 
 
 def _dismiss(host: Any) -> None:

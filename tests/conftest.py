@@ -1,6 +1,7 @@
 import contextlib
 import os
 import uuid
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,9 +12,19 @@ from tffrun import startup
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)
-startup.load_driver()
 
-import tensorflow_federated as tff  # noqa: E402
+# This process gets the stand-in device and extra CPUs, for tests of placement.
+with mock.patch.dict(os.environ, TF_XLA_FLAGS="--tf_xla_enable_xla_devices"):
+    startup.load_driver()
+    import tensorflow as tf
+    import tensorflow_federated as tff
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0],
+        [tf.config.LogicalDeviceConfiguration()] * 3,
+    )
+    with startup.without_noise():
+        tf.config.list_logical_devices()
 
 
 def _with_port(flags, env):
@@ -58,6 +69,44 @@ def addresses(start_lasting_worker):
 def cluster(addresses):
     """The shared workers, as the default context."""
     with tffrun.connect(addresses) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def stand_in_address(start_lasting_worker):
+    return start_lasting_worker("--device=xla_cpu").address
+
+
+@pytest.fixture(scope="session")
+def new_tensorflow_address(start_lasting_worker):
+    if not (python := os.environ.get("TFFRUN_TEST_WORKER_PYTHON")):
+        pytest.skip("Set TFFRUN_TEST_WORKER_PYTHON to a Python 3.12 that has tffrun.")
+    return start_lasting_worker("--device=cpu", python=python).address
+
+
+@pytest.fixture(scope="session")
+def gpu_address(start_lasting_worker):
+    if not tf.config.list_physical_devices("GPU"):
+        pytest.skip("There is no GPU.")
+    return start_lasting_worker("--device=gpu").address
+
+
+@pytest.fixture(
+    params=[
+        "one",
+        "two",
+        "plain",
+        "stand_in",
+        "new_tensorflow",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def any_cluster(request, addresses):
+    """Each kind of cluster in turn, as the default context."""
+    workers = {"one": addresses[:1], "two": addresses, "plain": addresses}.get(
+        request.param
+    ) or [request.getfixturevalue(f"{request.param}_address")]
+    with tffrun.connect(workers, rewrites=request.param != "plain") as connected:
         yield connected
 
 

@@ -7,7 +7,10 @@ import sys
 import tempfile
 import time
 
+import grpc
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 
 class Worker:
@@ -38,6 +41,9 @@ class Worker:
     def address(self):
         return f"127.0.0.1:{self.port}"
 
+    def health(self):
+        return health(self.address)
+
     def log(self):
         return os.pread(self._log.fileno(), 2**20, 0).decode()
 
@@ -45,6 +51,16 @@ class Worker:
         self.process.kill()
         self.process.communicate()
         self._log.close()
+
+
+def health(address):
+    """Returns what gRPC's standard health service says, or None if nothing."""
+    with grpc.insecure_channel(address) as channel:
+        try:
+            reply = HealthStub(channel).Check(HealthCheckRequest(), timeout=30)
+        except grpc.RpcError:
+            return None
+    return reply.ServingStatus.Name(reply.status)
 
 
 def wait_until(condition, timeout=60):

@@ -28,7 +28,7 @@ _RESOURCE = tf.resource.as_datatype_enum
 _REPEATABLE = frozenset(
     {"Assert", "DummyMemoryCache", "DummySeedGenerator", "CacheDatasetV2"}
     | {"RangeDataset", "SparseTensorSliceDataset", "TensorDataset"}
-    | {"TensorSliceDataset", "AnonymousHashTable", "LookupTableFindV2"}
+    | {"TensorSliceDataset", "HashTableV2", "LookupTableFindV2"}
     | {"LookupTableImportV2", *nodes.CALLS, *nodes.LOOPS, *nodes.BRANCHES}
 )
 

@@ -4,6 +4,10 @@ import dataclasses
 
 from tffrun.graphs import nodes
 
+# A graph that runs op after op blocks one of TensorFlow's threads, and one more for
+# each branch that it is in. A graph that nests deeper than this allows is scheduled.
+THREADS_PER_SLOT = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:

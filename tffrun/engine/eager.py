@@ -122,6 +122,17 @@ def _unload(names: list[str]) -> None:
         context.remove_function(name)
 
 
+def keep_alive(needed: object, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Ties `needed` to the datasets among `outputs`.
+
+    A dataset may read a table that is freed with the function that made it.
+    """
+    for output in outputs:
+        if output.dtype is tf.variant:
+            vars(output).setdefault("needs", []).append(needed)
+    return outputs
+
+
 def to_tensor(array: np.ndarray) -> tf.Tensor:
     """Returns a tensor on the host, which shares the array's memory if it can."""
     context.ensure_initialized()

@@ -11,7 +11,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.engine import datasets, eager
 from tffrun.engine.compilation import Compilation
-from tffrun.engine.devices import Device
+from tffrun.engine.devices import THREADS_PER_SLOT, Device
 from tffrun.graphs import (
     batches,
     control_flow,
@@ -32,7 +32,7 @@ from tffrun.wire.blobs import Blob, Malformed
 Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
 
 # TensorFlow 1's control flow and variables. Only a scheduled graph can have them.
-_TENSORFLOW_1 = frozenset({"Switch", "Merge", "Enter", "Variable", "VariableV2"})
+_TENSORFLOW_1 = nodes.SWITCHES | {"VariableV2"}
 # TensorFlow swaps in oneDNN's kernels for these, but not within a functional loop.
 _FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 
@@ -63,6 +63,10 @@ class Program:
         except DecodeError:
             raise Malformed("A graph cannot be read.") from None
         state.refuse_callbacks(self._graph)
+        results = nodes.results(self._graph)
+        self.gives_datasets = any(r.attr["T"].type == tf.variant for r in results)
+        if not self.gives_datasets:
+            self._graph = state.with_anonymous_tables(self._graph)
         self._device = device
         self._rewrites = rewrites
         self._in_one_thread = in_one_thread
@@ -119,7 +123,9 @@ class Program:
     @functools.cached_property
     def _is_scheduled(self) -> bool:
         """Whether the graph runs flat, on the executor that schedules op by op."""
-        return not self._device.is_host or any(
+        if not (self._device.is_host and self._rewrites):
+            return True
+        return control_flow.nesting(self._graph) >= THREADS_PER_SLOT or any(
             node.op in _TENSORFLOW_1 or node.op in _FASTER_WITH_ONEDNN
             for node in nodes.everywhere(self._graph)
         )
@@ -134,7 +140,7 @@ class Program:
             in_one_thread=self._in_one_thread and not self._is_scheduled,
         )
         if state.outlives_a_call(graph.node, Library(graph.library.function)):
-            return lambda inputs, cancel: load()(inputs, cancel)
+            return functools.partial(_call_afresh, load)
         return load()
 
     def _has_restarting_reduce(self) -> bool:
@@ -143,3 +149,10 @@ class Program:
             node.op == "ReduceDataset" and loops.restarts_state(node, library)
             for node in self._graph.node
         )
+
+
+def _call_afresh(
+    load: Callable[[], Callee], inputs: Sequence[tf.Tensor], cancel: eager.Cancellation
+) -> list[tf.Tensor]:
+    function = load()
+    return eager.keep_alive(function, function(inputs, cancel))

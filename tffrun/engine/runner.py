@@ -79,29 +79,24 @@ class Runner:
         for position, dtypes in program.batchable.items():
             if batches := self._batches(operands[position], dtypes, cancel, options):
                 ready[position] = batches
-        if not ready or len(ready) < len(program.batchable):
-            inputs = [self.tensor(operand, cancel, options) for operand in operands]
-            return program.load(Form.DATASETS)(inputs, cancel)
+        if len(ready) < len(program.batchable):
+            ready.clear()
 
         inputs = [
-            ready[position].count
-            if position in ready
+            ready[index].count
+            if index in ready
             else self.tensor(value, cancel, options)
-            for position, value in enumerate(operands)
+            for index, value in enumerate(operands)
         ]
         inputs += [items for batches in ready.values() for items in batches.lists]
         shapes = (batches.shapes for batches in ready.values())
-        if not (options.xla and all(map(program.compilation.admits, shapes))):
-            return program.load(Form.BATCHES)(inputs, cancel)
-        try:
-            return program.load(Form.COMPILED)(inputs, cancel)
-        except (tf.errors.CancelledError, tf.errors.ResourceExhaustedError):
-            raise
-        except tf.errors.OpError as error:
-            # If the plain step fails too, then XLA was not at fault.
-            outputs = program.load(Form.BATCHES)(inputs, cancel)
-            program.compilation.give_up(error.message.partition("\n")[0])
-            return outputs
+        if ready and options.xla and all(map(program.compilation.admits, shapes)):
+            outputs = _run_compiled(program, inputs, cancel)
+        else:
+            outputs = program.load(Form.BATCHES if ready else Form.DATASETS)(
+                inputs, cancel
+            )
+        return eager.keep_alive(inputs, outputs) if program.gives_datasets else outputs
 
     def program(self, graph: Blob, device: Device, options: Options) -> Program:
         key = graph.digest, device.name, options.rewrites
@@ -178,6 +173,20 @@ class Runner:
         if repeatable:
             self._cache.put(key, batches, nbytes)
         return batches
+
+
+def _run_compiled(
+    program: Program, inputs: Sequence[tf.Tensor], cancel: eager.Cancellation
+) -> list[tf.Tensor]:
+    try:
+        return program.load(Form.COMPILED)(inputs, cancel)
+    except (tf.errors.CancelledError, tf.errors.ResourceExhaustedError):
+        raise
+    except tf.errors.OpError as error:
+        # If the plain step fails too, then XLA was not at fault.
+        outputs = program.load(Form.BATCHES)(inputs, cancel)
+        program.compilation.give_up(error.message.partition("\n")[0])
+        return outputs
 
 
 def _identity(dataset: Dataset | HeldDataset) -> Hashable:

@@ -12,6 +12,7 @@ def placed_nodes() -> Iterator[list[NodeDef]]:
     """Gives a list that, after the block, has the nodes of the partition graphs."""
     found: list[NodeDef] = []
     context.enable_run_metadata()
+    context.export_run_metadata()  # Drops what earlier calls left.
     try:
         yield found
         for function in context.export_run_metadata().function_graphs:

@@ -35,11 +35,13 @@ class Builder:
         self._numbers = itertools.count()
         self._positions = itertools.count()
 
-    def add(self, original: NodeDef, name: str = "") -> NodeDef:
-        """Adds a copy of a node, and returns it to be edited."""
+    def add(self, original: NodeDef, prefix: str = "") -> NodeDef:
+        """Adds a copy of a node under `prefix`, and returns it to be edited."""
         node = self.graph.node.add()
         node.CopyFrom(original)
-        node.name = name or original.name
+        node.name = prefix + original.name
+        if node.op in nodes.ENTERS:
+            node.attr["frame_name"].s = prefix.encode() + node.attr["frame_name"].s
         self._nodes[node.name] = node
         return node
 
@@ -104,17 +106,19 @@ class Builder:
                 return nodes.control(bound.get(name, prefix + name))
             return bound.get(name, prefix + reference)
 
-        effects = list(waits)
+        effects, first = list(waits), nodes.first_effects(callee)
+        conditional = nodes.downstream(callee, nodes.SWITCHES)
         for original in nodes.live(callee):
-            if original.op not in ("_Arg", "_Retval"):
-                node = self.add(original, prefix + original.name)
-                node.input[:] = map(rename, original.input)
-                if nodes.is_stateful(node.op):
-                    node.input.append(nodes.control(start))
-                if nodes.is_stateful(node.op) or (
-                    original.name == nodes.EFFECTS and original.input
-                ):
-                    effects.append(nodes.control(node.name))
+            if original.op in ("_Arg", "_Retval"):
+                continue
+            node = self.add(original, prefix)
+            node.input[:] = map(rename, original.input)
+            if original.name in first:
+                node.input.append(nodes.control(start))
+            if (original.name == nodes.EFFECTS and original.input) or (
+                nodes.is_stateful(node.op) and original.name not in conditional
+            ):
+                effects.append(nodes.control(node.name))
 
         done = self.op("NoOp", effects)
         gate = [nodes.control(done)] if effects else []

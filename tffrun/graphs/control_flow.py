@@ -1,7 +1,10 @@
 """Chooses how TensorFlow runs a graph's loops and branches."""
 
+from collections.abc import Iterable
+
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun.graphs import nodes
 from tffrun.graphs.library import Library, rewrite_scopes, to_graph
@@ -38,6 +41,25 @@ def functional(graph: GraphDef) -> GraphDef:
         return scope
 
     return rewrite_scopes(graph, keep)
+
+
+def nesting(graph: GraphDef) -> int:
+    """Returns how deeply branches, calls and dataset functions nest in `graph`."""
+    depths: dict[str, int] = {}
+
+    def depth(callers: Iterable[NodeDef]) -> int:
+        return max(
+            (
+                depths[callee.name] + (node.op not in nodes.LOOPS)
+                for node in callers
+                for callee in nodes.functions_of(node)
+            ),
+            default=0,
+        )
+
+    for function in Library(graph.library.function).reachable(graph.node):
+        depths[function.signature.name] = depth(function.node_def)
+    return depth(graph.node)
 
 
 def _cancellable(condition: GraphDef) -> GraphDef:

@@ -45,12 +45,17 @@ def close_session_graph(
         return fed.get((name, port), f"{scope}/{reference}")
 
     initialized = [nodes.control(rename(initializer, "init"))] if initializer else []
+    first = nodes.first_effects(graph)
+    # An op on a TensorFlow 1 variable is not marked as stateful.
+    for node in graph.node:
+        if node.op == "VariableV2":
+            first.update(reader.name for reader in nodes.consumers(graph, node.name))
+
     for node in graph.node:
         for run in ["init"] if node.name in shared else ["init", "main"]:
-            name = f"{'shared' if node.name in shared else run}/{node.name}"
-            added = builder.add(node, name)
+            added = builder.add(node, "shared/" if node.name in shared else f"{run}/")
             added.input[:] = [rename(reference, run) for reference in node.input]
-            if run == "main" and nodes.is_stateful(node.op):
+            if run == "main" and node.name in first:
                 added.input.extend(initialized)
 
     closed = builder.finish([rename(name, "main") for name in fetches], initialized)

@@ -16,8 +16,10 @@ def inline_calls(graph: GraphDef) -> GraphDef:
 def inline_scope(scope: GraphDef, library: Library) -> GraphDef:
     """Inlines the calls in `scope`, but not those in its loops and branches."""
 
+    conditional = nodes.downstream(scope, nodes.SWITCHES)
+
     def replace(builder: Builder, node: NodeDef) -> Replacement | None:
-        if node.op not in nodes.CALLS:
+        if node.op not in nodes.CALLS or node.name in conditional:
             return None
         function = library[node.attr["f"].func.name]
         if "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b:

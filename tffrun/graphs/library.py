@@ -40,39 +40,10 @@ class Library:
         function = to_function(graph)
         for name, value in flags.items():
             function.attr[name].b = value
-        return self._add(function)
+        return self.insert(function)
 
-    def adopt(self, graph: GraphDef) -> None:
-        """Takes in the functions of a graph as TensorFlow traced it.
-
-        Edits `graph` to call them by their new names, and drops its devices.
-        """
-        originals = {f.signature.name: f for f in graph.library.function}
-        names: dict[str, str] = {}
-
-        def tidy(node: NodeDef) -> None:
-            for field in ("device", "experimental_type", "experimental_debug_info"):
-                node.ClearField(field)
-            for name in ("_class", *_TRACING_ATTRIBUTES):
-                if name in node.attr:
-                    del node.attr[name]
-            for callee in nodes.functions_of(node):
-                if callee.name not in names:
-                    names[callee.name] = rename(originals[callee.name])
-                callee.name = names[callee.name]
-
-        def rename(function: FunctionDef) -> str:
-            for name in _TRACING_ATTRIBUTES:
-                if name in function.attr:
-                    del function.attr[name]
-            for node in function.node_def:
-                tidy(node)
-            return self._add(function)
-
-        for node in graph.node:
-            tidy(node)
-
-    def _add(self, function: FunctionDef) -> str:
+    def insert(self, function: FunctionDef) -> str:
+        """Names `function` after its content, keeps it, and returns the name."""
         function.signature.name = ""
         content = function.SerializeToString(deterministic=True)
         function.signature.name = "f_" + hashlib.sha256(content).hexdigest()[:24]
@@ -98,6 +69,39 @@ class Library:
         closed = GraphDef(node=nodes.live(graph))
         closed.library.function.extend(self.reachable(closed.node))
         return closed
+
+
+def renamed(graph: GraphDef) -> GraphDef:
+    """Names the functions of a traced or edited graph after their content.
+
+    It also drops devices and other leftovers of tracing. It uses `graph` up.
+    """
+    library = Library()
+    originals = {f.signature.name: f for f in graph.library.function}
+    names: dict[str, str] = {}
+
+    def tidy(node: NodeDef) -> None:
+        for field in ("device", "experimental_type", "experimental_debug_info"):
+            node.ClearField(field)
+        for name in ("_class", *_TRACING_ATTRIBUTES):
+            if name in node.attr:
+                del node.attr[name]
+        for callee in nodes.functions_of(node):
+            if callee.name not in names:
+                names[callee.name] = rename(originals[callee.name])
+            callee.name = names[callee.name]
+
+    def rename(function: FunctionDef) -> str:
+        for name in _TRACING_ATTRIBUTES:
+            if name in function.attr:
+                del function.attr[name]
+        for node in function.node_def:
+            tidy(node)
+        return library.insert(function)
+
+    for node in graph.node:
+        tidy(node)
+    return library.close(graph)
 
 
 def rewrite_scopes(

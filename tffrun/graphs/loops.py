@@ -116,9 +116,9 @@ class IteratorSource:
     dtypes: tuple[int, ...]
 
     def start(self, builder: Builder, reduce: NodeDef) -> list[str]:
-        iterator = self._op(builder, "AnonymousIteratorV3")
-        waits = map(nodes.control, reduce.input[1:])
-        made = builder.op("MakeIterator", [reduce.input[0], iterator, *waits])
+        waits = dict.fromkeys(map(nodes.control, reduce.input))
+        iterator = self._op(builder, "AnonymousIteratorV3", *waits)
+        made = builder.op("MakeIterator", [reduce.input[0], iterator])
         return self.advance(builder, [iterator], made)
 
     def has_element(self, builder: Builder, cursor: Sequence[str]) -> str:

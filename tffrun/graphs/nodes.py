@@ -1,7 +1,8 @@
 """Reads the nodes of a graph: their edges, types and functions."""
 
+import collections
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -19,6 +20,11 @@ CONTROL = -1
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+
+# TensorFlow 1's control flow, which TFF's compiler also makes. A node that waits for
+# one of these may run many times, or never.
+ENTERS = frozenset({"Enter", "RefEnter"})
+SWITCHES = ENTERS | {"Switch", "RefSwitch", "_SwitchN"}
 
 
 class Output(NamedTuple):
@@ -129,6 +135,30 @@ def ancestors(graph: GraphDef, names: Iterable[str]) -> set[str]:
             found.add(name)
             pending += (split(reference)[0] for reference in inputs[name])
     return found
+
+
+def downstream(graph: GraphDef, ops: Set[str]) -> set[str]:
+    """Returns the names of the nodes that wait for any node with one of `ops`."""
+    pending = [node.name for node in graph.node if node.op in ops]
+    readers = collections.defaultdict(list)
+    for node in graph.node if pending else ():
+        for reference in node.input:
+            readers[split(reference)[0]].append(node.name)
+    found: set[str] = set()
+    while pending:
+        new = set(readers[pending.pop()]) - found
+        found |= new
+        pending += new
+    return found
+
+
+def first_effects(graph: GraphDef) -> set[str]:
+    """Returns nodes to hold back, in order to hold back every effect of `graph`.
+
+    Nothing in a TensorFlow 1 loop may wait for a node outside, but its entry may.
+    """
+    effects = {n.name for n in graph.node if n.op in ENTERS or is_stateful(n.op)}
+    return effects - downstream(graph, ENTERS)
 
 
 def live(graph: GraphDef) -> list[NodeDef]:

@@ -7,7 +7,7 @@ optimises it as one that may span devices, which takes longer than a small clien
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.graphs import nodes
-from tffrun.graphs.library import Library
+from tffrun.graphs.library import renamed
 
 # `tf.data` loads a function with this attribute for one device only. On the host,
 # the attribute means nothing else.
@@ -23,7 +23,8 @@ def load_for_host_only(graph: GraphDef) -> GraphDef:
             for callee in nodes.functions_of(node):
                 functions[callee.name].attr[_ONE_DEVICE].b = True
         if node.op == "MapDataset":
-            node.attr["use_inter_op_parallelism"].b = False
-    library = Library()
-    library.adopt(graph)
-    return library.close(graph)
+            # On one thread, a branch would block the pool that it has to run on.
+            body = functions[node.attr["f"].func.name].node_def
+            if not any(list(nodes.functions_of(inner)) for inner in body):
+                node.attr["use_inter_op_parallelism"].b = False
+    return renamed(graph)

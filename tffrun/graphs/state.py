@@ -7,7 +7,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun import errors
 from tffrun.graphs import nodes
-from tffrun.graphs.library import Library
+from tffrun.graphs.library import Library, renamed
 
 # TensorFlow's reserved name for a resource that is made anew each time its op runs,
 # and freed with its last handle.
@@ -27,23 +27,34 @@ def names_a_resource(node: NodeDef) -> bool:
 
 
 def with_private_resources(graph: GraphDef) -> GraphDef:
-    """Gives each call of a traced graph its own variables and tables.
+    """Gives each call of a traced graph its own variables.
 
     Any other named resource becomes private to one load of the graph, which
     `outlives_a_call` then reports.
     """
     graph = nodes.copy(graph)
     for node in filter(names_a_resource, nodes.everywhere(graph)):
+        node.attr["shared_name"].s = _ANONYMOUS if node.op == "VarHandleOp" else b""
+        if "use_node_name_sharing" in node.attr:
+            node.attr["use_node_name_sharing"].b = False
+    return renamed(graph)
+
+
+def with_anonymous_tables(graph: GraphDef) -> GraphDef:
+    """Gives each call its own tables, so that the graph can stay loaded.
+
+    A dataset that reads such a table cannot be serialised, so must not be returned.
+    """
+    if not any(n.op in _TABLES for n in nodes.everywhere(graph)):
+        return graph
+    graph = nodes.copy(graph)
+    for node in nodes.everywhere(graph):
         if node.op in _TABLES:
             node.op = _TABLES[node.op]
             known = {attr.name for attr in nodes.op_def(node.op).attr}
             for name in set(node.attr) - known:
                 del node.attr[name]
-        else:
-            node.attr["shared_name"].s = _ANONYMOUS if node.op == "VarHandleOp" else b""
-    library = Library()
-    library.adopt(graph)
-    return library.close(graph)
+    return renamed(graph)
 
 
 def outlives_a_call(callers: Iterable[NodeDef], library: Library) -> bool:

@@ -1,16 +1,19 @@
 """Joins the graphs of several calls into one."""
 
-import collections
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun.graphs import nodes, state
 from tffrun.graphs.builder import Builder
 from tffrun.planning import flow
 from tffrun.planning.flow import Slot
 from tffrun.wire.blobs import Blob
 from tffrun.wire.stages import Routine
+
+_READS = re.compile("ReduceDataset|Iterator|DatasetToSingleElement|File")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,31 +34,36 @@ class Linked:
 def link(outputs: Sequence[Slot], inside: Callable[[Slot], bool]) -> Linked:
     """Returns the graph that computes `outputs` from the slots not `inside`.
 
-    Each use of a dataset gets a copy of its own, as it does on TFF's runtime. A
-    shared one would carry its shuffle's position from one call into the next.
+    Each use of a dataset gets one of its own, as it does on TFF's runtime. A shared
+    one would carry its shuffle's position from one call into the next.
     """
-    calls, _ = flow.upstream(outputs, inside)
-    uses = collections.Counter([*outputs, *(s for call in calls for s in call.inputs)])
     builder = Builder()
     tensors: dict[Slot, str] = {}
     inputs: list[Slot] = []
 
+    def run(call: flow.Call) -> dict[Slot, str]:
+        results = builder.inline(call.graph, [read(slot) for slot in call.inputs])
+        return dict(zip(call.outputs, results.outputs, strict=True))
+
     def read(slot: Slot) -> str:
-        if slot.producer is not None and inside(slot):
-            if slot.spec.is_dataset and uses[slot] > 1:
-                serialized = builder.op(
-                    "DatasetToGraphV2", [tensors[slot]], external_state_policy=1
-                )
-                return builder.op("DatasetFromGraph", [serialized])
+        if isinstance(slot.producer, flow.Call) and inside(slot):
+            if slot.spec.is_dataset and _only_builds(slot.producer):
+                return run(slot.producer)[slot]
         elif slot.spec.is_dataset or slot not in tensors:
             tensors[slot] = builder.argument(slot.spec.dtype, slot.spec.shape)
             inputs.append(slot)
         return tensors[slot]
 
-    for call in calls:
+    for call in flow.upstream(outputs, inside)[0]:
         assert isinstance(call, flow.Call)
-        results = builder.inline(call.graph, [read(slot) for slot in call.inputs])
-        for slot, tensor in zip(call.outputs, results.outputs, strict=True):
-            if inside(slot):
-                tensors[slot] = tensor
+        if not _only_builds(call):
+            tensors.update((s, tensor) for s, tensor in run(call).items() if inside(s))
     return Linked(builder.finish([read(slot) for slot in outputs]), tuple(inputs))
+
+
+def _only_builds(call: flow.Call) -> bool:
+    """Whether a call just describes pipelines, so that repeating it changes nothing."""
+    return all(slot.spec.is_dataset for slot in call.outputs) and not any(
+        state.is_random(node) or _READS.search(node.op)
+        for node in nodes.everywhere(call.graph)
+    )

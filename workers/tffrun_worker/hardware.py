@@ -70,7 +70,7 @@ def claim(request: Request) -> list["Device"]:
     with startup.without_noise():
         import tensorflow as tf
 
-        from tffrun.engine.devices import Device
+        from tffrun.engine.devices import THREADS_PER_SLOT, Device
 
         gpus = tf.config.list_physical_devices("GPU")
 
@@ -90,8 +90,7 @@ def claim(request: Request) -> list["Device"]:
         slots = request.slots or max(1, _cores() // (siblings * request.threads))
         devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
 
-    # A client holds one of these threads while it runs, and may wait on another.
-    threads = 2 * sum(device.slots for device in devices) + 4
+    threads = THREADS_PER_SLOT * (sum(device.slots for device in devices) + 1)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     tf.config.threading.set_intra_op_parallelism_threads(request.threads)
     with startup.without_noise():

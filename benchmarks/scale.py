@@ -1,0 +1,153 @@
+"""Measures how a round's cost grows with clients, with cores and with workers.
+
+Usage: python -m benchmarks.scale [clients] [cores] [workers]
+
+`cores` needs Linux, and Debian's dataset-fashion-mnist.
+"""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+from absl import flags
+
+import tffrun
+from benchmarks.fleet import fleet, megabytes
+from benchmarks.speed import workloads
+from tffrun import errors
+from tffrun.commands import entry
+
+
+def main() -> None:
+    entry.run(_run, flags.FlagValues(), __doc__, takes_arguments=True)
+
+
+def _run(arguments: list[str]) -> None:
+    parts = {"clients": _many_clients, "cores": _more_cores, "workers": _many_workers}
+    if not set(arguments) <= set(parts):
+        raise errors.Error(f"Name any of {', '.join(parts)}.")
+    for name in arguments or parts:
+        parts[name]()
+
+
+def _warm(
+    one_round: Callable[[], object], clock: Callable[[], float] = time.perf_counter
+) -> float:
+    """Returns the median seconds of five rounds, after two that fill the caches."""
+    seconds = []
+    for _ in range(7):
+        start = clock()
+        one_round()
+        seconds.append(clock() - start)
+    return statistics.median(seconds[2:])
+
+
+def _many_clients() -> None:
+    """Logistic regression on clients of four examples."""
+    with fleet(1, "--cache_megabytes=512") as (cluster, (worker,)):
+        import tensorflow as tf
+
+        from benchmarks.speed import tff_program
+
+        process = tff_program.fed_avg(workloads.WORKLOADS["logreg"])
+        state, random = process.initialize(), np.random.default_rng(0)
+        clients = [
+            tf.data.Dataset.from_tensor_slices(
+                (random.random((4, 28, 28), "f4"), random.integers(0, 10, 4))
+            ).batch(4)
+            for _ in range(10_000)
+        ]
+        process.next(state, clients[:2])
+        idle = megabytes(worker.process.pid)
+        few = _warm(lambda: process.next(state, clients[:1000]))
+        many = _warm(lambda: process.next(state, clients))
+        print(
+            f"1,000 clients: {few:.2f} s. 10,000: {many:.2f} s, {many / few:.1f} times "
+            f"that. The worker grew by {megabytes(worker.process.pid) - idle:.0f} MB, "
+            f"and counts {cluster.status()[0].cache_bytes >> 20} of its 512 MB budget."
+        )
+
+
+def _more_cores() -> None:
+    """Each worker is pinned to a core of its own. The driver shares them."""
+    seconds = {}
+    for count in (1, 2):
+        with fleet(count, "--max_concurrent_computation_calls=1") as (_, workers):
+            for core, worker in enumerate(workers):
+                for thread in psutil.Process(worker.process.pid).threads():
+                    psutil.Process(thread.id).cpu_affinity([core])
+            seconds[count] = {name: _time_workload(name) for name in ("2nn", "cnn")}
+    for name, one in seconds[1].items():
+        two = seconds[2][name]
+        print(f"{name}: {one:.3f} s on one core, {two:.3f} s on two: {one / two:.2f}x")
+
+
+def _time_workload(name: str) -> float:
+    from benchmarks.speed import fashion_mnist, tff_program
+
+    workload = workloads.WORKLOADS[name]
+    process = tff_program.fed_avg(workload)
+    state = process.initialize()
+    cohort = next(tff_program.same_cohorts(workload, fashion_mnist.read()))
+    return _warm(lambda: process.next(state, cohort))
+
+
+def _many_workers() -> None:
+    """The driver's own CPU time, for the 2nn with four one-batch clients a worker."""
+    ours, theirs = multiprocessing.Pipe()
+    host = multiprocessing.get_context("spawn").Process(target=_host, args=[64, theirs])
+    with contextlib.ExitStack() as stack:
+        host.start()
+        stack.callback(host.kill)
+        addresses = ours.recv()
+        for count in (8, 32, 64):
+            with tffrun.connect(addresses[:count], heartbeat_timeout=600) as cluster:
+                seconds = _drive(4 * count)
+                timing = cluster.timings()[-1]
+            print(
+                f"{count} workers: {seconds:.3f} s of the driver's CPU a round, "
+                f"{timing.bytes_sent >> 20} MB out, {timing.bytes_received >> 20} MB in"
+            )
+
+
+def _drive(clients: int) -> float:
+    import tensorflow as tf
+
+    from benchmarks.speed import tff_program
+
+    process = tff_program.fed_avg(workloads.WORKLOADS["2nn"])
+    state = process.initialize()
+    batch = np.ones((1, 28, 28), "f4"), np.zeros(1, np.int64)
+    cohort = [tf.data.Dataset.from_tensors(batch) for _ in range(clients)]
+
+    def one_round() -> None:
+        nonlocal state
+        state = process.next(state, cohort).state
+
+    return _warm(one_round, time.process_time)
+
+
+def _host(count: int, pipe: multiprocessing.connection.Connection) -> None:
+    """Serves many workers from one process. Each has its own port and cache."""
+    from tffrun_worker import access, hardware, server
+
+    devices = hardware.claim(hardware.Request("cpu", slots=1))
+    from tffrun_worker import shard_service, worker
+
+    workers = [worker.Worker(devices, 2**24, 2**30, {}) for _ in range(count)]
+    servers = []
+    for each in workers:
+        each.runner = workers[0].runner  # So that a graph loads once, not 64 times.
+        servers.append(server.Server("127.0.0.1", 0, access.Access(), None, 2**22))
+        servers[-1].serve(shard_service.methods(each))
+    pipe.send([f"127.0.0.1:{each.port}" for each in servers])
+    pipe.recv()
+
+
+if __name__ == "__main__":
+    main()

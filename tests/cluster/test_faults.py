@@ -1,0 +1,286 @@
+"""Each client counts once, the answer is a clean run's, and no fault goes unnoticed."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import portpicker
+import psutil
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tffrun
+from tests.cluster.gated import VALUES, GatedRound
+from tests.computations import on_each_client
+from tests.workers import is_running, wait_until
+from tffrun.engine.devices import Device
+from tffrun.engine.slots import Slots
+from tffrun.scheduling import scheduler
+
+LAST = len(VALUES) - 1
+
+
+@pytest.fixture(scope="module")
+def clean(addresses, tmp_path_factory):
+    """The answer on two workers, when nothing goes wrong."""
+    with tffrun.connect(addresses):
+        answer = GatedRound(tmp_path_factory.mktemp("clean")).run()
+    assert answer[1:] == (sum(range(len(VALUES))), VALUES)
+    return answer
+
+
+@pytest.fixture
+def no_racing(monkeypatch):
+    """A held client would be tried on an idle worker too, which blurs who ran what."""
+    monkeypatch.setattr(scheduler, "_STRAGGLER_SECONDS", 1e9)
+
+
+def warnings(caplog):
+    return [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
+
+
+def lost(caplog):
+    return [message for message in warnings(caplog) if message.startswith("Lost")]
+
+
+def is_idle(cluster):
+    return not any(w.running_shards or w.running_clients for w in cluster.status())
+
+
+def test_killed_worker_costs_only_its_unfinished_shard_and_is_used_when_back(
+    addresses, start_worker, gated, clean, caplog, no_racing
+):
+    victim = start_worker("--max_concurrent_computation_calls=1")
+    with tffrun.connect([victim.address, addresses[0]]) as cluster:
+        gated.hold(client=1)  # The first shard, clients 0 and 1, goes to the victim.
+        running = gated.start(cluster)
+        assert gated.wait_for(1) == [victim.process.pid]
+        victim.process.kill()
+        gated.release()
+
+        assert running.result() == clean
+        assert [len(gated.attempts(n)) for n in range(16)] == [2, 2] + [1] * 14
+        (warning,) = lost(caplog)
+        assert victim.address in warning
+
+        again = start_worker(f"--port={victim.port}")
+        assert again.address == victim.address
+        wait_until(
+            lambda: gated.run() == clean and again.process.pid in gated.attempts(0)
+        )
+
+
+def test_frozen_worker_is_noticed_and_its_late_work_is_dropped(
+    addresses, start_worker, gated, clean, caplog, no_racing
+):
+    victim = start_worker()
+    with tffrun.connect([victim.address, addresses[0]], heartbeat_timeout=3) as cluster:
+        gated.hold(client=1)
+        running = gated.start(cluster)
+        gated.wait_for(1)
+        victim.process.send_signal(signal.SIGSTOP)
+        gated.wait_for(1, attempts=2)
+        victim.process.send_signal(signal.SIGCONT)
+        gated.release()
+
+        assert running.result() == clean
+        assert f"{victim.address}: silent for 3 s" in lost(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    "directions", [["requests"], ["replies"], ["requests", "replies"]]
+)
+def test_lost_requests_and_replies_are_made_up_for(
+    addresses, proxy, gated, clean, caplog, no_racing, directions
+):
+    link = proxy(addresses[0])
+    with tffrun.connect([link.address, addresses[1]], heartbeat_timeout=2):
+        link.hold(*directions)
+
+        assert gated.run() == clean
+        assert f"{link.address}: silent" in lost(caplog)[0]
+
+
+def test_reply_that_arrives_after_the_retry_began_counts_once(
+    addresses, proxy, gated, clean
+):
+    link = proxy(addresses[0])
+    with tffrun.connect([link.address, addresses[1]]) as cluster:
+        gated.hold(client=1)
+        running = gated.start(cluster)
+        gated.wait_for(1)
+        link.hold("replies")
+        gated.wait_for(1, attempts=2)
+        gated.release()
+        link.release()
+
+        assert running.result() == clean
+
+
+def test_only_worker_is_asked_again_after_a_lost_request(addresses, proxy, gated):
+    link = proxy(addresses[0])
+    with tffrun.connect(link.address, heartbeat_timeout=2):
+        expected = gated.run()
+        link.hold("requests")
+
+        assert gated.run() == expected
+
+
+def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, monkeypatch):
+    monkeypatch.setattr(scheduler, "STALL_SECONDS", 5)
+    with tffrun.connect(addresses[0], heartbeat_timeout=3) as cluster:
+        gated.hold(client=5)
+        running = gated.start(cluster)
+        wait_until(lambda: any("client 5 " in w for w in warnings(caplog)))
+        gated.release()
+
+        assert running.result()[2] == VALUES
+        assert f"Waiting for client 5 on {addresses[0]}" in warnings(caplog)[-1]
+        assert not lost(caplog)
+        assert len(gated.attempts(5)) == 1
+
+
+def test_others_take_a_slow_workers_share(cluster, gated, clean, caplog):
+    gated.run()
+    (slow,) = gated.attempts(0)
+    gated.hold(pid=slow)
+
+    assert gated.run() == clean
+    assert not lost(caplog)
+    wait_until(lambda: is_idle(cluster))
+
+
+def test_worker_that_comes_up_after_the_driver_is_waited_for(start_worker, gated):
+    port = portpicker.pick_unused_port()
+    start_worker(f"--port={port}")
+
+    with tffrun.connect(f"127.0.0.1:{port}"):
+        assert gated.run()[2] == VALUES
+
+
+def test_with_every_worker_gone_the_error_says_what_was_seen(addresses, proxy, gated):
+    links = [proxy(address) for address in addresses]
+    with tffrun.connect([link.address for link in links], timeout=2):
+        for link in links:
+            link.close()
+
+        with pytest.raises(
+            tffrun.Error, match="No worker came back within 2 s"
+        ) as error:
+            gated.run()
+
+    for link in links:
+        assert f"{link.address}: connection refused" in str(error.value)
+
+
+def test_client_that_kills_workers_is_named_and_local_workers_come_back(gated):
+    with tffrun.local(device="cpu") as cluster:
+        gated.hold(client=9)
+        running, killed = gated.start(cluster), set()
+        for attempt in (1, 2, 3):
+            (pid,) = set(gated.wait_for(9, attempt)) - killed
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+
+        with pytest.raises(tffrun.Error, match="Gave up on client 9: 3 workers"):
+            running.result()
+        gated.release()
+        assert gated.run()[2] == VALUES
+        assert len(gated.attempts(9)) == 4
+
+
+def test_sigterm_lets_running_work_finish(start_worker, gated, caplog):
+    worker = start_worker("--drain_seconds=100")
+    with tffrun.connect(worker.address) as cluster:
+        gated.hold(client=LAST)
+        running = gated.start(cluster)
+        gated.wait_for(LAST)
+        worker.process.terminate()
+        wait_until(lambda: "shutting down" in (cluster.status()[0].error or ""))
+        assert worker.health() == "NOT_SERVING"
+        gated.release()
+
+        assert running.result()[2] == VALUES
+        assert worker.process.wait() == 0
+        assert not lost(caplog)
+
+
+def test_ctrl_c_returns_and_cancels_the_workers_work(any_cluster, gated):
+    def interrupt():
+        gated.wait_for(3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    gated.hold(client=3)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        gated.run()
+
+    wait_until(lambda: is_idle(any_cluster))
+    gated.release()
+    assert gated.run()[2] == VALUES
+
+
+def test_killed_driver_leaves_no_work_and_no_local_workers(cluster, gated, tmp_path):
+    script = f"""
+import pathlib, tffrun
+own = tffrun.local(device="cpu")
+tffrun.connect({cluster.addresses[0]!r})
+from tests.cluster.gated import GatedRound
+GatedRound(pathlib.Path({str(tmp_path)!r})).run()
+"""
+    gated.hold(client=0)
+    with subprocess.Popen([sys.executable, "-c", script]) as driver:
+        try:
+            gated.wait_for(0)
+            (child,) = psutil.Process(driver.pid).children()
+            assert not is_idle(cluster)
+        finally:
+            driver.kill()
+
+    wait_until(lambda: is_idle(cluster) and not is_running(child))
+
+
+def test_client_that_does_not_fit_alone_gets_a_clear_error(addresses):
+    @tff.tensorflow.computation(np.int64)
+    def allocate(size):
+        return tf.reduce_sum(tf.random.uniform([size])) >= 0
+
+    with tffrun.connect(addresses[0]):
+        with pytest.raises(tffrun.Error, match=r"client 1.*CPU:0 even alone.*OOM"):
+            on_each_client(allocate)([1, 2**50])
+        assert on_each_client(allocate)([1, 2]) == [True, True]
+
+
+def test_fewer_clients_run_at_once_when_memory_runs_out(caplog):
+    slots, everyone, results = Slots([Device(slots=4)]), threading.Barrier(4), []
+    tried = set()
+
+    def client(number):
+        if number not in tried:
+            tried.add(number)
+            everyone.wait()
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return number
+
+    for number in range(4):
+        slots.submit(
+            lambda n: results.append(slots.occupy("p", lambda _: client(n))), number
+        )
+    wait_until(lambda: len(results) == 4)
+    assert warnings(caplog) == ["CPU:0 ran out of memory: now 2 at once."]
+
+    crowd, pair = [], threading.Barrier(2)
+
+    def count(_):
+        pair.wait()
+        crowd.append(slots.running)
+        pair.wait()
+
+    for _ in range(4):
+        slots.submit(slots.occupy, "p", count)
+    wait_until(lambda: len(crowd) == 4)
+    assert crowd == [2] * 4

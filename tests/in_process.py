@@ -1,0 +1,58 @@
+"""Plans and runs client graphs in the test's own process."""
+
+import tensorflow_federated as tff
+
+from tffrun.engine import eager
+from tffrun.engine.cache import Cache
+from tffrun.engine.devices import HOST
+from tffrun.engine.runner import Runner
+from tffrun.frontend import arguments
+from tffrun.frontend.runtime import Runtime
+from tffrun.planning import compiled
+from tffrun.planning.planner import Application, Computation, Planner
+from tffrun.timing import Timing
+from tffrun.wire.stages import Options
+
+
+def graph_of(computation):
+    return compiled.graph_of(tff.framework.serialize_computation(computation))
+
+
+def call(graph, *tensors):
+    """Runs a closed graph just as it is."""
+    outputs = eager.Function(graph)(list(tensors), eager.Cancellation())
+    return [output.numpy() for output in outputs]
+
+
+class _Intercepted(Exception):
+    pass
+
+
+def first_job(computation, *values):
+    """Returns the first job that a call would give to the workers."""
+
+    def backend(job, timing):
+        raise _Intercepted(job)
+
+    signature = computation.type_signature
+    argument = values if len(values) > 1 else values[0]
+    application = Application(
+        Computation(tff.framework.serialize_computation(computation)),
+        signature,
+        tuple(arguments.to_leaves(argument, signature.parameter)),
+    )
+    runtime = Runtime(Planner(), Runner(Cache(0)), backend)
+    try:
+        runtime.call(application, len(values[-1]), eager.Cancellation(), Timing())
+    except _Intercepted as intercepted:
+        return intercepted.args[0]
+    raise AssertionError("The computation has no client work.")
+
+
+def work(job, runner=None, device=HOST, options=Options(), client=0, shared=None):  # noqa: B008
+    """Runs one client's work, and returns its outputs."""
+    routine = job.stage.work
+    operands = routine.select([*(shared or job.shared), *job.clients[client].values])
+    runner = runner or Runner(Cache(2**26))
+    outputs = runner.run(routine.graph, operands, eager.Cancellation(), device, options)
+    return [output.numpy() for output in outputs]

@@ -12,10 +12,14 @@ def pass_gate(arrival, gate):
 
     `gate` must be no constant, or TensorFlow looks for the file only once.
     """
+    return wait_while(arrival, lambda: tf.equal(count_files(gate), 0))
 
-    def is_shut():
-        return tf.equal(tf.size(tf.io.matching_files(gate)), 0)
 
+def count_files(patterns):
+    return tf.size(tf.io.matching_files(patterns))
+
+
+def wait_while(arrival, is_shut):
     with tf.control_dependencies([tf.io.write_file(arrival, "")]):
         start = tf.timestamp()
         _, shut = tf.while_loop(

@@ -14,14 +14,8 @@ class ComputationError(Error, grpc.RpcError):
     runtime catch.
     """
 
-    def __init__(
-        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INTERNAL
-    ) -> None:
-        super().__init__(message)
-        self._code = code
-
     def code(self) -> grpc.StatusCode:
-        return self._code
+        return grpc.StatusCode.INTERNAL  # As TFF's runtime gives, whatever failed.
 
     def details(self) -> str:
         return str(self)

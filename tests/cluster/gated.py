@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tests.computations import at_clients
+from tests.gates import count_files, wait_while
 from tests.workers import wait_until
 
 # Their float sum depends on the order, so it shows a changed split or merge.
@@ -14,24 +15,15 @@ VALUES = list(np.random.default_rng(0).lognormal(0, 6, 16).astype(np.float32))
 
 
 @tff.tensorflow.computation(np.str_, np.int32, np.float32)
-@tf.function
 def _client(folder, number, value):
     """Signs in with its process id, and spins while a `hold` file names either."""
     pid = tf.strings.split(tf.io.read_file("/proc/self/stat"))[0]
     name = tf.strings.as_string(number)
     attempt = tf.strings.as_string(tf.random.uniform([], 0, 2**62, tf.int64))
-    tf.io.write_file(tf.strings.join([folder + "/ran", name, pid, attempt], "-"), "")
-    turns = tf.constant(0, tf.int64)
-    patterns = [folder + "/hold-client-" + name, folder + "/hold-pid-" + pid]
-    # The pattern depends on the loop, so that it is matched afresh on each turn.
-    while (
-        tf.size(
-            tf.io.matching_files(patterns + tf.strings.substr("", 0 * turns, 0 * turns))
-        )
-        > 0
-    ):
-        turns += 1
-    return value + 0 * tf.cast(turns, tf.float32)
+    arrival = tf.strings.join([folder + "/ran", name, pid, attempt], "-")
+    holds = [folder + "/hold-client-" + name, folder + "/hold-pid-" + pid]
+    passed = wait_while(arrival, lambda: count_files(holds) > 0)
+    return tf.where(passed, value, np.nan)
 
 
 @tff.federated_computation(np.str_, at_clients(np.int32), at_clients(np.float32))

@@ -214,6 +214,7 @@ def test_ctrl_c_returns_and_cancels_the_workers_work(any_cluster, gated):
         gated.wait_for(3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
     gated.hold(client=3)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):

@@ -51,9 +51,7 @@ def pair(record):
 def no_record_crossed(links):
     wire = b"".join(link.from_worker for link in links)
     numbers = np.concatenate(list(RECORDS.values())).ravel()
-    forms = [x.tobytes() for x in numbers] + [
-        np.float64(str(x)).tobytes() for x in numbers
-    ]
+    forms = [x.tobytes() for x in numbers] + [np.float64(x).tobytes() for x in numbers]
     return (
         len(wire) > 0 and b"private" not in wire and not any(f in wire for f in forms)
     )

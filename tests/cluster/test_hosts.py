@@ -14,7 +14,7 @@ HOSTS = {"driver": "10.77.0.1", "first": "10.77.0.2", "second": "10.77.0.3"}
 
 @pytest.fixture(scope="module")
 def on():
-    """Gives the prefix that runs a command on a host. The hosts reach only each other."""
+    """Gives the prefix that runs a command on a host. They reach only each other."""
     names = {host: f"tffrun-{os.getpid()}-{host}" for host in HOSTS}
 
     def ip(*words):

@@ -150,7 +150,7 @@ def test_unread_loop_state_goes_from_a_recurrent_gradient():
     rewritten = loop_state.drop_unread_loop_state(graph)
 
     inputs = tf.reshape(tf.range(5.0) / 9, [1, 5, 1])
-    assert ops(rewritten)["MatMul"] < ops(graph)["MatMul"]
+    assert ops(rewritten)["TensorListPushBack"] < ops(graph)["TensorListPushBack"]
     for after, before in zip(call(rewritten, inputs), call(graph, inputs), strict=True):
         assert before.any()
         np.testing.assert_array_equal(after, before)

@@ -115,10 +115,7 @@ def test_one_worker_sees_zero_once_and_never_merges(addresses):
 
 def test_growing_accumulator_keeps_the_clients_in_order():
     vector = tff.TensorType(np.int64, [None])
-    unsized = lambda t: tf.ensure_shape(
-        tf.compat.v1.placeholder_with_default(t, [None]), [None]
-    )  # noqa: E731
-    empty = tff.tensorflow.computation(lambda: unsized(tf.zeros([0], tf.int64)))
+    empty = tff.tensorflow.computation(lambda: tf.zeros([0], tf.int64))
     append = tff.tensorflow.computation(
         lambda v, x: tf.concat([v, [x]], 0), vector, np.int64
     )
@@ -341,7 +338,7 @@ def test_failure_names_the_client_and_the_worker_and_is_not_retried(
         on_each_client(checked)([1, 2, 9, 3])
 
     assert isinstance(failure.value, tffrun.Error)
-    assert failure.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+    assert failure.value.code() is grpc.StatusCode.INTERNAL
     assert f"at client 2, on the worker {addresses[0]}: " in failure.value.details()
     assert "too big" in failure.value.details()
     assert len(list(tmp_path.glob("9-*"))) == 1

@@ -65,15 +65,18 @@ def access(
     return token, credentials.for_driver(values.tls_ca, values.tls_cert, values.tls_key)
 
 
+def starts_workers(values: flags.FlagValues) -> bool:
+    """Whether local workers are asked for, or no others are named anywhere."""
+    variables = map(os.environ.get, (endpoints.WORKERS_VARIABLE, "TF_CONFIG"))
+    return bool(values.local_workers) or (values.workers is None and not any(variables))
+
+
 def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
     """Connects to the workers that are named anywhere, or else starts some."""
     options.update(timeout=values.timeout, rewrites=values.rewrites, xla=values.xla)
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
-    named = values.workers is not None or any(
-        map(os.environ.get, (endpoints.WORKERS_VARIABLE, "TF_CONFIG"))
-    )
-    if values.local_workers or not named:
+    if starts_workers(values):
         return tffrun.local(values.local_workers or 1, device=values.device, **options)
     if values.device != "auto":
         raise errors.Error(

@@ -10,13 +10,12 @@ command again to resume, or with more --trials to go on.
 
 import contextlib
 import functools
-import os
 import types
 from collections.abc import Iterator
 
 from absl import flags
 
-from tffrun import endpoints, errors
+from tffrun import errors
 from tffrun.commands import cluster_flags, entry, train_flags
 from tffrun.training.settings import RULES
 from tffrun.tuning import pool, space
@@ -94,8 +93,7 @@ def _dimension(text: str) -> space.Dimension:
 @contextlib.contextmanager
 def _open_pool(values: flags.FlagValues) -> Iterator[pool.Pool]:
     """Starts local workers here, once. Tuners connect to others by the same flags."""
-    variables = map(os.environ.get, (endpoints.WORKERS_VARIABLE, "TF_CONFIG"))
-    if values.local_workers or not (values.workers is not None or any(variables)):
+    if cluster_flags.starts_workers(values):
         with cluster_flags.open_cluster(values) as cluster:
             yield pool.of(cluster)
     else:

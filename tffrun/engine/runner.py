@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-
 from typing import TypeAlias
+
 import cachetools
 import numpy as np
 import tensorflow as tf

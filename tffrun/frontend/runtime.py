@@ -119,9 +119,8 @@ class Runtime:
         try:
             return self.runner.run(routine.graph, operands, cancel)
         except tf.errors.OpError as error:
-            code, message = failures.describe(error)
             raise errors.ComputationError(
-                f"The computation failed at the server: {message}", code
+                f"The computation failed at the server: {failures.describe(error)}"
             ) from None
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from tffrun import errors
-from tffrun.engine import failures
 from tffrun.engine.shards import ShardOutput
 from tffrun.scheduling.connection import Connection, Unreachable, diagnose
 from tffrun.scheduling.links import Link
@@ -114,7 +113,10 @@ class Flight:
                 case "done":
                     return ShardOutput(results, _receive(reply.done, reader))
                 case _:
-                    raise self._error(reply.failure)
+                    raise errors.ComputationError(
+                        f"The computation failed at client {reply.failure.client}, on "
+                        f"the worker {self.link.endpoint}: {reply.failure.message}"
+                    )
 
     def _note_progress(self, finished: int) -> None:
         if finished > self.finished or not self.begun:
@@ -122,14 +124,6 @@ class Flight:
         if not self.begun:
             self.begun = True
             self._notify(self)
-
-    def _error(self, failure: pb.Reply.Failure) -> errors.ComputationError:
-        who = f"client {failure.client}" if failure.HasField("client") else self.shard
-        return errors.ComputationError(
-            f"The computation failed at {who}, on the worker {self.link.endpoint}: "
-            f"{failure.message}",
-            failures.code_of(failure.code),
-        )
 
 
 def _receive(message: pb.Reply.Values, reader: framing.Reader) -> list[values.Value]:

@@ -117,14 +117,12 @@ class Reply(_message.Message):
         blobs: _containers.RepeatedCompositeFieldContainer[BlobRef]
         def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
     class Failure(_message.Message):
-        __slots__ = ("client", "code", "message")
+        __slots__ = ("client", "message")
         CLIENT_FIELD_NUMBER: _ClassVar[int]
-        CODE_FIELD_NUMBER: _ClassVar[int]
         MESSAGE_FIELD_NUMBER: _ClassVar[int]
         client: int
-        code: int
         message: str
-        def __init__(self, client: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+        def __init__(self, client: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
     NEED_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]

@@ -66,7 +66,7 @@ class ExecutorGroup:
             code, message = refusal.args
         except Exception as error:
             code = next(code for kind, code in _CODES if isinstance(error, kind))
-            message = failures.describe(error)[1]
+            message = failures.describe(error)
         context.abort(code, message[:4000])  # A longer status is dropped in transit.
         raise AssertionError("abort() raises.")
 
@@ -186,9 +186,9 @@ class ExecutorGroup:
                 found.update(run.wait(count, 0.1))
             yield ShardOutput(found | run.wait(count, 0), run.totals())
         except ClientFailed as failed:
-            code, message = failures.describe(failed.cause)
+            message = failures.describe(failed.cause)
             raise errors.ComputationError(
-                f"The computation failed at client {failed.index}: {message}", code
+                f"The computation failed at client {failed.index}: {message}"
             ) from None
         finally:
             run.close()

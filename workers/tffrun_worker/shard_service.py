@@ -66,12 +66,8 @@ class _Call:
             yield from self._run_clients(shard, run)
             yield from _send("done", run.totals())
         except ClientFailed as failed:
-            code, message = failures.describe(failed.cause)
-            failure = {
-                "client": failed.index,
-                "code": code.value[0],
-                "message": message,
-            }
+            message = failures.describe(failed.cause)
+            failure = pb.Reply.Failure(client=failed.index, message=message)
             yield from framing.chunks(pb.Reply(failure=failure))
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from tffrun import startup
 from tffrun.engine import compilation, trace
 from tffrun.engine.cache import Cache
 from tffrun.engine.devices import Device
+from tffrun.engine.programs import Program
 from tffrun.engine.runner import Runner
 from tffrun.engine.shards import Broadcast, ShardRun
 from tffrun.engine.slots import Slots
@@ -113,16 +114,6 @@ def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):
     models.assert_close(spread, totals([Device()]))
 
 
-def compiled_steps(job, runner, client=0):
-    """Returns a client's outputs under the XLA option, and whether XLA ran."""
-    with trace.placed_nodes() as placed:
-        outputs = work(job, runner, Device("CPU", 1), Options(xla=True), client)
-    return outputs, any(
-        node.op in ("_XlaRun", "XlaLaunch", "StatefulPartitionedCall")
-        for node in placed
-    )
-
-
 def test_xla_compiles_only_so_many_batch_shapes(monkeypatch):
     monkeypatch.setattr(compilation, "MAX_SHAPES", 2)
     datasets = [tf.data.Dataset.range(n).batch(n) for n in (1, 2, 3, 2)]
@@ -133,12 +124,18 @@ def test_xla_compiles_only_so_many_batch_shapes(monkeypatch):
 
     job, runner = first_job(on_each_client(add_up), datasets), Runner(Cache(2**24))
 
-    assert [compiled_steps(job, runner, client) for client in range(4)] == [
-        ([0], True),
-        ([1], True),
-        ([3], False),
-        ([1], True),
+    with mock.patch.object(
+        Program, "load", autospec=True, side_effect=Program.load
+    ) as load:
+        sums = [
+            work(job, runner, options=Options(xla=True), client=i) for i in range(4)
+        ]
+
+    forms = [
+        call.args[1].name for call in load.call_args_list if call.args[0].batchable
     ]
+    assert sums == [[0], [1], [3], [1]]
+    assert forms == ["COMPILED", "COMPILED", "BATCHES", "COMPILED"]
 
 
 @pytest.mark.parametrize(

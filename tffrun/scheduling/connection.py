@@ -10,6 +10,7 @@ from tffrun import credentials, errors
 from tffrun.endpoints import Endpoint
 from tffrun.wire import framing, service
 from tffrun.wire import protocol_pb2 as pb
+from tffrun.wire.blobs import Malformed
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -56,6 +57,9 @@ class Connection:
         except grpc.RpcError as error:
             self.close()
             raise diagnose(error) from None
+        except Malformed as error:
+            self.close()
+            raise Unreachable(f"its reply was damaged ({error})") from None
 
     def run(self, requests: Iterator[bytes]) -> Any:
         """Starts a `Run` call, which is an iterator over the replies' chunks."""

@@ -123,8 +123,7 @@ def stock():
     yield call
     for child in set(psutil.Process().children()) - before:
         if is_running(child) and "worker_binary" in " ".join(child.cmdline()):
-            child.kill()
-            child.wait()
+            child.kill()  # TFF waits for it.
 
 
 @pytest.fixture(scope="session", autouse=True)

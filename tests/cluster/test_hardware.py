@@ -13,7 +13,7 @@ from tests import models
 from tests.computations import INTEGERS, on_each_client
 from tests.in_process import first_job, work
 from tffrun import startup
-from tffrun.engine import compilation, trace
+from tffrun.engine import compilation, eager, trace
 from tffrun.engine.cache import Cache
 from tffrun.engine.devices import Device
 from tffrun.engine.programs import Program
@@ -49,6 +49,7 @@ def config(monkeypatch):
     fake = mock.MagicMock()
     fake.list_physical_devices.return_value = ["a", "b", "c"]
     monkeypatch.setattr(tf, "config", fake)
+    monkeypatch.setattr(eager, "set_threads", fake.set_threads)
     with mock.patch.dict(os.environ):
         yield fake
 

@@ -12,6 +12,7 @@ from tests.in_process import call, graph_of
 from tffrun.engine import eager
 from tffrun.graphs import (
     batches,
+    constants,
     control_flow,
     identities,
     inlining,
@@ -174,6 +175,18 @@ def test_loop_state_that_only_an_effect_reads_stays():
     graph = identities.bypass_identities(flat(count, np.int32))
 
     assert call(loop_state.drop_unread_loop_state(graph), tf.constant(4)) == [15]
+
+
+def test_large_uniform_constant_is_made_on_demand():
+    graph = flat(lambda x: x + tf.constant(2.0, shape=[1024, 1024]), np.float32)
+
+    rewritten = constants.fill_on_demand(graph)
+
+    assert (ops(graph)["Fill"], ops(rewritten)["Fill"]) == (0, 1)
+    for each in (graph, rewritten):
+        np.testing.assert_array_equal(
+            *call(each, tf.constant(1.0)), np.full([1024] * 2, 3)
+        )
 
 
 def test_pipeline_loaded_for_the_host_gives_the_same_elements():

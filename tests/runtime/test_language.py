@@ -113,6 +113,22 @@ def test_one_worker_sees_zero_once_and_never_merges(addresses):
         assert from_100(list(range(50))) == 100 + 49 * 25
 
 
+@pytest.mark.parametrize("dtypes", [["f4", "f4"], ["f8", "f8"], ["f4", "f8"]])
+def test_unweighted_mean_is_stocks_to_the_bit(addresses, stock, dtypes):
+    random = np.random.default_rng(0)
+    values = [[random.normal(size=500).astype(d) for d in dtypes] for _ in range(7)]
+    member = [tff.TensorType(np.dtype(d).type, [500]) for d in dtypes]
+    mean = tff.federated_computation(
+        lambda v: tff.federated_mean(v), at_clients(member)
+    )
+
+    with tffrun.connect(addresses[:1]) as cluster:
+        for got, wanted in zip(mean(values), stock(mean, values), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+    if len(set(dtypes)) == 1:
+        assert cluster.timings()[-1].bytes_received < 2.5 * values[0][0].nbytes
+
+
 def test_growing_accumulator_keeps_the_clients_in_order():
     vector = tff.TensorType(np.int64, [None])
     empty = tff.tensorflow.computation(lambda: tf.zeros([0], tf.int64))

@@ -122,6 +122,16 @@ def _unload(names: list[str]) -> None:
         context.remove_function(name)
 
 
+def set_threads(between_ops: int, within_an_op: int) -> None:
+    """Sizes TensorFlow's thread pools. Call it before anything runs."""
+    # An idle thread that spins takes its core from a client.
+    context.context()._config = ConfigProto(
+        experimental={"disable_thread_spinning": True}
+    )
+    tf.config.threading.set_inter_op_parallelism_threads(between_ops)
+    tf.config.threading.set_intra_op_parallelism_threads(within_an_op)
+
+
 def keep_alive(needed: object, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
     """Ties `needed` to the datasets among `outputs`.
 

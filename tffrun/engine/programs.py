@@ -14,6 +14,7 @@ from tffrun.engine.compilation import Compilation
 from tffrun.engine.devices import THREADS_PER_SLOT, Device
 from tffrun.graphs import (
     batches,
+    constants,
     control_flow,
     identities,
     inlining,
@@ -78,6 +79,7 @@ class Program:
         self.batchable: dict[int, tuple[int, ...]] = {}
         if rewrites:
             self._graph = overwrites.drop_overwritten_assignments(self._graph)
+            self._graph = constants.fill_on_demand(self._graph)
             # A loop with a seeded random op is loaded anew for each call. That is
             # worth it to reach a device, but on the host a reduce is quicker.
             if not (device.is_host and self._has_restarting_reduce()):

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from tffrun import errors
@@ -15,6 +16,8 @@ from tffrun.engine.runner import Operand, Runner, to_value
 from tffrun.engine.slots import Slots
 from tffrun.wire.stages import Options, Routine, Stage
 from tffrun.wire.values import HeldDataset, Value
+
+_COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Broadcast:
     """The values that all clients share, copied once to each device that asks."""
 
     def __init__(self, values: Sequence[Value]) -> None:
+        self.nbytes = sum(v.nbytes for v in values if isinstance(v, np.ndarray))
         self._values = values
         self._copies: dict[Device, list[Operand]] = {}
         self._lock = threading.Lock()
@@ -70,6 +74,15 @@ def _copy(value: Value, device: Device) -> Operand:
         return tensor
     with tf.device(device.name):
         return tf.identity(tensor)
+
+
+def _window(slots: int, model_bytes: int) -> int:
+    """Returns how many clients may be under way: running, or waiting to be folded in.
+
+    That is fewer for a very large model, as a host that runs out of memory kills.
+    """
+    affordable = psutil.virtual_memory().available // (_COPIES * model_bytes + 1)
+    return max(1, min(2 * slots, affordable - 1))  # The accumulators take one share.
 
 
 class ShardRun:
@@ -92,6 +105,7 @@ class ShardRun:
         self._cancel = eager.Cancellation()
         self._accumulators: list[tf.Tensor] | None = None  # Only the folder's.
         self._has_bound_client = False
+        self._window = _window(slots.count, shared.nbytes)
 
         self._changed = threading.Condition()  # Guards all below.
         self._waiting: collections.deque[Client] = collections.deque()
@@ -138,7 +152,7 @@ class ShardRun:
             self._failure = self._accumulators = None
 
     def _start_more(self) -> None:
-        while self._waiting and self._started - self.finished < 2 * self._slots.count:
+        while self._waiting and self._started - self.finished < self._window:
             self._slots.submit(self._work, self._started, self._waiting.popleft())
             self._started += 1
 

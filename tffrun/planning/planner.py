@@ -11,7 +11,7 @@ import cachetools
 import tensorflow_federated as tff
 
 from tffrun import tff_private
-from tffrun.planning import staging, structs, tracing
+from tffrun.planning import means, staging, structs, tracing
 from tffrun.planning.flow import CLIENTS, SERVER, Slot
 from tffrun.planning.plan import Plan
 
@@ -103,7 +103,7 @@ class Planner:
         block = tff.framework.ComputationBuildingBlock.from_proto(function.proto)
         if self._simulate_secure_sums:
             block, _ = tff_private.replace_secure_intrinsics(block)
-        block, _ = tff_private.replace_intrinsics(block)
+        block, _ = tff_private.replace_intrinsics(means.count_with_a_scalar(block))
         return tracing.trace(block, {})
 
 

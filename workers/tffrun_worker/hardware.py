@@ -1,5 +1,6 @@
 """Chooses a worker's devices, and sets TensorFlow up for them before it starts."""
 
+import ctypes
 import dataclasses
 import logging
 import os
@@ -67,9 +68,13 @@ def claim(request: Request) -> list["Device"]:
     if platform.machine().lower() in ("x86_64", "amd64"):
         # TensorFlow turns it on for some Intel processors only. It helps on AMD's too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+        # Its own allocator never gives memory back.
+        os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
+    _keep_freed_memory()
     with startup.without_noise():
         import tensorflow as tf
 
+        from tffrun.engine import eager
         from tffrun.engine.devices import THREADS_PER_SLOT, Device
 
         gpus = tf.config.list_physical_devices("GPU")
@@ -91,11 +96,18 @@ def claim(request: Request) -> list["Device"]:
         devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
 
     threads = THREADS_PER_SLOT * (sum(device.slots for device in devices) + 1)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    tf.config.threading.set_intra_op_parallelism_threads(request.threads)
+    eager.set_threads(threads, request.threads)
     with startup.without_noise():
         tf.config.list_logical_devices()
     return devices
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from returning each step's tensors, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 64 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
 
 
 def has_nvidia_card() -> bool:

@@ -88,7 +88,8 @@ def new_tensorflow_address(start_lasting_worker):
 def gpu_address(start_lasting_worker):
     if not tf.config.list_physical_devices("GPU"):
         pytest.skip("There is no GPU.")
-    return start_lasting_worker("--device=gpu").address
+    full_precision = {"NVIDIA_TF32_OVERRIDE": "0"}
+    return start_lasting_worker("--device=gpu", env=full_precision).address
 
 
 @pytest.fixture(

@@ -121,6 +121,17 @@ def test_reply_that_arrives_after_the_retry_began_counts_once(
         assert running.result() == clean
 
 
+def test_silent_worker_is_noticed_even_if_others_beat_it_to_its_shards(
+    addresses, proxy, gated, clean, caplog
+):
+    link = proxy(addresses[0])
+    with tffrun.connect([link.address, addresses[1]], heartbeat_timeout=5):
+        link.hold("requests", "replies")
+
+        assert gated.run() == clean
+        assert link.address in wait_until(lambda: lost(caplog))[0]
+
+
 def test_only_worker_is_asked_again_after_a_lost_request(addresses, proxy, gated):
     link = proxy(addresses[0])
     with tffrun.connect(link.address, heartbeat_timeout=2):

@@ -93,9 +93,8 @@ class Runner:
         if ready and options.xla and all(map(program.compilation.admits, shapes)):
             outputs = _run_compiled(program, inputs, cancel)
         else:
-            outputs = program.load(Form.BATCHES if ready else Form.DATASETS)(
-                inputs, cancel
-            )
+            form = Form.BATCHES if ready else Form.DATASETS
+            outputs = program.load(form)(inputs, cancel)
         return eager.keep_alive(inputs, outputs) if program.gives_datasets else outputs
 
     def program(self, graph: Blob, device: Device, options: Options) -> Program:

@@ -50,15 +50,20 @@ class Connection:
         if endpoint.token is not None:
             self._metadata.append(credentials.authorization(endpoint.token))
         self._run = self._channel.stream_stream(service.RUN)
-        describe = self._channel.stream_stream(service.DESCRIBE)
+        self._describe = self._channel.stream_stream(service.DESCRIBE)
         try:
-            replies = describe(iter(()), timeout=timeout, metadata=self._metadata)
-            self.description = framing.Reader(replies).message(pb.Description)
-        except grpc.RpcError as error:
+            self.description = self.describe(timeout)
+        except Unreachable:
             self.close()
+            raise
+
+    def describe(self, timeout: float) -> pb.Description:
+        try:
+            replies = self._describe(iter(()), timeout=timeout, metadata=self._metadata)
+            return framing.Reader(replies).message(pb.Description)
+        except grpc.RpcError as error:
             raise diagnose(error) from None
         except Malformed as error:
-            self.close()
             raise Unreachable(f"its reply was damaged ({error})") from None
 
     def run(self, requests: Iterator[bytes]) -> Any:

@@ -31,6 +31,7 @@ class Link:
         self.problem = Unreachable("no answer yet")
         self.closed = threading.Event()
         self._lock = threading.Lock()
+        self._checking = threading.Lock()
         self._probe_in_background(None)
 
     def lose(self, connection: Connection, problem: Unreachable) -> None:
@@ -45,6 +46,22 @@ class Link:
             problem,
         )
         self._probe_in_background(connection)
+
+    def check(self, connection: Connection, timeout: float) -> None:
+        """Asks in the background whether the worker is only slow, or is lost."""
+
+        def ask() -> None:
+            try:
+                connection.describe(timeout)
+            except Unreachable as problem:
+                self.lose(connection, problem)
+            except ValueError:
+                pass  # Another thread has just closed the channel.
+            finally:
+                self._checking.release()
+
+        if self._checking.acquire(blocking=False):
+            threading.Thread(target=ask, name="tffrun-check", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:

@@ -190,6 +190,8 @@ class _Pass:
             self._paces.append((time.monotonic() - flight.departed) / task.shard.size)
             for rival in list(task.flights):
                 self._retire(rival)
+                # Otherwise a frozen worker would lose every race, and go unnoticed.
+                rival.link.check(rival.connection, self._scheduler.silence)
         elif isinstance(outcome, Unreachable):
             flight.link.lose(flight.connection, outcome)
             self._retry(task, flight)

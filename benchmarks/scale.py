@@ -10,7 +10,7 @@ import multiprocessing
 import multiprocessing.connection
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import psutil
@@ -75,26 +75,37 @@ def _many_clients() -> None:
 
 def _more_cores() -> None:
     """Each worker is pinned to a core of its own. The driver shares them."""
-    seconds = {}
-    for count in (1, 2):
-        with fleet(count, "--max_concurrent_computation_calls=1") as (_, workers):
+    with contextlib.ExitStack() as stack:
+        clusters = []
+        for count in (1, 2):
+            cluster, workers = stack.enter_context(
+                fleet(count, "--max_concurrent_computation_calls=1")
+            )
+            clusters.append(cluster)
             for core, worker in enumerate(workers):
                 for thread in psutil.Process(worker.process.pid).threads():
                     psutil.Process(thread.id).cpu_affinity([core])
-            seconds[count] = {name: _time_workload(name) for name in ("2nn", "cnn")}
-    for name, one in seconds[1].items():
-        two = seconds[2][name]
-        print(f"{name}: {one:.3f} s on one core, {two:.3f} s on two: {one / two:.2f}x")
+        for name in ("2nn", "cnn"):
+            one, two = _time_in_turns(name, clusters)
+            print(f"{name}: {one:.3f} s on one, {two:.3f} s on two: {one / two:.2f}x")
 
 
-def _time_workload(name: str) -> float:
+def _time_in_turns(name: str, clusters: Sequence[tffrun.Cluster]) -> list[float]:
+    """Alternates between the clusters, so that a busy host slows them alike."""
+    import tensorflow_federated as tff
+
     from benchmarks.speed import fashion_mnist, tff_program
 
     workload = workloads.WORKLOADS[name]
     process = tff_program.fed_avg(workload)
     state = process.initialize()
     cohort = next(tff_program.same_cohorts(workload, fashion_mnist.read()))
-    return _warm(lambda: process.next(state, cohort))
+
+    def turn(cluster: tffrun.Cluster) -> float:
+        with tff.framework.get_context_stack().install(cluster.context):
+            return _warm(lambda: process.next(state, cohort))
+
+    return list(np.median([list(map(turn, clusters)) for _ in range(7)], axis=0))
 
 
 def _many_workers() -> None:
@@ -142,7 +153,8 @@ def _host(count: int, pipe: multiprocessing.connection.Connection) -> None:
     workers = [worker.Worker(devices, 2**24, 2**30, {}) for _ in range(count)]
     servers = []
     for each in workers:
-        each.runner = workers[0].runner  # So that a graph loads once, not 64 times.
+        # TensorFlow's threads are sized for one set of slots, and a graph loads once.
+        each.slots, each.runner = workers[0].slots, workers[0].runner
         servers.append(server.Server("127.0.0.1", 0, access.Access(), None, 2**22))
         servers[-1].serve(shard_service.methods(each))
     pipe.send([f"127.0.0.1:{each.port}" for each in servers])

@@ -75,11 +75,12 @@ class _Pass:
                 values.encode(v, self._blobs) for v in job.shared
             )
             shards = sharding.split(job.clients, job.shared, len(self._links))
-        self._tasks = [
+        # The largest go first, so that the small ones even out the end of the round.
+        self._pending = [
             _Task(shard, self._links[position % len(self._links)])
-            for position, shard in enumerate(shards)
+            for position, shard in enumerate(sorted(shards, key=lambda s: -s.size))
         ]
-        self._pending = list(self._tasks)
+        self._tasks = sorted(self._pending, key=lambda t: t.shard.clients[0].index)
         self._flights: dict[Flight, _Task] = {}
         self._news: queue.SimpleQueue[Flight] = queue.SimpleQueue()
         self._paces: list[float] = []  # Seconds a byte, of the shards that are done.

@@ -30,6 +30,7 @@ def measure(job: Job) -> Iterator[Measurement]:
         rounds = _train(job, workload)
         if torch.distributed.get_rank() == 0:
             yield Measurement(job.entry, workload.name, "same", rounds)
+    torch.distributed.barrier()  # A process that leaves mid-exchange aborts.
     torch.distributed.destroy_process_group()
 
 

@@ -11,6 +11,7 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -75,6 +76,7 @@ def _benchmark(_: list[str]) -> None:
         if not Path(output).parent.is_dir():
             raise errors.Error(f"Cannot write {output}: its folder does not exist.")
     peers_python = _find_peers_python()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # To end the entry too.
 
     runs, failed = [], []
     with tempfile.TemporaryDirectory() as scratch:

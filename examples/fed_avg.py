@@ -1,8 +1,10 @@
 """Federated averaging on remote workers. But for `tffrun.connect`, it is plain TFF.
 
-tffrun-worker --port=8001 &
-tffrun-worker --port=8002 &
-python examples/fed_avg.py --workers=localhost:8001,localhost:8002
+To try it on one machine:
+
+    tffrun-worker --port=8001 &
+    tffrun-worker --port=8002 &
+    python examples/fed_avg.py --workers=localhost:8001,localhost:8002
 """
 
 import argparse

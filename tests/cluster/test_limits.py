@@ -1,6 +1,7 @@
 """A worker answers a bad or oversized request with a status, and keeps serving."""
 
 import contextlib
+import gc
 import random
 import threading
 
@@ -214,3 +215,14 @@ def test_evicted_programs_free_their_functions(monkeypatch):
 
     assert counts[-1] <= counts[4]
     assert counts[0] < counts[2]
+
+
+def test_client_leaves_no_tensor_behind():
+    uncached, counts = runner.Runner(Cache(0)), []
+
+    for n in range(3):
+        assert work(first_job(add_up, [integers(n, 1)]), uncached) == [n + 1]
+        gc.collect()
+        counts.append(sum(issubclass(type(o), tf.Tensor) for o in gc.get_objects()))
+
+    assert counts[2] == counts[1]

@@ -139,7 +139,8 @@ def keep_alive(needed: object, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
     """
     for output in outputs:
         if output.dtype is tf.variant:
-            vars(output).setdefault("needs", []).append(needed)
+            # Not as an attribute: TensorFlow never frees a tensor's attributes.
+            weakref.finalize(output, id, needed).atexit = False
     return outputs
 
 

@@ -12,6 +12,7 @@ from tests.in_process import call, graph_of
 from tffrun.engine import eager
 from tffrun.graphs import (
     batches,
+    branches,
     constants,
     control_flow,
     identities,
@@ -95,6 +96,64 @@ def test_identities_go_but_their_waits_stay():
 
     assert ops(rewritten)["Identity"] < ops(graph)["Identity"] / 2
     assert call(rewritten, variant(integers(3, 1, 4))) == [314, 3]
+
+
+def sort_out(x):
+    """Nested branches, with effects, and results that differ in shape."""
+    tally = tf.Variable(1)
+
+    @tf.function
+    def run():
+        tally.assign(2)
+        if x > 0:
+            tally.assign(tally * 10)
+            if x > 5:
+                tally.assign_add(3)
+            result = tf.range(x), tf.constant("up")
+        else:
+            tally.assign_sub(x)
+            result = tf.constant([[4]]), tf.constant("down")
+        return tally * 1, tf.reduce_sum(result[0]), result[1]
+
+    return run()
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [(7, [23, 21, b"up"]), (3, [20, 3, b"up"]), (-1, [3, 4, b"down"])],
+)
+def test_branches_become_loops_that_run_only_the_one_chosen(x, expected):
+    graph = flat(sort_out, np.int32)
+
+    rewritten = control_flow.functional(branches.branches_to_loops(graph))
+
+    assert (ops(graph)["If"], ops(rewritten)["If"]) == (2, 0)
+    assert call(graph, tf.constant(x)) == call(rewritten, tf.constant(x)) == expected
+
+
+@pytest.mark.parametrize("condition", [0, 2, "", "text", [], [0.0], [False, False]])
+def test_branch_as_a_loop_reads_any_condition_as_a_branch_does(condition):
+    condition = tf.constant(condition)
+
+    def choose(value):
+        yes, no = (
+            tf.function(lambda n=n: tf.constant(n)).get_concrete_function()
+            for n in (1, 0)
+        )
+        for function in (yes, no):
+            function.add_to_graph()
+        return tf.raw_ops.StatelessIf(
+            cond=value, input=[], Tout=[tf.int32], then_branch=yes, else_branch=no
+        )[0] + tf.zeros([], tf.int32)
+
+    graph = flat(
+        choose, tff.types.tensorflow_to_type(tf.TensorSpec.from_tensor(condition))
+    )
+
+    rewritten = branches.branches_to_loops(graph)
+
+    assert not ops(rewritten)["StatelessIf"]
+    assert call(rewritten, condition) == call(graph, condition)
 
 
 def test_overwritten_initial_value_is_never_computed():

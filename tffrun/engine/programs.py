@@ -14,6 +14,7 @@ from tffrun.engine.compilation import Compilation
 from tffrun.engine.devices import THREADS_PER_SLOT, Device
 from tffrun.graphs import (
     batches,
+    branches,
     constants,
     control_flow,
     identities,
@@ -112,6 +113,8 @@ class Program:
             graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
         if self._rewrites:
             graph = loops.reduce_to_loops(graph)
+        if self._in_one_thread and not self._is_scheduled:
+            graph = branches.branches_to_loops(graph)
         if self._rewrites and is_modern:
             graph = identities.bypass_identities(graph)
             graph = loop_state.drop_unread_loop_state(graph)

@@ -14,11 +14,12 @@ from tests.computations import INTEGERS, on_each_client
 from tests.in_process import first_job, work
 from tffrun import startup
 from tffrun.engine import compilation, eager, trace
+from tffrun.engine.broadcast import Broadcast
 from tffrun.engine.cache import Cache
 from tffrun.engine.devices import Device
 from tffrun.engine.programs import Program
 from tffrun.engine.runner import Runner
-from tffrun.engine.shards import Broadcast, ShardRun
+from tffrun.engine.shards import ShardRun
 from tffrun.engine.slots import Slots
 from tffrun.wire.stages import Options
 from tffrun_worker import hardware

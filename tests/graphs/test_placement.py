@@ -11,9 +11,9 @@ from tests.computations import INTEGERS, integers, on_each_client
 from tests.in_process import first_job, work
 from tests.models import Loop
 from tffrun.engine import trace
+from tffrun.engine.broadcast import Broadcast
 from tffrun.engine.devices import Device
 from tffrun.engine.programs import Form, Program
-from tffrun.engine.shards import Broadcast
 from tffrun.graphs import nodes, placement
 from tffrun.graphs.library import Library, to_graph
 from tffrun.wire.stages import Options

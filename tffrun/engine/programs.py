@@ -3,7 +3,7 @@
 import enum
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -25,6 +25,7 @@ from tffrun.graphs import (
     overwrites,
     pipelines,
     placement,
+    repeats,
     state,
 )
 from tffrun.graphs.kernels import Kernels
@@ -73,6 +74,7 @@ class Program:
         self._rewrites = rewrites
         self._in_one_thread = in_one_thread
         self._loaded: dict[Form, Callee] = {}
+        self._repeated: dict[Hashable, Callee | None] = {}
         self._lock = threading.Lock()
 
         if rewrites or not device.is_host:
@@ -103,6 +105,26 @@ class Program:
                 if form not in self._loaded:
                     self._loaded[form] = self._load(self.final_graph(form))
         return self._loaded[form]
+
+    def load_repeated(self, times: int, carried: repeats.Carried) -> Callee | None:
+        """Like `load`, for several calls in one, each of which takes ready batches.
+
+        Returns None unless the graph runs op after op, and can stay loaded.
+        """
+        with self._lock:
+            if (key := (times, carried)) not in self._repeated:
+                self._repeated[key] = self._load_repeated(times, carried)
+            return self._repeated[key]
+
+    def _load_repeated(self, times: int, carried: repeats.Carried) -> Callee | None:
+        arguments = nodes.arguments(self._graph)
+        datasets = sum(argument.attr["T"].type == tf.variant for argument in arguments)
+        if self._is_scheduled or self.gives_datasets or datasets > len(self.batchable):
+            return None
+        graph = self.final_graph(Form.BATCHES)
+        if state.outlives_a_call(graph.node, Library(graph.library.function)):
+            return None
+        return self._load(repeats.repeated(graph, times, carried))
 
     def final_graph(self, form: Form) -> GraphDef:
         graph = self._graph

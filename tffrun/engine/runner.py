@@ -17,6 +17,7 @@ from tffrun.engine.devices import HOST, Device
 from tffrun.engine.programs import Form, Program
 from tffrun.graphs import control_flow, nodes
 from tffrun.graphs.batch_reader import batch_reader
+from tffrun.graphs.repeats import Carried
 from tffrun.wire.blobs import Blob
 from tffrun.wire.stages import Options
 from tffrun.wire.values import Dataset, HeldDataset, Value
@@ -75,20 +76,8 @@ class Runner:
     ) -> list[tf.Tensor]:
         """Returns the graph's results, where they were made."""
         program = self.program(graph, device, options)
-        ready = {}
-        for position, dtypes in program.batchable.items():
-            if batches := self._batches(operands[position], dtypes, cancel, options):
-                ready[position] = batches
-        if len(ready) < len(program.batchable):
-            ready.clear()
-
-        inputs = [
-            ready[index].count
-            if index in ready
-            else self.tensor(value, cancel, options)
-            for index, value in enumerate(operands)
-        ]
-        inputs += [items for batches in ready.values() for items in batches.lists]
+        ready = self._ready(program, operands, cancel, options)
+        inputs = self._inputs(operands, ready, cancel, options)
         shapes = (batches.shapes for batches in ready.values())
         if ready and options.xla and all(map(program.compilation.admits, shapes)):
             outputs = _run_compiled(program, inputs, cancel)
@@ -96,6 +85,29 @@ class Runner:
             form = Form.BATCHES if ready else Form.DATASETS
             outputs = program.load(form)(inputs, cancel)
         return eager.keep_alive(inputs, outputs) if program.gives_datasets else outputs
+
+    def run_together(
+        self,
+        graph: Blob,
+        rows: Sequence[Sequence[Operand]],
+        carried: Carried,
+        cancel: eager.Cancellation,
+        device: Device,
+        options: Options,
+    ) -> list[list[tf.Tensor]] | None:
+        """Runs the graph on each row in one call, or returns None if it cannot."""
+        program = self.program(graph, device, options)
+        if options.xla or not (call := program.load_repeated(len(rows), carried)):
+            return None
+        inputs = []
+        for operands in rows:
+            ready = self._ready(program, operands, cancel, options)
+            if len(ready) < len(program.batchable):
+                return None
+            inputs += self._inputs(operands, ready, cancel, options)
+        outputs = call(inputs, cancel)
+        count = len(outputs) // len(rows)
+        return [outputs[row * count : (row + 1) * count] for row in range(len(rows))]
 
     def program(self, graph: Blob, device: Device, options: Options) -> Program:
         key = graph.digest, device.name, options.rewrites
@@ -117,6 +129,35 @@ class Runner:
         if isinstance(operand, Dataset | HeldDataset):
             return self._instantiate(operand, cancel, options)[0]
         return operand
+
+    def _ready(
+        self,
+        program: Program,
+        operands: Sequence[Operand],
+        cancel: eager.Cancellation,
+        options: Options,
+    ) -> dict[int, _Batches]:
+        """Returns the batches of every batchable operand, by position, or of none."""
+        ready = {}
+        for position, dtypes in program.batchable.items():
+            batches = self._batches(operands[position], dtypes, cancel, options)
+            if batches is None:
+                return {}
+            ready[position] = batches
+        return ready
+
+    def _inputs(
+        self,
+        operands: Sequence[Operand],
+        ready: Mapping[int, _Batches],
+        cancel: eager.Cancellation,
+        options: Options,
+    ) -> list[tf.Tensor]:
+        inputs = [
+            ready[at].count if at in ready else self.tensor(value, cancel, options)
+            for at, value in enumerate(operands)
+        ]
+        return inputs + [items for batches in ready.values() for items in batches.lists]
 
     def _instantiate(
         self,

@@ -35,8 +35,13 @@ class Slots:
     def submit(self, task: Callable[..., None], *arguments: object) -> None:
         self._pool.submit(task, *arguments)
 
-    def occupy(self, program: Hashable, job: Callable[[Device], _T]) -> _T:
-        """Runs `job` on the least busy device, among fewer if memory runs out."""
+    def occupy(
+        self, program: Hashable, job: Callable[[Device], _T], clients: int = 1
+    ) -> _T:
+        """Runs `job` on the least busy device, among fewer if memory runs out.
+
+        Its `clients` count as finished, unless it returns None.
+        """
         while True:
             device, limit = self._acquire(program)
             try:
@@ -54,7 +59,7 @@ class Slots:
                     self._lower(program, limit // 2, device)
             else:
                 with self._changed:
-                    self.finished += 1
+                    self.finished += 0 if result is None else clients
                 return result
             finally:
                 with self._changed:

@@ -11,7 +11,8 @@ from tffrun import errors
 from tffrun.engine import failures
 from tffrun.engine.eager import Cancellation
 from tffrun.engine.runner import Operand, Runner, to_value
-from tffrun.engine.shards import Client, Job, ShardOutput
+from tffrun.engine.shards import Job, ShardOutput
+from tffrun.engine.steps import Client
 from tffrun.planning import structs
 from tffrun.planning.flow import CLIENTS, Slot
 from tffrun.planning.plan import ClientStep, ServerStep

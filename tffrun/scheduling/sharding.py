@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tffrun import errors
-from tffrun.engine.shards import Client
+from tffrun.engine.steps import Client
 from tffrun.wire.values import HeldDataset, Value
 
 # More shards even out slow workers, but each sends back a whole set of accumulators.

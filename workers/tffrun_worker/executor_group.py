@@ -14,7 +14,9 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.engine import eager, failures
-from tffrun.engine.shards import Broadcast, ClientFailed, Job, ShardOutput, ShardRun
+from tffrun.engine.broadcast import Broadcast
+from tffrun.engine.shards import Job, ShardOutput, ShardRun
+from tffrun.engine.steps import ClientFailed
 from tffrun.frontend import messages
 from tffrun.frontend.runtime import Runtime
 from tffrun.frontend.typed import Typed, WrongArgument

@@ -8,7 +8,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import grpc
 
 from tffrun.engine import failures
-from tffrun.engine.shards import Client, ClientFailed, ShardRun
+from tffrun.engine.shards import ShardRun
+from tffrun.engine.steps import Client, ClientFailed
 from tffrun.wire import framing, service, stages, values
 from tffrun.wire import protocol_pb2 as pb
 from tffrun.wire.blobs import Blobs, Malformed

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 import tffrun
 from tffrun import errors
+from tffrun.engine.broadcast import Broadcast
 from tffrun.engine.cache import Cache
 from tffrun.engine.devices import Device
 from tffrun.engine.runner import Runner
-from tffrun.engine.shards import Broadcast
 from tffrun.engine.slots import Slots
 from tffrun.wire import protocol_pb2 as pb
 from tffrun.wire import values

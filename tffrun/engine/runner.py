@@ -27,6 +27,7 @@ MAX_BATCH_BYTES = 256 * 2**20  # A larger dataset is read as the client goes.
 
 _PLAIN = Options(rewrites=False)
 _TOO_LARGE = "too large"
+_DATASETS = (Dataset, HeldDataset)
 
 Operand: TypeAlias = Value | tf.Tensor
 
@@ -126,7 +127,7 @@ class Runner:
     ) -> tf.Tensor:
         if isinstance(operand, np.ndarray):
             return eager.to_tensor(operand)
-        if isinstance(operand, Dataset | HeldDataset):
+        if isinstance(operand, _DATASETS):
             return self._instantiate(operand, cancel, options)[0]
         return operand
 
@@ -196,7 +197,7 @@ class Runner:
         """Returns a dataset's elements, unless they are too large to hold."""
         key: Hashable = None
         variant, repeatable = operand, False
-        if isinstance(operand, Dataset | HeldDataset):
+        if isinstance(operand, _DATASETS):
             key = _identity(operand), dtypes
             if kept := self._cache.get(key):
                 return None if kept is _TOO_LARGE else kept

@@ -70,7 +70,7 @@ class Steps:
                     lambda device: self._run_together(work, device, rows),
                     clients=len(group),
                 )
-            except tf.errors.OpError:
+            except Exception:
                 for client in group:
                     self.work(client)
                 raise
@@ -85,8 +85,7 @@ class Steps:
                 self._accumulators = self._run(stage.zero, device, [])
         if len(group) > 1:
             rows = [self._accumulators + each for each in outputs]
-            # A fold has no effects, so what it raised it raises again below.
-            with contextlib.suppress(tf.errors.OpError):
+            with contextlib.suppress(Exception):  # The loop below meets it again.
                 carried = len(self._accumulators)
                 if folded := self._run_together(stage.fold, device, rows, carried):
                     self._accumulators = folded[-1]

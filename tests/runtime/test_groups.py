@@ -1,0 +1,143 @@
+"""Quick clients share a call, and nobody can tell from the results."""
+
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tests import models
+from tests.computations import (
+    INTEGERS,
+    Dataset,
+    at_clients,
+    integers,
+    on_each_client,
+    total,
+)
+from tests.in_process import first_job
+from tffrun.engine import shards
+from tffrun.engine.broadcast import Broadcast
+from tffrun.engine.cache import Cache
+from tffrun.engine.devices import Device
+from tffrun.engine.runner import Runner
+from tffrun.engine.slots import Slots
+from tffrun.engine.steps import ClientFailed
+from tffrun.wire.stages import Options
+
+COHORT = 30
+
+
+class CountingRunner(Runner):
+    shared_calls = 0
+
+    def run_together(self, *arguments):
+        outputs = super().run_together(*arguments)
+        self.shared_calls += outputs is not None
+        return outputs
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Returns a job's results in order, its totals, and how many calls were shared."""
+
+    def run(job, quick_seconds=math.inf, options=Options()):  # noqa: B008
+        monkeypatch.setattr(shards, "QUICK_SECONDS", quick_seconds)
+        runner, slots = CountingRunner(Cache(2**20)), Slots([Device(slots=2)])
+        shard = shards.ShardRun(
+            runner, slots, job.stage, options, Broadcast(job.shared)
+        )
+        shard.add(job.clients)
+        results = shard.wait(len(job.clients), timeout=120)
+        assert slots.finished == shard.finished == len(job.clients)
+        ordered = [value for index in sorted(results) for value in results[index]]
+        return ordered, shard.totals(), runner.shared_calls
+
+    return run
+
+
+def on_clients(function, values, kind=INTEGERS):
+    return first_job(on_each_client(tff.tensorflow.computation(function, kind)), values)
+
+
+def digits_of(numbers):
+    """An aggregate that depends on the order, and refuses a negative number."""
+
+    @tff.tensorflow.computation(np.str_, np.int32)
+    def append(text, number):
+        with tf.control_dependencies([tf.debugging.assert_non_negative(number)]):
+            return text + tf.as_string(number)
+
+    @tff.federated_computation(at_clients(np.int32))
+    def join(values):
+        merge = tff.tensorflow.computation(lambda a, b: a + b, np.str_, np.str_)
+        report = tff.tensorflow.computation(lambda text: text, np.str_)
+        return tff.federated_aggregate(values, "", append, merge, report)
+
+    return first_job(join, numbers)
+
+
+@pytest.mark.parametrize("kind", ["dense", "recurrent"])
+def test_fed_avg_is_the_same_to_the_bit(cluster, run, kind):
+    process = models.fed_avg(kind, momentum=0.9)
+    job = first_job(process.next, process.initialize(), models.clients(range(COHORT)))
+
+    (_, alone, none), (_, grouped, some) = run(job, 0), run(job)
+
+    assert none == 0 < some
+    np.testing.assert_equal(grouped, alone)
+
+
+def test_results_and_folds_keep_the_clients_order(run):
+    results, _, calls = run(on_clients(total, [integers(n, 1) for n in range(COHORT)]))
+    _, (text,), folds = run(digits_of(list(range(COHORT))))
+
+    assert results == list(range(1, COHORT + 1))
+    assert text == "".join(map(str, range(COHORT))).encode()
+    assert calls and folds
+
+
+def test_each_client_has_its_own_variables_and_random_numbers(run):
+    def step(value):
+        return tf.Variable(1).assign_add(value), tf.random.uniform([], dtype=tf.float64)
+
+    results, _, calls = run(on_clients(step, [2] * COHORT, np.int32))
+
+    assert calls
+    assert results[::2] == [3] * COHORT
+    assert len(set(map(float, results[1::2]))) == COHORT
+
+
+def test_seeded_random_op_starts_over_for_each_client(run):
+    def draw(limit):
+        return tf.while_loop(
+            lambda x: x < limit, lambda x: [x + tf.random.uniform([], seed=1)], [0.0]
+        )
+
+    results, _, calls = run(on_clients(draw, [2.0] * COHORT, np.float32))
+
+    assert (len(set(map(float, results))), calls) == (1, 0)
+
+
+def test_dataset_too_large_to_hold_runs_alone(run):
+    datasets = [integers(1)] * 7 + [Dataset.range(20_000)] + [integers(1)] * 22
+
+    results, _, _ = run(on_clients(total, datasets))
+
+    assert results == [1] * 7 + [sum(range(20_000))] + [1] * 22
+
+
+def test_no_call_is_shared_without_rewrites(run):
+    assert run(digits_of([1] * COHORT), options=Options(rewrites=False))[2] == 0
+
+
+@pytest.mark.parametrize("culprit", [4, 9, 19])
+def test_failure_names_its_own_client(run, culprit):
+    numbers = [-1 if n == culprit else n for n in range(COHORT)]
+    in_work = on_clients(lambda n: tf.range(n), numbers, np.int32)
+
+    for job in (in_work, digits_of(numbers)):
+        with pytest.raises(ClientFailed) as failure:
+            run(job)
+        assert failure.value.index == culprit

@@ -53,6 +53,21 @@ def test_bad_flag_gets_a_short_message(flag, reason):
     assert reason in worker_error("--port=0", flag, CUDA_VISIBLE_DEVICES="-1")
 
 
+@pytest.mark.parametrize(
+    "start, encoding, reason",
+    [
+        ("", "utf-8-sig", "not 'tpu'"),
+        ("# Mine\r\n", "utf-8-sig", "not 'tpu'"),
+        ("\r\n", "utf-8-sig", "not 'tpu'"),
+        ("", "utf-16", "not UTF-8"),
+    ],
+)
+def test_flag_file_from_windows_is_read_or_refused(tmp_path, start, encoding, reason):
+    (tmp_path / "flags").write_bytes(f"{start}--device=tpu\r\n".encode(encoding))
+
+    assert reason in worker_error(f"--flagfile={tmp_path / 'flags'}")
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_worker_reports_its_start_and_ends_cleanly_on_a_signal(start_worker, number):
     port = portpicker.pick_unused_port()

@@ -10,6 +10,8 @@ from absl import flags
 
 from tffrun import errors
 
+_MARK = "\N{BYTE ORDER MARK}"
+
 
 def run(
     body: Callable[[list[str]], int | None],
@@ -33,7 +35,7 @@ def run(
     )
     flag_values.set_gnu_getopt(not takes_arguments)
     try:
-        arguments = flag_values(sys.argv)[1:]
+        arguments = flag_values([name, *_expand(flag_values, sys.argv[1:])])[1:]
         if arguments and not takes_arguments:
             raise flags.Error(f"Unexpected argument {arguments[0]!r}.")
     except flags.Error as error:
@@ -51,6 +53,19 @@ def run(
     except KeyboardInterrupt:
         print(f"{name}: interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+def _expand(flag_values: flags.FlagValues, arguments: list[str]) -> list[str]:
+    """Reads each --flagfile. absl would take a byte-order mark for part of a line."""
+    try:
+        lines = flag_values.read_flags_from_files(arguments, force_gnu=False)
+    except UnicodeDecodeError:
+        raise flags.Error("A --flagfile is not UTF-8. Save it as that.") from None
+    return [
+        line.removeprefix(_MARK)
+        for line in lines
+        if line != _MARK and not line.startswith((_MARK + "#", _MARK + "//"))
+    ]
 
 
 def _describe(flag_values: flags.FlagValues) -> str:

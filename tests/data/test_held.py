@@ -5,11 +5,19 @@ import pytest
 
 import tffrun
 from tffrun.data import held
+from tffrun.data.records import ReadOptions
+from tffrun_worker import command
+
+
+def options(*flags):
+    values = command.define_flags()
+    values(["tffrun-worker", *flags])
+    return ReadOptions.of(values)
 
 
 def test_a_table_is_split_by_its_client_column(tmp_path):
     (tmp_path / "a.csv").write_text("Site,x,y\n7,1,a\n007,2,b\n7,3,c\n")
-    clients = held.load(str(tmp_path / "a.csv"), "SITE")
+    clients = held.load(str(tmp_path / "a.csv"), options("--client_column=SITE"))
     assert {
         client: {name: values.tolist() for name, values in columns.items()}
         for client, columns in clients.items()
@@ -19,13 +27,27 @@ def test_a_table_is_split_by_its_client_column(tmp_path):
 def test_a_table_without_clients_is_one_client_and_needs_no_tensorflow(tmp_path):
     (tmp_path / "north.csv").write_text("x,y\n1,a\n")
     script = (
-        "import sys; from tffrun.data import held;"
-        "print(*held.load(sys.argv[1], None), 'tensorflow' in sys.modules)"
+        "import sys; from tffrun.data import held, records;"
+        "print(*held.load(sys.argv[1], records.ReadOptions()),"
+        "'tensorflow' in sys.modules)"
     )
-    command = [sys.executable, "-c", script, tmp_path / "north.csv"]
-    assert subprocess.check_output(command, text=True) == "north False\n"
+    line = [sys.executable, "-c", script, tmp_path / "north.csv"]
+    assert subprocess.check_output(line, text=True) == "north False\n"
+
+
+def test_a_worker_has_the_flags_that_an_error_asks_for(tmp_path):
+    path = tmp_path / "north.csv"
+    path.write_text("Name;Zip;Dose\nAda;01234;1,250\nBo;x9;2,500\n")
+    flags = ["--text_columns=ZIP", "--ignore_columns=name"]
+    with pytest.raises(tffrun.Error, match="--text_columns"):
+        held.load(str(path), options("--decimal=,"))
+
+    for mark, doses in [(",", [1.25, 2.5]), (".", [1250, 2500])]:
+        columns = held.load(str(path), options(*flags, f"--decimal={mark}"))["north"]
+        found = {name: values.tolist() for name, values in columns.items()}
+        assert found == {"dose": doses, "zip": [b"01234", b"x9"]}
 
 
 def test_a_missing_path_is_named(tmp_path):
     with pytest.raises(tffrun.Error, match="absent: No such file"):
-        held.load(str(tmp_path / "absent"), None)
+        held.load(str(tmp_path / "absent"), options())

@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 
 from tffrun.data import files
-from tffrun.data.records import Columns, ReadOptions, Records, column_name
+from tffrun.data.records import Columns, ReadOptions, Records
 
 _log = logging.getLogger(__name__)
 
 
-def load(path: str, client_column: str | None) -> dict[str, Columns]:
+def load(path: str, options: ReadOptions) -> dict[str, Columns]:
     """Returns each client's columns, by client id and column name.
 
     Columns are sorted by name, as `tf.data` orders them, and a table's numbers are
@@ -17,7 +17,6 @@ def load(path: str, client_column: str | None) -> dict[str, Columns]:
     Data without natural clients is one client, named after the file or folder.
     """
     location = Path(path).expanduser()
-    options = ReadOptions(client_column=client_column and column_name(client_column))
     source = files.read(location, options)
     if source.test is not None:
         _log.warning("The test records in %s are not offered.", path)

@@ -3,6 +3,7 @@
 import dataclasses
 import unicodedata
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,18 @@ class ReadOptions:
     decimal: str | None = None
     image_size: int | None = None
     names_are_optional: bool = False
+
+    @classmethod
+    def of(cls, given: Any, label_column: str | None = None) -> "ReadOptions":
+        """From a run's settings or a worker's flags, which have the same names."""
+        return cls(
+            label_column=label_column and column_name(label_column),
+            client_column=given.client_column and column_name(given.client_column),
+            text_columns=tuple(map(column_name, given.text_columns)),
+            ignore_columns=tuple(map(column_name, given.ignore_columns)),
+            decimal=given.decimal,
+            image_size=given.image_size,
+        )
 
     def check(self, names: Collection[str], where: object) -> None:
         """Raises if an option names a column that is not among `names`."""

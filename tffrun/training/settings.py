@@ -233,7 +233,7 @@ class Settings:
             (private, "cannot be combined with differential privacy", ["compression"]),
             (self.eval_data is not None, "cannot be combined with --eval_data",
              ["eval_fraction"]),
-            (self.data == "workers", "does not apply to data that workers hold",
+            (self.data == "workers", "goes to the workers that hold the data",
              ["client_column", "text_columns", "decimal", "image_size"]),
         ]  # fmt: skip
         for applies, reason, names in conflicts:

@@ -15,7 +15,6 @@ from tffrun.data.records import (
     ReadOptions,
     Records,
     Source,
-    column_name,
     is_text,
 )
 from tffrun.training import user_code
@@ -25,14 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_options(settings: Settings) -> ReadOptions:
-    return ReadOptions(
-        label_column=settings.label_column and column_name(settings.label_column),
-        client_column=settings.client_column and column_name(settings.client_column),
-        text_columns=tuple(map(column_name, settings.text_columns)),
-        ignore_columns=tuple(map(column_name, settings.ignore_columns)),
-        decimal=settings.decimal,
-        image_size=settings.image_size,
-    )
+    return ReadOptions.of(settings, settings.label_column)
 
 
 def label_column(settings: Settings, names: Collection[str]) -> str:

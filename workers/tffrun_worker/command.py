@@ -40,6 +40,9 @@ def define_flags() -> flags.FlagValues:
     def number(name: str, default: int | None, about: str, *bounds: int) -> None:
         flags.DEFINE_integer(name, default, about, *bounds, flag_values=values)
 
+    def names(name: str, about: str) -> None:
+        flags.DEFINE_list(name, [], about, flag_values=values)
+
     def switch(name: str, about: str) -> None:
         flags.DEFINE_bool(name, False, about, flag_values=values)
 
@@ -53,6 +56,11 @@ def define_flags() -> flags.FlagValues:
     text("tls_ca", None, "Require callers to have a certificate that this one signed.")
     text("data", None, "Offer the clients in this file or folder, which stay here.")
     text("client_column", None, "The column of --data that names each row's client.")
+    names("text_columns", "Columns of --data that are categories, not numbers.")
+    names("ignore_columns", "Columns of --data that are not offered.")
+    about = "The decimal mark of --data, where it is ambiguous."
+    flags.DEFINE_enum("decimal", None, [".", ","], about, flag_values=values)
+    number("image_size", None, "Resize the images of --data to this many pixels.", 1)
     number(
         "max_concurrent_computation_calls",
         -1,
@@ -139,9 +147,9 @@ def _start(
 
     holdings = {}
     if values.data:
-        from tffrun.data import held
+        from tffrun.data import held, records
 
-        holdings = held.load(values.data, values.client_column)
+        holdings = held.load(values.data, records.ReadOptions.of(values))
     worker = Worker(
         devices, values.cache_megabytes << 20, values.max_held_megabytes << 20, holdings
     )

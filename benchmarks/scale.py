@@ -11,6 +11,7 @@ import multiprocessing.connection
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -47,6 +48,11 @@ def _warm(
     return statistics.median(seconds[2:])
 
 
+def _in_turns(measure: Callable[[Any], float], cases: Sequence[Any]) -> list[float]:
+    """Returns medians of five turns each, so that a busy host slows the cases alike."""
+    return list(np.median([list(map(measure, cases)) for _ in range(5)], axis=0))
+
+
 def _many_clients() -> None:
     """Logistic regression on clients of four examples."""
     with fleet(1, "--cache_megabytes=512") as (cluster, (worker,)):
@@ -64,8 +70,10 @@ def _many_clients() -> None:
         ]
         process.next(state, clients[:2])
         idle = megabytes(worker.process.pid)
-        few = _warm(lambda: process.next(state, clients[:1000]))
-        many = _warm(lambda: process.next(state, clients))
+        few, many = _in_turns(
+            lambda cohort: _warm(lambda: process.next(state, cohort)),
+            [clients[:1000], clients],
+        )
         print(
             f"1,000 clients: {few:.2f} s. 10,000: {many:.2f} s, {many / few:.1f} times "
             f"that. The worker grew by {megabytes(worker.process.pid) - idle:.0f} MB, "
@@ -86,12 +94,11 @@ def _more_cores() -> None:
                 for thread in psutil.Process(worker.process.pid).threads():
                     psutil.Process(thread.id).cpu_affinity([core])
         for name in ("2nn", "cnn"):
-            one, two = _time_in_turns(name, clusters)
+            one, two = _time_workload(name, clusters)
             print(f"{name}: {one:.3f} s on one, {two:.3f} s on two: {one / two:.2f}x")
 
 
-def _time_in_turns(name: str, clusters: Sequence[tffrun.Cluster]) -> list[float]:
-    """Alternates between the clusters, so that a busy host slows them alike."""
+def _time_workload(name: str, clusters: Sequence[tffrun.Cluster]) -> list[float]:
     import tensorflow_federated as tff
 
     from benchmarks.speed import fashion_mnist, tff_program
@@ -105,7 +112,7 @@ def _time_in_turns(name: str, clusters: Sequence[tffrun.Cluster]) -> list[float]
         with tff.framework.get_context_stack().install(cluster.context):
             return _warm(lambda: process.next(state, cohort))
 
-    return list(np.median([list(map(turn, clusters)) for _ in range(7)], axis=0))
+    return _in_turns(turn, clusters)
 
 
 def _many_workers() -> None:

@@ -93,9 +93,13 @@ def _more_cores() -> None:
             for core, worker in enumerate(workers):
                 for thread in psutil.Process(worker.process.pid).threads():
                     psutil.Process(thread.id).cpu_affinity([core])
+        clusters.append(stack.enter_context(fleet(1))[0])  # What a second core gives.
         for name in ("2nn", "cnn"):
-            one, two = _time_workload(name, clusters)
-            print(f"{name}: {one:.3f} s on one, {two:.3f} s on two: {one / two:.2f}x")
+            one, two, both = _time_workload(name, clusters)
+            print(
+                f"{name}: one worker on one core {one:.3f} s, two on two {two:.3f} s "
+                f"({one / two:.2f}x), one on both {both:.3f} s ({one / both:.2f}x)"
+            )
 
 
 def _time_workload(name: str, clusters: Sequence[tffrun.Cluster]) -> list[float]:

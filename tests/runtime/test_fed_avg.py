@@ -72,13 +72,25 @@ def test_compiled_step_gives_stock_weights(request, oracle, workers):
         assert_close(models.train(process, state, models.clients()), expected)
 
 
-def test_rewrites_change_no_bit_of_a_dense_model(addresses):
+def test_rewrites_change_no_bit_of_a_dense_model(start_worker):
+    same_kernels = {"TF_ENABLE_ONEDNN_OPTS": "0"}  # Only the plain path would use it.
+    address = start_worker("--device=cpu", env=same_kernels).address
     process = models.fed_avg("dense", Loop.DATASET_REDUCE)
-    with tffrun.connect(addresses, rewrites=False):
+    with tffrun.connect(address, rewrites=False):
         state = process.initialize()
         plain = models.train(process, state, models.clients())
-    with tffrun.connect(addresses):
+    with tffrun.connect(address):
         assert_close(models.train(process, state, models.clients()), plain, 0)
+
+
+def test_many_quick_clients_give_stock_weights_and_repeat_to_the_bit(addresses, stock):
+    process, cohort = models.fed_avg(), models.clients([1, 5, 0, 3] * 12)
+    state = stock(process.initialize)
+    with tffrun.connect(addresses[:1]):
+        first, again = (models.train(process, state, cohort) for _ in range(2))
+
+    assert_close(first, stock(models.train, process, state, cohort))
+    assert_close(again, first, 0)
 
 
 def test_clients_are_spread_over_the_workers(cluster):

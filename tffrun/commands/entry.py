@@ -42,7 +42,8 @@ def run(
         print(f"{name}: {error}\nSee {name} --help.", file=sys.stderr)
         sys.exit(2)
     if flag_values.help:
-        print(usage.strip(), _describe(flag_values), sep="\n\n")
+        # In one write, since a reader such as `head` may be gone before a second.
+        sys.stdout.write(f"{usage.strip()}\n\n{_describe(flag_values)}\n")
         sys.exit(0)
 
     _log_to_standard_error(name)

@@ -128,6 +128,25 @@ def test_dataset_too_large_to_hold_runs_alone(run):
     assert results == [1] * 7 + [sum(range(20_000))] + [1] * 22
 
 
+@pytest.mark.parametrize(
+    "touch",
+    [
+        tf.io.read_file,
+        tf.io.matching_files,
+        tf.print,
+        lambda p: tf.io.write_file(p, ""),
+    ],
+)
+def test_client_that_reaches_outside_its_graph_runs_alone(run, tmp_path, touch):
+    def reach(path):
+        with tf.control_dependencies([touch(path)]):
+            return tf.identity(path)
+
+    (tmp_path / "file").touch()
+
+    assert run(on_clients(reach, [str(tmp_path / "file")] * COHORT, np.str_))[2] == 0
+
+
 def test_no_call_is_shared_without_rewrites(run):
     assert run(digits_of([1] * COHORT), options=Options(rewrites=False))[2] == 0
 

@@ -109,7 +109,8 @@ class Program:
     def load_repeated(self, times: int, carried: repeats.Carried) -> Callee | None:
         """Like `load`, for several calls in one, each of which takes ready batches.
 
-        Returns None unless the graph runs op after op, and can stay loaded.
+        Returns None unless the graph runs op after op, can stay loaded, and is
+        self-contained, so that it waits for nothing and may run again unseen.
         """
         with self._lock:
             if (key := (times, carried)) not in self._repeated:
@@ -122,7 +123,8 @@ class Program:
         if self._is_scheduled or self.gives_datasets or datasets > len(self.batchable):
             return None
         graph = self.final_graph(Form.BATCHES)
-        if state.outlives_a_call(graph.node, Library(graph.library.function)):
+        remembers = state.outlives_a_call(graph.node, Library(graph.library.function))
+        if remembers or not state.is_self_contained(graph):
             return None
         return self._load(repeats.repeated(graph, times, carried))
 

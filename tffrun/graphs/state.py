@@ -19,6 +19,7 @@ _TABLES = {
     "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
     "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
 }
+_OWN_STATE = ("Var", "ReadVariable", "Assign", "Resource", "Anonymous", "LookupTable")
 _CALLBACKS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
 
@@ -72,6 +73,21 @@ def outlives_a_call(callers: Iterable[NodeDef], library: Library) -> bool:
         ):
             return True
     return False
+
+
+def is_self_contained(graph: GraphDef) -> bool:
+    """Whether a call touches only its own variables and tables: no file, no log."""
+
+    def keeps_to_itself(node: NodeDef) -> bool:
+        if not nodes.is_stateful(node.op):
+            return "File" not in node.op
+        return (
+            node.op in {"Assert", *nodes.CALLS, *nodes.LOOPS, *nodes.BRANCHES}
+            or node.op.startswith(_OWN_STATE)
+            or is_random(node)
+        )
+
+    return all(map(keeps_to_itself, nodes.everywhere(graph)))
 
 
 def is_random(node: NodeDef) -> bool:

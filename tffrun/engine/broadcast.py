@@ -13,7 +13,7 @@ from tffrun.wire.values import Value
 
 
 class Broadcast:
-    """Copies them once to each device that asks. Any thread may use it."""
+    """Shared values, copied once to each device that asks. Any thread may use it."""
 
     def __init__(self, values: Sequence[Value]) -> None:
         self.nbytes = sum(v.nbytes for v in values if isinstance(v, np.ndarray))

@@ -80,8 +80,8 @@ class Steps:
         self._has_bound_client |= any(map(_is_bound, group))
         if not (stage.zero and stage.fold):
             return
-        with _blaming(group[0]):
-            if self._accumulators is None:
+        if self._accumulators is None:
+            with _blaming(group[0]):
                 self._accumulators = self._run(stage.zero, device, [])
         if len(group) > 1:
             rows = [self._accumulators + each for each in outputs]

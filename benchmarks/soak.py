@@ -16,8 +16,8 @@ from absl import flags
 from tqdm import tqdm
 
 from benchmarks.fleet import fleet, megabytes
-from tffrun import startup
 from tffrun.commands import entry
+from tffrun.launch import startup
 from tffrun.launch.process import WorkerProcess
 
 startup.load_driver()

@@ -8,7 +8,7 @@ import pytest
 
 import tffrun
 from tests.workers import Worker, is_running
-from tffrun import startup
+from tffrun.launch import startup
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)

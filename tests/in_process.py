@@ -2,20 +2,20 @@
 
 import tensorflow_federated as tff
 
-from tffrun.engine import eager
-from tffrun.engine.cache import Cache
-from tffrun.engine.devices import HOST
-from tffrun.engine.runner import Runner
-from tffrun.frontend import arguments
-from tffrun.frontend.runtime import Runtime
-from tffrun.planning import compiled
-from tffrun.planning.planner import Application, Computation, Planner
-from tffrun.timing import Timing
-from tffrun.wire.stages import Options
+from tffrun.compiler import computations
+from tffrun.compiler.planner import Application, Computation, Planner
+from tffrun.driver import arguments
+from tffrun.driver.interpreter import Runtime
+from tffrun.driver.timing import Timing
+from tffrun.engines.cache import Cache
+from tffrun.engines.devices import HOST
+from tffrun.engines.tensorflow import eager
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.transport.stages import Options
 
 
 def graph_of(computation):
-    return compiled.graph_of(tff.framework.serialize_computation(computation))
+    return computations.graph_of(tff.framework.serialize_computation(computation))
 
 
 def call(graph, *tensors):

@@ -13,9 +13,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tests.workers import wait_until
-from tffrun.engine.devices import Device
-from tffrun.tff_private import executor_pb2 as pb
-from tffrun.tff_private import tensorflow_computation, value_serialization
+from tffrun.compiler.tff_private import executor_pb2 as pb
+from tffrun.compiler.tff_private import tensorflow_computation, value_serialization
+from tffrun.engines.devices import Device
 from tffrun_worker import access, executor_service, server
 from tffrun_worker.worker import Worker
 

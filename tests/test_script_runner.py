@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tffrun import endpoints, status
+from tffrun.driver import status
+from tffrun.launch import discovery
 
 TFFRUN = Path(sys.executable).with_name("tffrun")
 
@@ -65,7 +66,7 @@ def tffrun(*arguments, cwd, **environment):
 
 
 def finished_clients(addresses):
-    statuses = status.ask(endpoints.find(addresses), timeout=30)
+    statuses = status.ask(discovery.find(addresses), timeout=30)
     return sum(worker.finished_clients for worker in statuses)
 
 

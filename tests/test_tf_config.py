@@ -3,8 +3,9 @@ import socket
 
 import pytest
 
-from tffrun import errors, tf_config
-from tffrun.tf_config import Task
+from tffrun import errors
+from tffrun.launch import tf_config
+from tffrun.launch.tf_config import Task
 
 TWO_WORKERS = {"worker": ["a:8000", "b:8000"]}
 HERE = "127.0.0.1"

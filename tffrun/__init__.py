@@ -9,7 +9,7 @@ The names in `__all__` are the public interface. Importing them loads no TensorF
 import importlib
 from typing import Any
 
-from tffrun.cluster import Cluster, connect
+from tffrun.driver.cluster import Cluster, connect
 from tffrun.errors import Error
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
@@ -17,7 +17,7 @@ from tffrun.launch.on_ray import on_ray
 __version__ = "0.1.0"
 __all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "train"]
 
-_LAZY = {"Tuner": "tffrun.tuning.api", "train": "tffrun.training.job"}
+_LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,8 +23,9 @@ from absl import flags
 from benchmarks.speed import fashion_mnist, launch, report
 from benchmarks.speed.job import WAYS, Job, Measurement, save_inputs
 from benchmarks.speed.workloads import WORKLOADS
-from tffrun import errors, startup
+from tffrun import errors
 from tffrun.commands import entry
+from tffrun.launch import startup
 
 FLAGS = flags.FlagValues()
 

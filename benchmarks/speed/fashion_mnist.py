@@ -4,8 +4,8 @@ from pathlib import Path
 
 from benchmarks.speed.workloads import Examples
 from tffrun import errors
-from tffrun.data import files
-from tffrun.data.records import ReadOptions
+from tffrun.apps.data import files
+from tffrun.apps.data.records import ReadOptions
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 

@@ -15,8 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import tffrun
 from tests.cluster.gated import VALUES
 from tests.workers import health
-from tffrun import credentials, endpoints, status
-from tffrun.wire import service
+from tffrun.driver import status
+from tffrun.launch import discovery
+from tffrun.transport import credentials, service
 from tffrun_worker import access
 
 TOKEN = "correct-horse"
@@ -151,7 +152,7 @@ def certificates(tmp_path, monkeypatch):
 
 def why_not(worker, *files):
     tls = credentials.for_driver(*files)
-    return status.ask(endpoints.find(worker.address, tls=tls), 20)[0].error
+    return status.ask(discovery.find(worker.address, tls=tls), 20)[0].error
 
 
 def test_tls_worker_serves_those_who_trust_it(certificates, start_worker, gated):

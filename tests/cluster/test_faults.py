@@ -17,9 +17,9 @@ import tffrun
 from tests.cluster.gated import VALUES, GatedRound
 from tests.computations import on_each_client
 from tests.workers import is_running, wait_until
-from tffrun.engine.devices import Device
-from tffrun.engine.slots import Slots
-from tffrun.scheduling import scheduler
+from tffrun.driver.scheduling import scheduler
+from tffrun.engines.devices import Device
+from tffrun.engines.slots import Slots
 
 LAST = len(VALUES) - 1
 

@@ -12,16 +12,16 @@ import tffrun
 from tests import models
 from tests.computations import INTEGERS, on_each_client
 from tests.in_process import first_job, work
-from tffrun import startup
-from tffrun.engine import compilation, eager, trace
-from tffrun.engine.broadcast import Broadcast
-from tffrun.engine.cache import Cache
-from tffrun.engine.devices import Device
-from tffrun.engine.programs import Program
-from tffrun.engine.runner import Runner
-from tffrun.engine.shards import ShardRun
-from tffrun.engine.slots import Slots
-from tffrun.wire.stages import Options
+from tffrun.engines.cache import Cache
+from tffrun.engines.devices import Device
+from tffrun.engines.shard_loop import ShardRun
+from tffrun.engines.slots import Slots
+from tffrun.engines.tensorflow import eager, trace, xla
+from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.executable import Program
+from tffrun.launch import startup
+from tffrun.transport.stages import Options
 from tffrun_worker import hardware
 
 
@@ -117,7 +117,7 @@ def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):
 
 
 def test_xla_compiles_only_so_many_batch_shapes(monkeypatch):
-    monkeypatch.setattr(compilation, "MAX_SHAPES", 2)
+    monkeypatch.setattr(xla, "MAX_SHAPES", 2)
     datasets = [tf.data.Dataset.range(n).batch(n) for n in (1, 2, 3, 2)]
 
     @tff.tensorflow.computation(tff.SequenceType(tff.TensorType(np.int64, [None])))

@@ -19,11 +19,11 @@ import tffrun
 from tests.computations import INTEGERS, integers, on_each_client, total
 from tests.in_process import first_job, work
 from tests.workers import wait_until
-from tffrun.engine import runner
-from tffrun.engine.cache import Cache
-from tffrun.wire import framing, service, stages, values
-from tffrun.wire import protocol_pb2 as pb
-from tffrun.wire.blobs import Blob, Blobs, Malformed
+from tffrun.engines.cache import Cache
+from tffrun.engines.tensorflow import caller
+from tffrun.transport import framing, service, stages, values
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blob, Blobs, Malformed
 from tffrun_worker import server
 
 Code = grpc.StatusCode
@@ -198,8 +198,8 @@ def test_blobs_survive_any_chunk_size(contents, chunk_bytes):
 
 
 def test_evicted_programs_free_their_functions(monkeypatch):
-    monkeypatch.setattr(runner, "MAX_PROGRAMS", 4)
-    shared, counts = runner.Runner(Cache(2**20)), []
+    monkeypatch.setattr(caller, "MAX_PROGRAMS", 4)
+    shared, counts = caller.Runner(Cache(2**20)), []
 
     for n in range(12):
         shifted = tff.tensorflow.computation(lambda d: total(d) + n, INTEGERS)  # noqa: B023
@@ -218,7 +218,7 @@ def test_evicted_programs_free_their_functions(monkeypatch):
 
 
 def test_client_leaves_no_tensor_behind():
-    uncached, counts = runner.Runner(Cache(0)), []
+    uncached, counts = caller.Runner(Cache(0)), []
 
     for n in range(3):
         assert work(first_job(add_up, [integers(n, 1)]), uncached) == [n + 1]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tffrun
-from tffrun.data import files
-from tffrun.data.records import ReadOptions
+from tffrun.apps.data import files
+from tffrun.apps.data.records import ReadOptions
 
 
 def test_idx_files_are_read_packed_or_not(tmp_path, write_idx, digits, assert_holds):

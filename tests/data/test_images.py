@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 import tffrun
-from tffrun.data import files
-from tffrun.data.records import ReadOptions
+from tffrun.apps.data import files
+from tffrun.apps.data.records import ReadOptions
 
 
 def save(path, pixels, **options):

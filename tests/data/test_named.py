@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 import tffrun
-from tffrun.data import named
-from tffrun.data.records import ReadOptions
+from tffrun.apps.data import named
+from tffrun.apps.data.records import ReadOptions
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tffrun
-from tffrun.data import partitions
+from tffrun.apps.data import partitions
 
 LABELS = np.arange(2000) % 10
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import tffrun
-from tffrun.data import files
-from tffrun.data.records import ReadOptions
+from tffrun.apps.data import files
+from tffrun.apps.data.records import ReadOptions
 
 CLEAN = """\
 site,net pay,town,label
@@ -171,7 +171,7 @@ def test_the_odd_file_in_a_folder_is_named(tmp_path, name, content, message):
 
 
 def test_a_long_table_is_never_all_python_objects_at_once(read, monkeypatch):
-    monkeypatch.setattr("tffrun.data.sheets._CELLS_A_CHUNK", 1000)
+    monkeypatch.setattr("tffrun.apps.data.sheets._CELLS_A_CHUNK", 1000)
     rows = 20_000
     content = "a,b,c,d\n" + "".join(f"{n},red,green,blue\n" for n in range(rows))
     tracemalloc.start()

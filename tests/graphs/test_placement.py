@@ -10,13 +10,14 @@ from tests import models
 from tests.computations import INTEGERS, integers, on_each_client
 from tests.in_process import first_job, work
 from tests.models import Loop
-from tffrun.engine import trace
-from tffrun.engine.broadcast import Broadcast
-from tffrun.engine.devices import Device
-from tffrun.engine.programs import Form, Program
-from tffrun.graphs import nodes, placement
-from tffrun.graphs.library import Library, to_graph
-from tffrun.wire.stages import Options
+from tffrun.engines.devices import Device
+from tffrun.engines.tensorflow import trace
+from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.tensorflow.executable import Form, Program
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.library import Library, to_graph
+from tffrun.graphs.rewrites import placement
+from tffrun.transport.stages import Options
 
 STAND_IN = Device("XLA_CPU")
 GPU = Device("GPU")

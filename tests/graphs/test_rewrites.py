@@ -9,22 +9,22 @@ import tensorflow_federated as tff
 
 from tests.computations import INTEGERS, Dataset, integers, total
 from tests.in_process import call, graph_of
-from tffrun.engine import eager
-from tffrun.graphs import (
+from tffrun.engines.tensorflow import eager
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.rewrites import (
     batches,
     branches,
     constants,
     control_flow,
+    dataset_functions,
     identities,
     inlining,
     loop_state,
     loops,
-    nodes,
     overwrites,
-    pipelines,
     repeats,
 )
-from tffrun.graphs.batch_reader import batch_reader
+from tffrun.graphs.rewrites.batch_reader import batch_reader
 
 variant = tf.data.experimental.to_variant
 
@@ -265,7 +265,7 @@ def test_pipeline_loaded_for_the_host_gives_the_same_elements():
         )
 
     graph = flat(pipeline, INTEGERS)
-    rewritten = pipelines.load_for_host_only(graph)
+    rewritten = dataset_functions.load_for_host_only(graph)
 
     data = variant(integers(4, 1, 3))
     assert rewritten != graph

@@ -17,14 +17,14 @@ from tests.computations import (
     total,
 )
 from tests.in_process import first_job
-from tffrun.engine import shards
-from tffrun.engine.broadcast import Broadcast
-from tffrun.engine.cache import Cache
-from tffrun.engine.devices import Device
-from tffrun.engine.runner import Runner
-from tffrun.engine.slots import Slots
-from tffrun.engine.steps import ClientFailed
-from tffrun.wire.stages import Options
+from tffrun.engines import shard_loop
+from tffrun.engines.cache import Cache
+from tffrun.engines.devices import Device
+from tffrun.engines.slots import Slots
+from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.prepared import ClientFailed
+from tffrun.transport.stages import Options
 
 COHORT = 30
 
@@ -43,9 +43,9 @@ def run(monkeypatch):
     """Returns a job's results in order, its totals, and how many calls were shared."""
 
     def run(job, quick_seconds=math.inf, options=Options()):  # noqa: B008
-        monkeypatch.setattr(shards, "QUICK_SECONDS", quick_seconds)
+        monkeypatch.setattr(shard_loop, "QUICK_SECONDS", quick_seconds)
         runner, slots = CountingRunner(Cache(2**20)), Slots([Device(slots=2)])
-        shard = shards.ShardRun(
+        shard = shard_loop.ShardRun(
             runner, slots, job.stage, options, Broadcast(job.shared)
         )
         shard.add(job.clients)

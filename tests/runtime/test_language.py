@@ -20,7 +20,7 @@ from tests.computations import (
     type_of,
 )
 from tests.in_process import graph_of
-from tffrun.wire import framing
+from tffrun.transport import framing
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffrun.training import driver_data, sources
-from tffrun.training.settings import Settings
+from tffrun.apps.training import driver_data, sources
+from tffrun.apps.training.settings import Settings
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from scipy import optimize, stats
 from tensorflow import keras
 
 import tffrun
-from tffrun.training import privacy
-from tffrun.training.settings import Settings
+from tffrun.apps.training import privacy
+from tffrun.apps.training.settings import Settings
 
 X = np.array([-1.0, 1.0, -1.0, 1.0, 1.0, -1.0])  # Already standard, like Y.
 Y = np.array([-1.0, 1.0, 1.0, 1.0, -1.0, -1.0])

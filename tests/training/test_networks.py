@@ -4,9 +4,9 @@ import tensorflow as tf
 from tensorflow import keras
 
 import tffrun
-from tffrun.training import networks
-from tffrun.training.encoding import Array, Encoding, Scale
-from tffrun.training.predictor import Predictor
+from tffrun.apps.training import networks
+from tffrun.apps.training.encoding import Array, Encoding, Scale
+from tffrun.apps.training.predictor import Predictor
 
 layers = keras.layers
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 4, 4), dtype="u1")

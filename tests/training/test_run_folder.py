@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import tffrun
-from tffrun.training import checkpoints, run_folder
-from tffrun.training.settings import Settings
+from tffrun.apps.training import checkpoints, run_folder
+from tffrun.apps.training.settings import Settings
 
 SETTINGS = Settings(data="a.csv")
 DIGESTS = {"data": "1"}

@@ -3,8 +3,8 @@ import pytest
 from absl import flags
 
 import tffrun
+from tffrun.apps.training.settings import Settings
 from tffrun.commands import train_flags
-from tffrun.training.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tffrun.training import worker_data
-from tffrun.training.settings import Settings
+from tffrun.apps.training import worker_data
+from tffrun.apps.training.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 

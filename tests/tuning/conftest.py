@@ -5,10 +5,10 @@ import types
 import keras_tuner as kt
 import pytest
 
-from tffrun.tuning import attendance, chief, oracles, space
-from tffrun.tuning.folder import SearchFolder
-from tffrun.tuning.ledger import Ledger
-from tffrun.tuning.search import Search
+from tffrun.apps.tuning import attendance, chief, oracles, space
+from tffrun.apps.tuning.folder import SearchFolder
+from tffrun.apps.tuning.ledger import Ledger
+from tffrun.apps.tuning.search import Search
 
 
 @pytest.fixture

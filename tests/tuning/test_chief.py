@@ -8,8 +8,8 @@ import pytest
 from absl import flags
 
 import tffrun
+from tffrun.apps.tuning import result
 from tffrun.commands import train_flags
-from tffrun.tuning import result
 
 
 def read_table(search):

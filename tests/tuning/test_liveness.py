@@ -13,9 +13,9 @@ import pytest
 
 import tffrun
 from tests.workers import is_running, wait_until
-from tffrun import tf_config
-from tffrun.tuning import attendance, roles
-from tffrun.tuning.crew import Crew
+from tffrun.apps.tuning import attendance, roles
+from tffrun.apps.tuning.crew import Crew
+from tffrun.launch import tf_config
 
 RELAY = """
 import select, socket, sys
@@ -29,7 +29,7 @@ while True:
 
 PARENT = """
 import os, threading
-from tffrun.tuning.crew import Crew
+from tffrun.apps.tuning.crew import Crew
 def work(supervisor):
     print(os.getpid(), os.environ["SECRET"], flush=True)
     threading.Event().wait()

@@ -6,9 +6,9 @@ import pytest
 from tensorflow import keras
 
 import tffrun
-from tffrun.training import sources
-from tffrun.tuning import preflight
-from tffrun.tuning.folder import SearchFolder
+from tffrun.apps.training import sources
+from tffrun.apps.tuning import preflight
+from tffrun.apps.tuning.folder import SearchFolder
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from keras_tuner.engine.trial import Trial
 from tensorflow import keras
 
 import tffrun
+from tffrun.apps.training import job
+from tffrun.apps.tuning import trial, tuner
+from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.commands import train_flags
-from tffrun.training import job
-from tffrun.tuning import trial, tuner
-from tffrun.tuning.folder import SearchFolder
 
 SMALL = {"rounds": 2, "clients": 2, "batch_size": 200}
 

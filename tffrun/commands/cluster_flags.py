@@ -7,7 +7,9 @@ import grpc
 from absl import flags
 
 import tffrun
-from tffrun import credentials, endpoints, errors
+from tffrun import errors
+from tffrun.launch import discovery
+from tffrun.transport import credentials
 
 
 def define_access(values: flags.FlagValues) -> None:
@@ -67,7 +69,7 @@ def access(
 
 def starts_workers(values: flags.FlagValues) -> bool:
     """Whether local workers are asked for, or no others are named anywhere."""
-    variables = map(os.environ.get, (endpoints.WORKERS_VARIABLE, "TF_CONFIG"))
+    variables = map(os.environ.get, (discovery.WORKERS_VARIABLE, "TF_CONFIG"))
     return bool(values.local_workers) or (values.workers is None and not any(variables))
 
 

@@ -49,7 +49,7 @@ def _run(argv: list[str], values: flags.FlagValues) -> int:
 
     secure = values.simulate_secure_sums
     with cluster_flags.open_cluster(values, simulate_secure_sums=secure) as cluster:
-        from tffrun.frontend import takeover
+        from tffrun.driver import takeover
 
         takeover.redirect_stock_contexts(cluster.executor_factory)
         sys.argv, sys.path[0] = argv, folder

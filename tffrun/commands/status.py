@@ -10,8 +10,9 @@ import json
 
 from absl import flags
 
-from tffrun import endpoints, status
 from tffrun.commands import cluster_flags, entry
+from tffrun.driver import status
+from tffrun.launch import discovery
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
 
 
 def _run(values: flags.FlagValues) -> int:
-    workers = endpoints.find(values.workers, *cluster_flags.access(values))
+    workers = discovery.find(values.workers, *cluster_flags.access(values))
     statuses = status.ask(workers, values.timeout)
     if values.json:
         print(json.dumps([dataclasses.asdict(one) for one in statuses], indent=2))

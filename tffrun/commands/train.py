@@ -11,8 +11,8 @@ import functools
 
 from absl import flags
 
-from tffrun import startup
 from tffrun.commands import cluster_flags, entry, train_flags
+from tffrun.launch import startup
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
 def _train(flag_values: flags.FlagValues) -> None:
     settings = train_flags.settings(flag_values)
     startup.require_driver_python()
-    from tffrun.training import job
+    from tffrun.apps.training import job
 
     open_cluster = functools.partial(cluster_flags.open_cluster, flag_values)
     print(job.run(settings, open_cluster, progress=True))

@@ -4,7 +4,7 @@ import dataclasses
 
 from absl import flags
 
-from tffrun.training.settings import Settings
+from tffrun.apps.training.settings import Settings
 
 _DEFINERS = {
     str: flags.DEFINE_string,

@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from absl import flags
 
 from tffrun import errors
+from tffrun.apps.training.settings import RULES
+from tffrun.apps.tuning import pool, space
+from tffrun.apps.tuning.search import OBJECTIVES, ORACLES, Search
 from tffrun.commands import cluster_flags, entry, train_flags
-from tffrun.training.settings import RULES
-from tffrun.tuning import pool, space
-from tffrun.tuning.search import OBJECTIVES, ORACLES, Search
 
 
 def main() -> None:
@@ -76,7 +76,7 @@ def _tune(values: flags.FlagValues) -> None:
         trials=values.trials,
         parallel_trials=values.parallel_trials,
     )
-    from tffrun.tuning import roles
+    from tffrun.apps.tuning import roles
 
     print(roles.play(search, functools.partial(_open_pool, values), values.timeout))
 

@@ -6,9 +6,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.graphs import nodes, state
-from tffrun.graphs.builder import Builder, Shape
-from tffrun.graphs.library import Library, to_graph
+from tffrun.graphs import state
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.builder import Builder, Shape
+from tffrun.graphs.ir.library import Library, to_graph
 
 
 def close_session_graph(

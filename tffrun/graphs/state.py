@@ -6,8 +6,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun import errors
-from tffrun.graphs import nodes
-from tffrun.graphs.library import Library, renamed
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.library import Library, renamed
 
 # TensorFlow's reserved name for a resource that is made anew each time its op runs,
 # and freed with its last handle.

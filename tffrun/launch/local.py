@@ -3,9 +3,11 @@
 import contextlib
 import secrets
 
-from tffrun import cluster, endpoints, errors, startup
+from tffrun import errors
+from tffrun.driver import cluster
+from tffrun.driver.settings import Settings
+from tffrun.launch import discovery, startup
 from tffrun.launch.process import WorkerProcess
-from tffrun.settings import Settings
 
 
 def local(
@@ -59,7 +61,7 @@ def local(
         found = []
         for process in processes:
             port = process.port(max(timeout, 60))
-            endpoints.local_tokens[port] = token
-            owned.callback(endpoints.local_tokens.pop, port, None)
-            found.append(endpoints.Endpoint(f"127.0.0.1:{port}", token))
+            discovery.local_tokens[port] = token
+            owned.callback(discovery.local_tokens.pop, port, None)
+            found.append(discovery.Endpoint(f"127.0.0.1:{port}", token))
         return cluster.Cluster(found, settings, owned.pop_all())

@@ -5,10 +5,12 @@ import functools
 import secrets
 from typing import Any
 
-from tffrun import cluster, endpoints, errors, startup, tf_config
+from tffrun import errors
+from tffrun.driver import cluster
+from tffrun.driver.settings import Settings
+from tffrun.launch import discovery, startup, tf_config
 from tffrun.launch.process import WorkerProcess
-from tffrun.scheduling.connection import Unreachable
-from tffrun.settings import Settings
+from tffrun.transport.connection import Unreachable
 
 _ASK_SECONDS = 2
 
@@ -71,7 +73,7 @@ def on_ray(
             owned.callback(_dismiss, host)
             locate = functools.partial(_locate, host)
             found.append(
-                endpoints.Endpoint("Ray", token, None, f"worker {index}", locate)
+                discovery.Endpoint("Ray", token, None, f"worker {index}", locate)
             )
         startup.load_driver()  # While the workers load theirs.
         return cluster.Cluster(found, settings, owned.pop_all())

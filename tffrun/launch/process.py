@@ -8,7 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from tffrun import credentials, errors
+from tffrun import errors
+from tffrun.transport import credentials
 
 _READY = re.compile(r"tffrun-worker ready on \S+:(\d+) ")
 

@@ -7,8 +7,7 @@ import urllib.parse
 
 import grpc
 
-from tffrun import credentials
-from tffrun.wire import service
+from tffrun.transport import credentials, service
 
 HOW_TO_OPEN = (
     "To serve other hosts, set TFFRUN_TOKEN to the same secret on each worker and on "

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engine import datasets, eager, trace
-from tffrun.engine.cache import Cache
-from tffrun.engine.devices import HOST, Device
-from tffrun.engine.runner import Runner
-from tffrun.graphs import importing, nodes, placement
-from tffrun.wire.blobs import Blob
-from tffrun.wire.stages import Options
+from tffrun.engines.cache import Cache
+from tffrun.engines.devices import HOST, Device
+from tffrun.engines.tensorflow import datasets, eager, trace
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.graphs import importing
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.rewrites import placement
+from tffrun.transport.blobs import Blob
+from tffrun.transport.stages import Options
 
 # Recent GPUs multiply in TensorFloat-32, which keeps about three digits.
 _TOLERANCE = 1e-2

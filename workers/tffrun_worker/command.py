@@ -18,8 +18,10 @@ from typing import TYPE_CHECKING
 import psutil
 from absl import flags
 
-from tffrun import credentials, errors, startup, tf_config
+from tffrun import errors
 from tffrun.commands import entry
+from tffrun.launch import startup, tf_config
+from tffrun.transport import credentials
 from tffrun_worker import access, hardware, server
 
 if TYPE_CHECKING:
@@ -147,9 +149,9 @@ def _start(
 
     holdings = {}
     if values.data:
-        from tffrun.data import held, records
+        from tffrun.apps.data import records, resident
 
-        holdings = held.load(values.data, records.ReadOptions.of(values))
+        holdings = resident.load(values.data, records.ReadOptions.of(values))
     worker = Worker(
         devices, values.cache_megabytes << 20, values.max_held_megabytes << 20, holdings
     )

@@ -13,18 +13,18 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun import errors
-from tffrun.engine import eager, failures
-from tffrun.engine.broadcast import Broadcast
-from tffrun.engine.shards import Job, ShardOutput, ShardRun
-from tffrun.engine.steps import ClientFailed
-from tffrun.frontend import messages
-from tffrun.frontend.runtime import Runtime
-from tffrun.frontend.typed import Typed, WrongArgument
-from tffrun.planning.planner import Planner
-from tffrun.tff_private import executor_pb2 as pb
-from tffrun.tff_private import value_serialization
-from tffrun.timing import Timing
-from tffrun.wire.stages import Options
+from tffrun.compiler.planner import Planner
+from tffrun.compiler.tff_private import executor_pb2 as pb
+from tffrun.compiler.tff_private import value_serialization
+from tffrun.driver import messages
+from tffrun.driver.interpreter import Runtime
+from tffrun.driver.timing import Timing
+from tffrun.driver.typed import Typed, WrongArgument
+from tffrun.engines.shard_loop import Job, ShardOutput, ShardRun
+from tffrun.engines.tensorflow import eager, failures
+from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.tensorflow.prepared import ClientFailed
+from tffrun.transport.stages import Options
 from tffrun_worker.worker import Busy, TooLarge, Worker
 
 MAX_CLIENTS = 10_000_000

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from tffrun import errors, startup
+from tffrun import errors
+from tffrun.launch import startup
 from tffrun_worker.server import Method
 from tffrun_worker.worker import Worker
 

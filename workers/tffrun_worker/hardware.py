@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tffrun import errors, startup
+from tffrun import errors
+from tffrun.launch import startup
 
 if TYPE_CHECKING:
-    from tffrun.engine.devices import Device
+    from tffrun.engines.devices import Device
 
 _SLOTS_PER_GPU = 4
 
@@ -74,8 +75,8 @@ def claim(request: Request) -> list["Device"]:
     with startup.without_noise():
         import tensorflow as tf
 
-        from tffrun.engine import eager
-        from tffrun.engine.devices import THREADS_PER_SLOT, Device
+        from tffrun.engines.devices import THREADS_PER_SLOT, Device
+        from tffrun.engines.tensorflow import eager
 
         gpus = tf.config.list_physical_devices("GPU")
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tffrun import errors, tf_config
-from tffrun.wire import service
+from tffrun import errors
+from tffrun.launch import tf_config
+from tffrun.transport import service
 from tffrun_worker import access
 
 MAX_CALLS = 128

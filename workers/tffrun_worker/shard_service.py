@@ -7,12 +7,12 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import grpc
 
-from tffrun.engine import failures
-from tffrun.engine.shards import ShardRun
-from tffrun.engine.steps import Client, ClientFailed
-from tffrun.wire import framing, service, stages, values
-from tffrun.wire import protocol_pb2 as pb
-from tffrun.wire.blobs import Blobs, Malformed
+from tffrun.engines.shard_loop import ShardRun
+from tffrun.engines.tensorflow import failures
+from tffrun.engines.tensorflow.prepared import Client, ClientFailed
+from tffrun.transport import framing, service, stages, values
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blobs, Malformed
 from tffrun_worker.server import Method
 from tffrun_worker.worker import Busy, TooLarge, Worker
 

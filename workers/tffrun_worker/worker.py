@@ -11,14 +11,14 @@ import tensorflow as tf
 
 import tffrun
 from tffrun import errors
-from tffrun.engine.broadcast import Broadcast
-from tffrun.engine.cache import Cache
-from tffrun.engine.devices import Device
-from tffrun.engine.runner import Runner
-from tffrun.engine.slots import Slots
-from tffrun.wire import protocol_pb2 as pb
-from tffrun.wire import values
-from tffrun.wire.blobs import Blobs
+from tffrun.engines.cache import Cache
+from tffrun.engines.devices import Device
+from tffrun.engines.slots import Slots
+from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport import values
+from tffrun.transport.blobs import Blobs
 
 Holdings = Mapping[str, Mapping[str, np.ndarray]]
 

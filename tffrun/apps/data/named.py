@@ -1,0 +1,48 @@
+"""Well-known data sets, through their standard loaders."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from tffrun import errors
+from tffrun.apps.data import client_data
+from tffrun.apps.data.records import ReadOptions, Source, from_arrays
+
+NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", "emnist")
+
+
+def read(name: str, options: ReadOptions) -> Source:
+    """Reads one of `NAMES`. All but `digits` are downloaded on first use."""
+    if name == "digits":
+        from sklearn import datasets
+
+        digits = datasets.load_digits()
+        arrays = {"image": digits.images.astype("float32"), "label": digits.target}
+        return Source(from_arrays(arrays, options, name))
+    if name == "emnist":
+        import tensorflow_federated as tff
+
+        with _downloading(name, "~/.tff"):
+            writers = tff.simulation.datasets.emnist.load_data()
+        return client_data.read(writers, options, name)
+
+    import tensorflow as tf
+
+    with _downloading(name, "~/.keras/datasets"):
+        splits = getattr(tf.keras.datasets, name).load_data()
+    return Source(
+        *(from_arrays({"image": x, "label": y}, options, name) for x, y in splits)
+    )
+
+
+@contextlib.contextmanager
+def _downloading(name: str, cache: str) -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:  # Keras raises nothing more specific.
+        raise errors.Error(
+            f"Cannot load {name}: {error}\nIt is downloaded once, into {cache}. If "
+            "this host is offline, copy that folder from one that is not, or give "
+            "--data the path of a local copy. If the download broke off, delete it."
+        ) from None

@@ -1,0 +1,97 @@
+"""One round of training, and evaluation. It keeps no state and writes no files."""
+
+import functools
+import math
+import time
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tffrun import errors
+from tffrun.apps.training import algorithms, privacy
+from tffrun.apps.training.checkpoints import Row
+from tffrun.apps.training.federation import Federation
+from tffrun.apps.training.predictor import Predictor
+
+
+class Diverged(errors.Error):
+    """The loss or the weights are no longer finite."""
+
+
+class Learner:
+    def __init__(self, federation: Federation, predictor: Predictor) -> None:
+        self.federation = federation
+        self.predictor = predictor
+        self.settings = federation.settings
+        private = self.settings.dp_noise_multiplier
+        self.budget = privacy.Budget(self.settings) if private else None
+        self._process = algorithms.build(predictor.model_fn, self.settings)
+        self._held_out = federation.held_out.for_evaluation()
+
+    def first_state(self) -> Any:
+        weights = self.predictor.first_weights
+        return self._process.initialize()._replace(global_model_weights=weights)
+
+    def train(self, state: Any, round_: int) -> tuple[Any, Row]:
+        """The state after that round, and its metrics."""
+        start = time.perf_counter()
+        cohort = self.federation.cohort(round_)
+        output = self._process.next(state, self.federation.datasets(cohort, round_))
+        seconds = time.perf_counter() - start
+
+        metrics = output.metrics["client_work"]["train"]
+        records = sum(self.federation.train.sizes[client] for client in cohort)
+        # TFF drops a client whose update is not finite, and its metrics with it.
+        if (
+            metrics["num_examples"] < records * self.settings.epochs
+            or not math.isfinite(metrics["loss"])
+            or output.metrics["finalizer"]["update_non_finite"]
+            or not _is_finite(output.state.global_model_weights)
+        ):
+            raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
+        row: Row = {"round": round_, "seconds": round(seconds, 4)}
+        if cohort:
+            row |= self.predictor.report(metrics, "train")
+        if self.budget:
+            row["epsilon"] = self.budget.epsilon(round_)
+        return output.state, row
+
+    def evaluate(self, state: Any, round_: int) -> Row:
+        """The held-out metrics; none if nothing is held out."""
+        if not self._held_out:
+            return {}
+        row = self._measure(state, self._held_out, "eval")
+        if not math.isfinite(row["eval_loss"]):
+            raise Diverged(f"The held-out loss is NaN or infinite in round {round_}.")
+        return row
+
+    def evaluate_clients(self, state: Any) -> dict[str, Row]:
+        """Each client's metrics on its training records, and on its held-out ones."""
+        rows: dict[str, Row] = {}
+        federation = self.federation
+        parts = {"train": federation.train, "eval": federation.held_out_by_client}
+        for part, clients in parts.items():
+            for client, dataset in zip(
+                clients.sizes, clients.for_evaluation(), strict=True
+            ):
+                row = rows.setdefault(client, {})
+                row[f"{part}_examples"] = clients.sizes[client]
+                row |= self._measure(state, [dataset], part)
+        return rows
+
+    @functools.cached_property
+    def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any]:
+        process = tff.learning.algorithms.build_fed_eval(self.predictor.model_fn)
+        return process, process.initialize()
+
+    def _measure(self, state: Any, datasets: list[Any], part: str) -> Row:
+        process, blank = self._evaluation
+        start = blank._replace(global_model_weights=state.global_model_weights)
+        metrics = process.next(start, datasets).metrics["client_work"]["eval"]
+        return self.predictor.report(metrics["current_round_metrics"], part)
+
+
+def _is_finite(weights: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in tf.nest.flatten(weights))

@@ -1,0 +1,148 @@
+"""A run's folder: who may write to it, and which settings it belongs to."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tffrun import errors
+from tffrun.apps.training import atomic, checkpoints, lock, user_code
+from tffrun.apps.training.settings import Settings
+
+FORMAT_VERSION = 1
+
+# These may change when a run goes on. The weights do not depend on them.
+_FREE = ("rounds", "eval_clients", "checkpoint_every", "out")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.keras"
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2)
+        with atomic.replacing(self.path / name) as draft:
+            draft.write_text(text + "\n")
+
+
+def default_path(settings: Settings) -> Path:
+    """The same for the same command, so that it resumes."""
+    fixed = {k: v for k, v in _described(settings).items() if k not in _FREE}
+    digest = hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:8]
+    name = re.sub(r"\W+", "_", Path(fixed["data"]).stem)[:40]
+    return Path("runs", f"{name}-{digest}")
+
+
+@contextlib.contextmanager
+def claim(
+    path: Path, settings: Settings, digests: dict[str, str]
+) -> Iterator[RunFolder]:
+    """Locks the folder for a run with these settings, and explains failures to write.
+
+    Args:
+        path: Absent, empty, or the folder of a run with the same settings.
+        settings: With every choice made.
+        digests: For the settings that are compared by content, not by name.
+    """
+    folder = RunFolder(path)
+    record = {"settings": _described(settings), "digests": digests}
+    try:
+        _read_record(folder)  # Leave no lock file in a folder that is not ours.
+        path.mkdir(parents=True, exist_ok=True)
+        with lock.held(path):
+            earlier = _read_record(folder)
+            if earlier and checkpoints.paths(folder.checkpoints):
+                _refuse_changes(earlier, record, path)
+                _refuse_fewer_rounds(folder, settings.rounds)
+            elif folder.model.exists():
+                raise errors.Error(
+                    f"{path} holds a model but no checkpoint to go on from. Use "
+                    "another --out."
+                )
+            folder.write_json("settings.json", record)
+            yield folder
+    except (OSError, tf.errors.OpError) as error:
+        reason = getattr(error, "strerror", None) or getattr(error, "message", error)
+        raise errors.Error(
+            f"Cannot write to {path}: {reason}. {last_good(folder)} Once that is "
+            "mended, run the same command again."
+        ) from error
+
+
+def last_good(folder: RunFolder) -> str:
+    """A sentence for the message with which a run stops."""
+    for path in checkpoints.paths(folder.checkpoints)[-1:]:
+        return f"The last good checkpoint is {path}."
+    return "There is no checkpoint yet."
+
+
+def _described(settings: Settings) -> dict[str, Any]:
+    values = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
+    for name in ("data", "eval_data", "model", "out"):
+        values[name] = values[name] and user_code.describe(values[name])
+    return values
+
+
+def _read_record(folder: RunFolder) -> dict[str, Any] | None:
+    if not folder.path.exists():
+        return None
+    file = folder.path / "settings.json"
+    ours = (lock.FILE, atomic.DRAFT_PREFIX + file.name)
+    if all(entry.name in ours for entry in folder.path.iterdir()):
+        return None
+    try:
+        record = json.loads(file.read_text())
+        if record["format_version"] != FORMAT_VERSION:
+            raise errors.Error(
+                f"{folder.path} is in format {record['format_version']}, and this "
+                f"tffrun reads format {FORMAT_VERSION}. Upgrade, or use another --out."
+            )
+        return {key: dict(record[key]) for key in ("settings", "digests")}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise errors.Error(
+            f"{folder.path} is not empty, and has no readable settings.json of a run. "
+            "Use a new or empty folder as --out."
+        ) from None
+
+
+def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], path: Path) -> None:
+    changes = []
+    for name, value in now["settings"].items():
+        was = earlier["settings"].get(name, getattr(Settings, name))
+        if name in now["digests"]:
+            changed = earlier["digests"].get(name) != now["digests"][name]
+        else:
+            changed = name not in _FREE and was != value
+        if changed and was != value:
+            changes.append(f"--{name} was {was} and is now {value}")
+        elif changed:
+            # Without --eval_data, the held-out records are part of --data.
+            changes.append(f"the content of --{name if value else 'data'} has changed")
+    if listed := "; ".join(dict.fromkeys(changes)):
+        raise errors.Error(
+            f"{path} holds a run with other settings: {listed}. Put them back to "
+            "resume it, or use another --out."
+        )
+
+
+def _refuse_fewer_rounds(folder: RunFolder, rounds: int) -> None:
+    done = int(checkpoints.paths(folder.checkpoints)[-1].stem.removeprefix("round-"))
+    if done > rounds:
+        raise errors.Error(
+            f"{folder.path} has done {done} rounds, more than --rounds={rounds}. Raise "
+            "it to go on, or use another --out."
+        )

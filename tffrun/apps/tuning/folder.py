@@ -1,0 +1,136 @@
+"""A search's folder: what is where, who may write, and which search it belongs to."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.training import atomic, lock
+from tffrun.apps.tuning.search import Search
+
+FORMAT_VERSION = 1
+
+_RECORD = "search.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """All that the chief knows.
+
+    Attributes:
+        definition: That of the `Search`.
+        digests: For what is compared by content, not by name.
+        limit: The most trials that the search was last given.
+        ranking: The rows of trials.csv.
+        oracle: Its snapshot, once it has one.
+    """
+
+    definition: dict[str, Any]
+    digests: dict[str, str]
+    limit: int | None
+    finished: bool = False
+    ranking: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    oracle: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchFolder:
+    path: Path
+
+    def run(self, trial: str | int) -> Path:
+        return self.path / "trials" / str(int(trial))
+
+    def network(self, trial: str | int) -> Path:
+        """What a hypermodel built for the trial, before training."""
+        return self.run(trial).with_suffix(".keras")
+
+    def traceback(self, trial: str | int) -> Path:
+        return self.run(trial).with_suffix(".txt")
+
+    def write(self, record: Record) -> None:
+        content = {"format_version": FORMAT_VERSION} | vars(record)
+        with atomic.replacing(self.path / _RECORD) as draft:
+            draft.write_text(json.dumps(content, indent=2) + "\n")
+
+    def read(self, search: Search) -> Record | None:
+        """Returns None for a new folder, and refuses one that holds anything else."""
+        try:
+            names = {entry.name for entry in self.path.iterdir()}
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise errors.Error(f"Cannot read {self.path}: {error.strerror}.") from None
+        if names <= {lock.FILE, atomic.DRAFT_PREFIX + _RECORD}:
+            return None
+        record = self._load()
+        was, now = record.definition, search.definition()
+        self._refuse(
+            f"{name} was {was.get(name, 'unset')} and is now {now.get(name, 'unset')}"
+            for name in was | now
+            if was.get(name) != now.get(name)
+        )
+        return record
+
+    def finished(self, search: Search) -> Record | None:
+        """The record, if the search has had all its trials."""
+        record = self.read(search)
+        done = record and record.finished and record.limit == search.limit
+        return record if done else None
+
+    @contextlib.contextmanager
+    def claim(self, search: Search, digests: dict[str, str]) -> Iterator[Record]:
+        """Locks the folder for a chief, and yields the record to go on from."""
+        self.read(search)  # Leave no lock file in a folder that is not ours.
+        with contextlib.ExitStack() as held:
+            with self.writing():
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(lock.held(self.path))
+                record = self.read(search)
+                record = record or Record(search.definition(), digests, search.limit)
+                self._refuse(
+                    f"the content of {name} has changed"
+                    for name in record.digests | digests
+                    if record.digests.get(name) != digests.get(name)
+                )
+                if record.limit != search.limit:
+                    record = dataclasses.replace(
+                        record, limit=search.limit, finished=False
+                    )
+                self.write(record)
+            yield record
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a failure to write."""
+        try:
+            yield
+        except OSError as error:
+            raise errors.Error(
+                f"Cannot write to {self.path}: {error}. Once that is mended, run the "
+                "same command again."
+            ) from error
+
+    def _load(self) -> Record:
+        try:
+            content = dict(json.loads((self.path / _RECORD).read_text()))
+            if (version := content.pop("format_version")) != FORMAT_VERSION:
+                raise errors.Error(
+                    f"{self.path} is in format {version}, and this tffrun reads format "
+                    f"{FORMAT_VERSION}. Upgrade, or use another --out."
+                )
+            return Record(**content)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise errors.Error(
+                f"{self.path} is not empty, and has no readable {_RECORD} of a search. "
+                "Use a new or empty folder as --out."
+            ) from None
+
+    def _refuse(self, changes: Iterator[str]) -> None:
+        if listed := "; ".join(changes):
+            raise errors.Error(
+                f"{self.path} holds another search: {listed}. Put that back to resume "
+                "it, or use another --out."
+            )

@@ -1,0 +1,58 @@
+"""Builds the networks of a KerasTuner `HyperModel`, or of a plain `build(hp)`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras_tuner as kt
+from tensorflow import keras
+
+from tffrun import errors
+from tffrun.apps.training import atomic
+from tffrun.apps.training.settings import RULES
+from tffrun.apps.tuning import space
+from tffrun.apps.tuning.search import COLUMNS, Search
+
+
+def declare(search: Search, hp: kt.HyperParameters) -> None:
+    """Adds to `hp` what the hypermodel asks for, given the values that it has."""
+    _build(search.hypermodel, hp)
+    for name in (each.name for each in hp.space):
+        try:
+            if name in RULES:
+                space.refuse_unsearchable(name)
+                search.refuse_to_vary(name)
+            elif name in COLUMNS:
+                raise errors.Error("trials.csv needs that name.")
+        except errors.Error as error:
+            raise errors.Error(f"The hypermodel declares {name!r}: {error}") from None
+
+
+def builder(
+    hypermodel: Any, hp: kt.HyperParameters, copy: Path | None = None
+) -> Callable[[tuple[int, ...], int], Any]:
+    """A value for the setting `model`. It saves the untrained network as `copy`."""
+
+    def build(shape: tuple[int, ...], outputs: int) -> Any:
+        network = _build(hypermodel, hp)
+        if isinstance(network, keras.Sequential) and not network.built:
+            network.build((None, *shape))
+        if copy and isinstance(network, keras.Model):
+            with atomic.replacing(copy) as draft:
+                network.save(draft)
+        return network
+
+    build.__module__, build.__qualname__ = "hypermodel", "build"  # For messages.
+    return build
+
+
+def _build(hypermodel: Any, hp: kt.HyperParameters) -> Any:
+    if isinstance(hypermodel, kt.HyperModel):
+        hypermodel.declare_hyperparameters(hp)
+        return hypermodel.build(hp)
+    if isinstance(hypermodel, keras.Model | type) or not callable(hypermodel):
+        raise errors.Error(
+            "The hypermodel must be a keras_tuner.HyperModel or a function of hp, not "
+            f"{hypermodel!r}."
+        )
+    return hypermodel(hp)

@@ -1,0 +1,88 @@
+"""A search's results for people: trials.csv, best.flags and the best model."""
+
+import csv
+import dataclasses
+import io
+import shutil
+from typing import Any
+
+from keras_tuner.engine.trial import Trial, TrialStatus
+
+from tffrun.apps.training import atomic, reports
+from tffrun.apps.tuning import search as searches
+from tffrun.apps.tuning.folder import SearchFolder
+from tffrun.apps.tuning.oracles import Oracle
+
+
+def chosen(trial: Trial) -> dict[str, Any]:
+    """The trial's hyperparameters, with Hyperband's budget by its name here."""
+    values = trial.hyperparameters.values
+    own = {name: v for name, v in sorted(values.items()) if "tuner/" not in name}
+    if searches.BUDGET in values:
+        own["rounds"] = values[searches.BUDGET]
+    return own
+
+
+class Reports:
+    """Keeps the files up to date with an oracle."""
+
+    def __init__(self, search: searches.Search, folder: SearchFolder) -> None:
+        self._search = search
+        self._folder = folder
+        self._published: Trial | None = None
+
+    def write(self, oracle: Oracle) -> list[dict[str, Any]]:
+        """Returns the rows of trials.csv, the best first, without their empty cells."""
+        trials = oracle.get_best_trials(len(oracle.trials))
+        rows = [_row(trial, rank) for rank, trial in enumerate(trials, 1)]
+        objective = self._search.objective
+        searched = dict.fromkeys(name for trial in trials for name in chosen(trial))
+        measured = [
+            name for name in searches.MEASURES if any(name in row for row in rows)
+        ]
+        columns = ["rank", "trial", "status", objective, *searched, *measured]
+        columns += ["continues"] * (self._search.oracle == "hyperband") + ["error"]
+        table = self._folder.path / "trials.csv"
+        reports.write_table(table, list(dict.fromkeys(columns)), rows)
+        if rows and "rank" in rows[0] and trials[0] is not self._published:
+            self._publish(trials[0])
+        return rows
+
+    def _publish(self, best: Trial) -> None:
+        folder = self._folder
+        for name in ("model.keras", "encoding.json"):
+            with atomic.replacing(folder.path / name) as draft:
+                shutil.copyfile(folder.run(best.trial_id) / name, draft)
+
+        settings = self._search.settings(best.hyperparameters.values)
+        if self._search.hypermodel is not None:
+            settings = dataclasses.replace(
+                settings, model=folder.network(best.trial_id)
+            )
+        flags = searches.changed_from_defaults(settings)
+        flags |= {name: v for name, v in chosen(best).items() if name in vars(settings)}
+        lines = [f"--{name}={_flag_text(value)}\n" for name, value in flags.items()]
+        with atomic.replacing(folder.path / "best.flags") as draft:
+            draft.write_text("".join(lines), errors="surrogateescape")
+        self._published = best
+
+
+def _row(trial: Trial, rank: int) -> dict[str, Any]:
+    row: dict[str, Any] = {"trial": int(trial.trial_id), "status": trial.status.lower()}
+    if trial.status == TrialStatus.COMPLETED:
+        row["rank"] = rank
+        for name in filter(trial.metrics.exists, searches.MEASURES):
+            row[name] = float(trial.metrics.get_best_value(name))
+    if parent := trial.hyperparameters.values.get(searches.PARENT):
+        row["continues"] = int(parent)
+    if trial.message:
+        row["error"] = trial.message
+    return row | chosen(trial)
+
+
+def _flag_text(value: Any) -> str:
+    if not isinstance(value, list):
+        return str(value)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(value)  # absl reads a list as CSV.
+    return text.getvalue()

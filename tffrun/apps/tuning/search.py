@@ -1,0 +1,157 @@
+"""What a search is: the fixed settings, the space, and how trials are judged."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.training import user_code
+from tffrun.apps.training.settings import RULES, Settings, refuse_unknown
+from tffrun.apps.tuning import space
+
+ORACLES = ("random", "bayesian", "hyperband")
+OBJECTIVES = tuple(
+    f"{part}_{measure}"
+    for part in ("eval", "train")
+    for measure in ("loss", "accuracy", "mae")
+)
+MEASURES = (*OBJECTIVES, "epsilon")
+# Those of trials.csv, beside one for each hyperparameter.
+COLUMNS = ("rank", "trial", "status", *MEASURES, "continues", "error")
+
+# Hyperband hands these out among a trial's hyperparameters.
+BUDGET, PARENT = "tuner/epochs", "tuner/trial_id"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Search:
+    """A search, checked as far as it can be without data. `tffrun.Tuner` has the terms.
+
+    Attributes:
+        fixed: The settings that were given, which all trials share.
+    """
+
+    fixed: Mapping[str, Any]
+    dimensions: tuple[space.Dimension, ...]
+    hypermodel: Any = None
+    oracle: str = "random"
+    objective: str = "eval_loss"
+    trials: int | None = None
+    parallel_trials: int = 1
+
+    def __post_init__(self) -> None:
+        refuse_unknown(self.fixed)
+        self._check_options()
+        if not self.dimensions and self.hypermodel is None:
+            raise errors.Error(
+                "There is nothing to search. Give a range, such as "
+                "--search=client_lr=log:0.001:1."
+            )
+        if self.hypermodel is not None and "model" in self.fixed:
+            raise errors.Error("Give a hypermodel or a model, not both.")
+        names = [dimension.name for dimension in self.dimensions]
+        for name in names:
+            if names.count(name) > 1:
+                raise errors.Error(f"--search has two ranges for {name}.")
+            self.refuse_to_vary(name)
+        self._check_combinations()
+
+    @property
+    def limit(self) -> int | None:
+        """The most trials. Hyperband has a count of its own."""
+        return self.trials or (None if self.oracle == "hyperband" else 10)
+
+    @property
+    def out(self) -> Path:
+        """By default the same for the same search, so that it resumes."""
+        text = json.dumps(self.definition(), sort_keys=True)
+        default = f"runs/search-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        return Path(self.fixed.get("out") or default).expanduser()
+
+    def first_values(self) -> dict[str, Any]:
+        return {dimension.name: dimension.values[0] for dimension in self.dimensions}
+
+    def settings(self, values: Mapping[str, Any]) -> Settings:
+        """The settings of a trial with these hyperparameters, but for its folder."""
+        chosen = {name: value for name, value in values.items() if name in RULES}
+        if BUDGET in values:
+            chosen["rounds"] = values[BUDGET]
+        return Settings(**{**self.fixed, **chosen, "out": None})
+
+    def definition(self) -> dict[str, Any]:
+        """What must not change when it resumes, by flag and fit for JSON."""
+        flags = changed_from_defaults(self.settings(self.first_values()))
+        flags.pop("checkpoint_every", None)
+        flags |= {dimension.name: str(dimension) for dimension in self.dimensions}
+        return flags | {"oracle": self.oracle, "objective": self.objective}
+
+    def refuse_to_vary(self, name: str) -> None:
+        """Raises if something else decides that setting."""
+        if name in self.fixed:
+            raise errors.Error(f"{name} is both set and searched. Leave one out.")
+        if name == "rounds" and self.oracle == "hyperband":
+            raise errors.Error("Hyperband chooses the rounds, up to --rounds.")
+        if name == "model" and self.hypermodel is not None:
+            raise errors.Error("model cannot be searched beside a hypermodel.")
+
+    def _check_options(self) -> None:
+        for name, choices in [("oracle", ORACLES), ("objective", OBJECTIVES)]:
+            if (value := getattr(self, name)) not in choices:
+                raise errors.Error(
+                    f"--{name} must be one of {', '.join(choices)}, not {value!r}."
+                )
+        counts = {"trials": self.trials, "parallel_trials": self.parallel_trials}
+        for name, count in counts.items():
+            if isinstance(count, numbers.Integral) and int(count) >= 1:
+                object.__setattr__(self, name, int(count))
+            elif (name, count) != ("trials", None):
+                raise errors.Error(
+                    f"--{name} must be a whole number, 1 or more, not {count!r}."
+                )
+
+    def _check_combinations(self) -> None:
+        """Settings conflict two at a time, so pairs of values find every conflict."""
+        first = self.first_values()
+        _refuse_unwritable(self.settings(first))
+        points = [(d.name, value) for d in self.dimensions for value in d.values]
+        for pair in map(dict, itertools.product(points, repeat=2)):
+            try:
+                _refuse_unwritable(self.settings(first | pair))
+            except errors.Error as error:
+                raise errors.Error(
+                    f"--search can give {summary(first | pair)}, but {error}"
+                ) from None
+
+
+def changed_from_defaults(settings: Settings) -> dict[str, Any]:
+    """With paths and functions as a flag would name them."""
+    defaults = Settings()
+    values = {name: getattr(settings, name) for name in RULES}
+    return {
+        name: user_code.describe(value) if RULES[name].kind is str else value
+        for name, value in values.items()
+        if value != getattr(defaults, name)
+    }
+
+
+def summary(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in values.items()
+    )
+
+
+def _refuse_unwritable(settings: Settings) -> None:
+    """A flag file has no quoting: a line break would start another flag."""
+    for name, value in changed_from_defaults(settings).items():
+        for text in map(str, value if isinstance(value, list) else [value]):
+            if len(text.splitlines()) > 1 or text != text.rstrip():
+                raise errors.Error(
+                    f"--{name}={text!r} has a line break or ends in a space, which "
+                    "best.flags cannot hold."
+                )

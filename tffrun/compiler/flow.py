@@ -1,0 +1,120 @@
+"""A computation with its lambdas, structs and placements evaluated away."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.graphs.ir.builder import Shape
+
+_order = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """Where a call runs: at the server, at each client, or inside some function."""
+
+    name: str
+
+
+SERVER = Scope("server")
+CLIENTS = Scope("clients")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The type of a tensor. A dataset is a scalar variant."""
+
+    dtype: tf.DType
+    shape: Shape
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.dtype == tf.variant
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """A tensor or dataset, one for each client if its scope is `CLIENTS`.
+
+    A broadcast value is just a slot of the server. A parameter has no producer.
+    """
+
+    spec: Spec
+    scope: Scope
+    producer: "Operation | None" = dataclasses.field(default=None, repr=False)
+
+
+class Operation:
+    """Gives slots their values. `order` is greater than that of all it depends on."""
+
+    def __init__(
+        self, inputs: Iterable[Slot], specs: Iterable[Spec], scope: Scope
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(Slot(spec, scope, self) for spec in specs)
+        self.scope = scope
+        self.order = next(_order)
+
+
+class Call(Operation):
+    """Runs a closed graph."""
+
+    def __init__(
+        self,
+        graph: GraphDef,
+        inputs: Iterable[Slot],
+        specs: Iterable[Spec],
+        scope: Scope,
+    ) -> None:
+        super().__init__(inputs, specs, scope)
+        self.graph = graph
+
+
+class Aggregate(Operation):
+    """Folds the clients into accumulators, which end at the server.
+
+    `accumulated` is computed from `left` and the clients' values, and `merged` from
+    `left` and `right`, by calls that are `local`.
+    """
+
+    def __init__(
+        self,
+        zero: Sequence[Slot],
+        left: Sequence[Slot],
+        right: Sequence[Slot],
+        accumulated: Sequence[Slot],
+        merged: Sequence[Slot],
+    ) -> None:
+        _, used = upstream([*accumulated, *merged], is_local)
+        outside = [slot for slot in used if not is_local(slot)]
+        super().__init__([*zero, *outside], [slot.spec for slot in left], SERVER)
+        self.zero, self.left, self.right = zero, left, right
+        self.accumulated, self.merged = accumulated, merged
+
+
+def is_local(slot: Slot) -> bool:
+    return slot.scope not in (SERVER, CLIENTS)
+
+
+def upstream(
+    slots: Iterable[Slot], inside: Callable[[Slot], bool]
+) -> tuple[list[Operation], list[Slot]]:
+    """Walks back from `slots`, through the producers of those that are `inside`.
+
+    Returns:
+        The operations passed, in running order, and the slots where the walk ended.
+    """
+    operations: set[Operation] = set()
+    frontier: dict[Slot, None] = {}
+    pending = list(slots)
+    while pending:
+        slot = pending.pop()
+        if slot.producer is None or not inside(slot):
+            frontier[slot] = None
+        elif slot.producer not in operations:
+            operations.add(slot.producer)
+            pending += slot.producer.inputs
+    return sorted(operations, key=lambda operation: operation.order), list(frontier)

@@ -1,0 +1,109 @@
+"""Handles to the clients whose data stays on their workers."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tffrun import errors
+from tffrun.compiler import computations
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blob
+from tffrun.transport.values import HeldDataset
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetHandle:
+    """Stands for a client's dataset in the argument of a computation."""
+
+    held: HeldDataset
+    element_type: tff.Type
+
+    @property
+    def element_spec(self) -> Any:
+        return tff.types.type_to_tf_tensor_specs(self.element_type)
+
+    def __repr__(self) -> str:
+        return f"<dataset of client {self.held.client_id!r} on {self.held.owner}>"
+
+
+class WorkerClientData:
+    """The clients that workers offer, used like TFF's `ClientData`.
+
+    Attributes:
+        client_ids: Sorted.
+        sizes: The number of records of each client, before any preprocessing.
+    """
+
+    def __init__(
+        self,
+        clients: Mapping[str, HeldDataset],
+        element_type: tff.Type,
+    ) -> None:
+        self.client_ids = sorted(clients)
+        self.sizes = {name: held.records for name, held in clients.items()}
+        self._clients = clients
+        self._element_type = element_type
+
+    @property
+    def element_type_structure(self) -> Any:
+        return tff.types.type_to_tf_tensor_specs(self._element_type)
+
+    def create_tf_dataset_for_client(self, client_id: str) -> DatasetHandle:
+        if client_id not in self._clients:
+            raise ValueError(f"No worker holds a client with the id {client_id!r}.")
+        return DatasetHandle(self._clients[client_id], self._element_type)
+
+    def preprocess(
+        self, preprocess_fn: Callable[[tf.data.Dataset], tf.data.Dataset]
+    ) -> "WorkerClientData":
+        """Traces `preprocess_fn` once, for the workers to apply to each client."""
+        traced = tff.tensorflow.computation(
+            lambda dataset: preprocess_fn(dataset), tff.SequenceType(self._element_type)
+        )
+        if not isinstance(result := traced.type_signature.result, tff.SequenceType):
+            raise TypeError(f"preprocess_fn must return a dataset, not a {result}.")
+        graph = computations.graph_of(tff.framework.serialize_computation(traced))
+        step = Blob(graph.SerializeToString(deterministic=True))
+        clients = {
+            name: dataclasses.replace(held, transforms=(*held.transforms, step))
+            for name, held in self._clients.items()
+        }
+        return WorkerClientData(clients, result.element)
+
+
+def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
+    """Returns the clients that the workers at these addresses hold."""
+    offers = {at: offer for at, offer in descriptions.items() if offer.held_clients}
+    if not offers:
+        raise errors.Error("No worker holds data. Start them with --data=PATH.")
+    first, *_ = offers
+    element_type = _element_type(offers[first])
+
+    clients: dict[str, HeldDataset] = {}
+    for address, offer in offers.items():
+        if (other := _element_type(offer)) != element_type:
+            raise errors.Error(
+                f"The workers' records differ: {first} has {element_type}, and "
+                f"{address} has {other}. Give them the same columns and types."
+            )
+        for client in offer.held_clients:
+            if client.id in clients:
+                raise errors.Error(
+                    f"Both {clients[client.id].owner} and {address} hold a client "
+                    f"{client.id!r}. Give each client an id of its own."
+                )
+            clients[client.id] = HeldDataset(client.id, (), address, client.size)
+    return WorkerClientData(clients, element_type)
+
+
+def _element_type(offer: pb.Description) -> tff.Type:
+    return tff.types.tensorflow_to_type(
+        collections.OrderedDict(
+            (column.name, tf.TensorSpec(list(column.shape), column.dtype))
+            for column in offer.columns
+        )
+    )

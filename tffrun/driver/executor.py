@@ -1,0 +1,135 @@
+"""TFF's executor interface, over a runtime that uses a cluster."""
+
+import asyncio
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow_federated as tff
+
+from tffrun import errors
+from tffrun.compiler import tff_private
+from tffrun.compiler.planner import Planner
+from tffrun.driver import arguments, results
+from tffrun.driver.interpreter import Runtime
+from tffrun.driver.scheduling.scheduler import Scheduler
+from tffrun.driver.settings import Settings
+from tffrun.driver.timing import Timing, measure
+from tffrun.driver.typed import Typed
+from tffrun.engines.cache import Cache
+from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.eager import Cancellation
+from tffrun.transport.links import Link
+from tffrun.transport.stages import Options
+
+MAX_CONCURRENT_CALLS = 32
+
+
+class ExecutorFactory(tff.framework.ExecutorFactory):
+    """Makes an executor for each invocation. They are cheap, and hold no state."""
+
+    def __init__(
+        self,
+        links: Sequence[Link],
+        settings: Settings,
+        record: Callable[[Timing], None],
+    ) -> None:
+        options = Options(settings.rewrites, settings.xla)
+        self.runtime = Runtime(
+            Planner(simulate_secure_sums=settings.simulate_secure_sums),
+            Runner(Cache(budget=0)),
+            Scheduler(links, options, settings.timeout, settings.heartbeat_timeout),
+        )
+        self.record = record
+        self.threads = concurrent.futures.ThreadPoolExecutor(
+            MAX_CONCURRENT_CALLS, "tffrun-call"
+        )
+        self._links, self._settings = links, settings
+
+    def variant(self, default_num_clients: int, secure: bool) -> "ExecutorFactory":
+        """Returns a factory for the same workers, which may also run secure sums."""
+        settings = dataclasses.replace(
+            self._settings,
+            default_num_clients=default_num_clients,
+            simulate_secure_sums=secure or self._settings.simulate_secure_sums,
+        )
+        return ExecutorFactory(self._links, settings, self.record)
+
+    def create_executor(self, cardinalities: Mapping[Any, int]) -> "Executor":
+        if any(link.closed.is_set() for link in self._links):
+            raise errors.Error("The cluster is closed.")
+        default = self._settings.default_num_clients
+        return Executor(self, cardinalities.get(tff.CLIENTS, default))
+
+    def clean_up_executor(self, cardinalities: Mapping[Any, int]) -> None:
+        """Does nothing, as no executor is kept."""
+
+
+class Executor(tff_private.executor_base.Executor):
+    def __init__(self, factory: ExecutorFactory, num_clients: int) -> None:
+        self._factory = factory
+        self._num_clients = num_clients
+        self._timing = Timing()
+
+    def close(self) -> None:
+        """Does nothing, as values are freed with their last reference."""
+
+    async def create_value(self, value: Any, type_spec: Any = None) -> "ExecutorValue":
+        if isinstance(value, tff_private.computation_pb2.Computation):
+            type_spec = tff_private.type_serialization.deserialize_type(value.type)
+        type_spec = tff_private.executor_utils.reconcile_value_with_type_spec(
+            value, type_spec
+        )
+        with measure(self._timing, "sending"):
+            leaves = arguments.to_leaves(value, type_spec)
+        return ExecutorValue(self, Typed(type_spec, tuple(leaves)))
+
+    async def create_struct(self, elements: Any) -> "ExecutorValue":
+        parts = tff.structure.iter_elements(tff.structure.from_container(elements))
+        return ExecutorValue(self, Typed.struct((k, v.reference) for k, v in parts))
+
+    async def create_selection(
+        self, source: "ExecutorValue", index: int
+    ) -> "ExecutorValue":
+        return ExecutorValue(self, source.reference.select(index))
+
+    async def create_call(
+        self, comp: "ExecutorValue", arg: "ExecutorValue | None" = None
+    ) -> "ExecutorValue":
+        call = comp.reference.applied_to(None if arg is None else arg.reference)
+        cancel, factory = Cancellation(), self._factory
+        timing, self._timing = self._timing, Timing()
+        running = factory.threads.submit(
+            factory.runtime.call, call, self._num_clients, cancel, timing
+        )
+        try:
+            leaves = await asyncio.wrap_future(running)
+        except asyncio.CancelledError:
+            cancel.cancel()
+            raise
+        factory.record(timing)
+        return ExecutorValue(self, Typed(call.signature.result, leaves))
+
+    def to_python(self, value: Typed) -> Any:
+        runner = self._factory.runtime.runner
+        return results.from_leaves(
+            value.leaves, value.type_spec, self._num_clients, runner
+        )
+
+
+class ExecutorValue(tff_private.executor_value_base.ExecutorValue):
+    def __init__(self, executor: Executor, value: Typed) -> None:
+        self._executor = executor
+        self._value = value
+
+    @property
+    def type_signature(self) -> tff.Type:
+        return self._value.type_spec
+
+    @property
+    def reference(self) -> Typed:
+        return self._value
+
+    async def compute(self) -> Any:
+        return self._executor.to_python(self._value)

@@ -1,0 +1,131 @@
+"""One attempt to have one worker run one shard."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from tffrun import errors
+from tffrun.driver.scheduling.sharding import Shard
+from tffrun.engines.shard_loop import ShardOutput
+from tffrun.transport import framing, values
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blobs, Malformed
+from tffrun.transport.connection import Connection, Unreachable, diagnose
+from tffrun.transport.links import Link
+
+_REJECTIONS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OUT_OF_RANGE)
+
+
+class Flight:
+    """Talks to the worker on a thread of its own, which alone sets the attributes.
+
+    It calls `notify` when the work begins, and when it has an `outcome`.
+
+    Attributes:
+        accepted: Whether the worker has said anything.
+        begun: Whether the worker has the shared values, and is running clients.
+        finished: How many clients it has finished.
+        heard: When bytes last moved.
+        advanced: When it last began or finished a client.
+        outcome: The output, or an error. `Unreachable` means that it can be retried.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        connection: Connection,
+        shard: Shard,
+        message: pb.Shard,
+        blobs: Blobs,
+        notify: Callable[["Flight"], None],
+    ) -> None:
+        self.link, self.connection, self.shard = link, connection, shard
+        self.accepted = self.begun = False
+        self.finished = self.bytes_sent = self.bytes_received = 0
+        self.departed = self.heard = self.advanced = time.monotonic()
+        self.outcome: ShardOutput | Exception | None = None
+        self._blobs, self._notify = blobs, notify
+        self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        self._outbox.put(framing.chunks(message))
+        self._call = connection.run(self._requests())
+        threading.Thread(target=self._fly, name="tffrun-flight", daemon=True).start()
+
+    @property
+    def current_client(self) -> int:
+        """The first client that is not finished, or else the last."""
+        clients = self.shard.clients
+        return clients[min(self.finished, len(clients) - 1)].index
+
+    def abandon(self) -> None:
+        self._call.cancel()
+
+    def _requests(self) -> Iterator[bytes]:
+        for chunk in itertools.chain.from_iterable(iter(self._outbox.get, None)):
+            self.bytes_sent += len(chunk)
+            yield chunk
+            self.heard = time.monotonic()
+
+    def _replies(self) -> Iterator[bytes]:
+        for chunk in self._call:
+            self.accepted, self.heard = True, time.monotonic()
+            self.bytes_received += len(chunk)
+            yield chunk
+
+    def _fly(self) -> None:
+        try:
+            self.outcome = self._converse()
+        except errors.ComputationError as error:
+            self.outcome = error
+        except grpc.RpcError as error:
+            self.outcome = diagnose(error)
+            if error.code() in _REJECTIONS:
+                self.outcome = errors.Error(
+                    f"The worker {self.link.endpoint} refused {self.shard}: "
+                    f"{error.details()}"
+                )
+        except Malformed as error:
+            self.outcome = Unreachable(f"its reply was damaged ({error})")
+        except Exception as error:
+            self.outcome = error
+        finally:
+            self._outbox.put(None)
+            self._call.cancel()
+            self._notify(self)
+
+    def _converse(self) -> ShardOutput:
+        reader = framing.Reader(self._replies())
+        indices = (client.index for client in self.shard.clients)
+        results = {}
+        while True:
+            reply = reader.message(pb.Reply)
+            match reply.WhichOneof("kind"):
+                case "need":
+                    needed = [self._blobs[digest] for digest in reply.need.digests]
+                    self._outbox.put(framing.chunks(None, needed))
+                case "progress":
+                    self._note_progress(reply.progress.finished)
+                case "results":
+                    results[next(indices)] = _receive(reply.results, reader)
+                case "done":
+                    return ShardOutput(results, _receive(reply.done, reader))
+                case _:
+                    raise errors.ComputationError(
+                        f"The computation failed at client {reply.failure.client}, on "
+                        f"the worker {self.link.endpoint}: {reply.failure.message}"
+                    )
+
+    def _note_progress(self, finished: int) -> None:
+        if finished > self.finished or not self.begun:
+            self.finished, self.advanced = finished, time.monotonic()
+        if not self.begun:
+            self.begun = True
+            self._notify(self)
+
+
+def _receive(message: pb.Reply.Values, reader: framing.Reader) -> list[values.Value]:
+    blobs = Blobs((blob.digest, reader.blob(blob)) for blob in message.blobs)
+    return [values.decode(value, blobs) for value in message.values]

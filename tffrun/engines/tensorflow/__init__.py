@@ -1,0 +1,1 @@
+"""The engine that runs TFF's graphs on TensorFlow, one client at a time."""

@@ -1,0 +1,1 @@
+"""Reads and builds a `GraphDef`."""

@@ -1,0 +1,1 @@
+"""Pure functions from one closed graph to another."""

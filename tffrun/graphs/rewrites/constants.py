@@ -1,0 +1,42 @@
+"""Keeps large constants of one value, such as a model's zeros, out of memory."""
+
+import math
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.builder import Builder, Replacement
+from tffrun.graphs.ir.library import Library
+
+_LARGE = 2**20  # Elements.
+
+
+def fill_on_demand(graph: GraphDef) -> GraphDef:
+    """Makes them on each call. A `Const` holds its tensor while it is loaded."""
+
+    def replace(builder: Builder, node: NodeDef) -> Replacement | None:
+        if not _is_large_and_uniform(node):
+            return None
+        scalar = builder.add(node, "scalar/")
+        tensor = scalar.attr["value"].tensor
+        shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+        tensor.tensor_shape.Clear()
+        inputs = [builder.constant(shape, tf.int64), scalar.name]
+        filled = builder.op("Fill", inputs, T=tensor.dtype, index_type=tf.int64)
+        return Replacement([filled], filled)
+
+    if not any(map(_is_large_and_uniform, graph.node)):
+        return graph
+    library = Library(graph.library.function)
+    return library.close(Builder.replacing(graph, library, replace))
+
+
+def _is_large_and_uniform(node: NodeDef) -> bool:
+    if node.op != "Const" or nodes.control_inputs(node):
+        return False
+    tensor = node.attr["value"].tensor
+    values = len(tensor.float_val) + len(tensor.double_val) + len(tensor.half_val)
+    size = math.prod(dimension.size for dimension in tensor.tensor_shape.dim)
+    return values == 1 and size >= _LARGE

@@ -1,0 +1,48 @@
+"""The table of what a kind of device can run."""
+
+import dataclasses
+import functools
+
+import tensorflow as tf
+from tensorflow.core.framework.kernel_def_pb2 import KernelDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.framework import kernels
+
+from tffrun.graphs import state
+from tffrun.graphs.ir import nodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The kernels that this TensorFlow has for a device type, such as `GPU`."""
+
+    device_type: str
+
+    def can_hold(self, dtype: int) -> bool:
+        """Whether tensors of this dtype belong on the device."""
+        if dtype == tf.variant:
+            return self.device_type == "GPU"  # XLA devices hold no tensor lists.
+        return dtype != tf.string
+
+    def can_run(self, node: NodeDef) -> bool:
+        if self.device_type.startswith("XLA") and state.is_random(node):
+            return False  # XLA ignores seeds, and draws the same in every process.
+        return any(
+            all(_meets(node, constraint) for constraint in kernel.constraint)
+            for kernel in _registered(node.op, self.device_type)
+        )
+
+
+@functools.cache
+def _registered(op: str, device_type: str) -> list[KernelDef]:
+    return [
+        kernel
+        for kernel in kernels.get_registered_kernels_for_op(op).kernel
+        if kernel.device_type in (device_type, "DEFAULT") and not kernel.label
+    ]
+
+
+def _meets(node: NodeDef, constraint: KernelDef.AttrConstraint) -> bool:
+    value = nodes.attribute(node, constraint.name)
+    dtypes = value.list.type if value.HasField("list") else [value.type]
+    return set(dtypes) <= set(constraint.allowed_values.list.type)

@@ -1,0 +1,143 @@
+"""Turns `ReduceDataset` into a `While` loop.
+
+`ReduceDataset` loads and optimises its function on every call, and runs it on the
+host. A loop's body is loaded once, and can be placed on a device.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tffrun.graphs import state
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.builder import Builder, Replacement
+from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
+from tffrun.graphs.rewrites import inlining
+
+
+class Source(Protocol):
+    """Where a loop's elements come from. Its *cursor* is some of the loop's state."""
+
+    def start(self, builder: Builder, reduce: NodeDef) -> list[str]:
+        """Returns the cursor at the first element."""
+
+    def has_element(self, builder: Builder, cursor: Sequence[str]) -> str: ...
+
+    def element(self, builder: Builder, cursor: Sequence[str]) -> list[str]: ...
+
+    def advance(self, builder: Builder, cursor: Sequence[str], done: str) -> list[str]:
+        """Returns the cursor at the next element, once the node `done` has run."""
+
+
+def reduce_to_loops(graph: GraphDef) -> GraphDef:
+    """Turns each reduce into a loop over an iterator, where that changes nothing.
+
+    A seeded random op starts over with each reduce, so such a reduce stays.
+    """
+
+    def replace(builder: Builder, node: NodeDef) -> Replacement | None:
+        if node.op != "ReduceDataset" or restarts_state(node, builder.library):
+            return None
+        dtypes = element_dtypes(node, builder.library)
+        return build_loop(builder, node, IteratorSource(dtypes))
+
+    return rewrite_scopes(
+        graph, lambda scope, library: Builder.replacing(scope, library, replace)
+    )
+
+
+def restarts_state(reduce: NodeDef, library: Library) -> bool:
+    step = library[reduce.attr["f"].func.name]
+    return state.outlives_a_call(step.node_def, library)
+
+
+def element_dtypes(reduce: NodeDef, library: Library) -> tuple[int, ...]:
+    arguments = library[reduce.attr["f"].func.name].signature.input_arg
+    first = len(reduce.attr["Tstate"].list.type)
+    last = len(arguments) - len(reduce.attr["Targuments"].list.type)
+    return tuple(argument.type for argument in arguments[first:last])
+
+
+def build_loop(
+    builder: Builder, reduce: NodeDef, source: Source, *, compiled: bool = False
+) -> Replacement:
+    """Builds the loop that does what `reduce` does, with XLA's step if `compiled`."""
+    library = builder.library
+    start = source.start(builder, reduce)
+    inputs = [*start, *nodes.data_inputs(reduce)[1:]]
+    dtypes = [builder.dtype(tensor) for tensor in inputs]
+    carried = slice(len(start), len(start) + len(reduce.attr["Tstate"].list.type))
+
+    test = Builder(library)
+    cursor = [test.argument(dtype) for dtype in dtypes][: carried.start]
+    condition = library.add(test.finish([source.has_element(test, cursor)]))
+
+    body = Builder(library)
+    values = [body.argument(dtype) for dtype in dtypes]
+    cursor, captured = values[: carried.start], values[carried.stop :]
+    step = inlining.inline_scope(to_graph(library[reduce.attr["f"].func.name]), library)
+    step_inputs = [*values[carried], *source.element(body, cursor), *captured]
+    stepped = (_call_compiled if compiled else Builder.inline)(body, step, step_inputs)
+    outputs = [*source.advance(body, cursor, stepped.done), *stepped.outputs, *captured]
+
+    loop = builder.op(
+        "While",
+        [*inputs, *nodes.control_inputs(reduce)],
+        T=dtypes,
+        cond=condition,
+        body=library.add(body.finish(outputs, [stepped.done])),
+        output_shapes=[None] * len(inputs),  # A reduce's state may grow.
+        parallel_iterations=1,
+    )
+    return Replacement([f"{loop}:{i}" for i in range(len(inputs))[carried]], loop)
+
+
+def _call_compiled(
+    builder: Builder, step: GraphDef, inputs: Sequence[str]
+) -> Replacement:
+    dtypes = [result.attr["T"].type for result in nodes.results(step)]
+    call = builder.op(
+        "StatefulPartitionedCall",
+        inputs,
+        Tin=[builder.dtype(tensor) for tensor in inputs],
+        Tout=dtypes,
+        f=builder.library.add(step, _XlaMustCompile=True, _noinline=True),
+        _XlaMustCompile=True,
+    )
+    return Replacement([f"{call}:{port}" for port in range(len(dtypes))], call)
+
+
+@dataclasses.dataclass(frozen=True)
+class IteratorSource:
+    """Reads the reduce's dataset. The cursor is an iterator and its next optional."""
+
+    dtypes: tuple[int, ...]
+
+    def start(self, builder: Builder, reduce: NodeDef) -> list[str]:
+        waits = dict.fromkeys(map(nodes.control, reduce.input))
+        iterator = self._op(builder, "AnonymousIteratorV3", *waits)
+        made = builder.op("MakeIterator", [reduce.input[0], iterator])
+        return self.advance(builder, [iterator], made)
+
+    def has_element(self, builder: Builder, cursor: Sequence[str]) -> str:
+        return builder.op("OptionalHasValue", [cursor[1]])
+
+    def element(self, builder: Builder, cursor: Sequence[str]) -> list[str]:
+        values = self._op(builder, "OptionalGetValue", cursor[1])
+        return [f"{values}:{port}" for port in range(len(self.dtypes))]
+
+    def advance(self, builder: Builder, cursor: Sequence[str], done: str) -> list[str]:
+        # The dataset may read a variable that the step writes, so it waits.
+        wait = nodes.control(done)
+        return [
+            cursor[0],
+            self._op(builder, "IteratorGetNextAsOptional", cursor[0], wait),
+        ]
+
+    def _op(self, builder: Builder, op: str, *inputs: str) -> str:
+        shapes = [tf.TensorShape(None)] * len(self.dtypes)
+        return builder.op(op, inputs, output_types=self.dtypes, output_shapes=shapes)

@@ -1,0 +1,79 @@
+"""Finds the workers that a user means."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+
+from tffrun import errors
+from tffrun.launch import tf_config
+from tffrun.transport import credentials
+
+WORKERS_VARIABLE = "TFFRUN_WORKERS"
+
+# The tokens of the workers that this process started, by port.
+local_tokens: dict[int, str] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """How to reach one worker."""
+
+    address: str
+    token: str | None = dataclasses.field(default=None, repr=False)
+    tls: grpc.ChannelCredentials | None = None
+    task: str = ""  # Its name in a cluster's description, such as "worker 1".
+    relocate: Callable[[], str] | None = None  # For a worker that may move.
+
+    def __str__(self) -> str:
+        return f"{self.address} ({self.task})" if self.task else self.address
+
+
+def find(
+    workers: Any, token: str | None = None, tls: grpc.ChannelCredentials | None = None
+) -> list[Endpoint]:
+    """Returns the endpoints for `connect`'s arguments."""
+    named = _addresses(workers)
+    if not named:
+        raise errors.Error(
+            "No workers are named. List their addresses, such as gpu1:8000,gpu2:8000, "
+            f"or set {WORKERS_VARIABLE} or TF_CONFIG."
+        )
+    ((address, count),) = collections.Counter(a for a, _ in named).most_common(1)
+    if count > 1:
+        raise errors.Error(f"The worker {address} is listed twice.")
+
+    def token_for(address: str) -> str | None:
+        host, port = tf_config.split_address(address)
+        if (
+            token is None
+            and host in ("127.0.0.1", "localhost")
+            and port in local_tokens
+        ):
+            return local_tokens[port]
+        return credentials.find_token(token)
+
+    return [Endpoint(address, token_for(address), tls, task) for address, task in named]
+
+
+def _addresses(workers: Any) -> list[tuple[str, str]]:
+    if workers is None:
+        workers = os.environ.get(WORKERS_VARIABLE) or None
+    if workers is None:
+        config = tf_config.from_environment()
+        return [(task.address, task.name) for task in config.workers] if config else []
+    if hasattr(workers, "cluster_spec"):
+        spec = workers.cluster_spec()
+        indices = spec.task_indices("worker") if "worker" in spec.jobs else []
+        return [(spec.task_address("worker", i), f"worker {i}") for i in indices]
+    if isinstance(workers, str):
+        workers = workers.split(",")
+    if not isinstance(workers, Iterable):
+        raise TypeError(
+            f"workers must be addresses or a ClusterResolver, not {workers!r}. To "
+            "start workers on this machine, use tffrun.local."
+        )
+    return [(address.strip(), "") for address in workers if address.strip()]

@@ -1,0 +1,1 @@
+"""The frozen types that a driver and a worker share. They need no TensorFlow."""

@@ -1,0 +1,137 @@
+"""The values that graphs take and give, and their form on the wire."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blob, Blobs, Malformed
+
+MAX_RANK = 32
+_INLINE_BYTES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """A dataset as a `pb.Recipe`. Each use of it starts from the beginning."""
+
+    recipe: Blob
+    parts: tuple[Blob, ...]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return len(self.recipe) + sum(map(len, self.parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldDataset:
+    """The dataset of a client that is bound to the worker at `owner`."""
+
+    client_id: str
+    transforms: tuple[Blob, ...] = ()
+    owner: str = ""
+    records: int = 0
+
+
+Value = np.ndarray | Dataset | HeldDataset
+
+
+def encode(value: Value, blobs: Blobs) -> pb.Value:
+    """Returns the message for `value`, and adds what it refers to to `blobs`."""
+    match value:
+        case Dataset(recipe, parts):
+            return pb.Value(
+                dataset=pb.Dataset(
+                    recipe=blobs.refer(recipe), parts=map(blobs.refer, parts)
+                )
+            )
+        case HeldDataset(client_id, transforms):
+            return pb.Value(
+                held=pb.HeldDataset(
+                    client_id=client_id, transforms=map(blobs.refer, transforms)
+                )
+            )
+    return pb.Value(tensor=encode_tensor(value, blobs))
+
+
+def decode(message: pb.Value, blobs: Blobs) -> Value:
+    match message.WhichOneof("kind"):
+        case "tensor":
+            return decode_tensor(message.tensor, blobs)
+        case "dataset":
+            parts = tuple(map(blobs.resolve, message.dataset.parts))
+            return Dataset(blobs.resolve(message.dataset.recipe), parts)
+        case "held":
+            transforms = tuple(map(blobs.resolve, message.held.transforms))
+            return HeldDataset(message.held.client_id, transforms)
+    raise Malformed("A value is empty.")
+
+
+def references(message: pb.Value) -> Iterator[pb.BlobRef]:
+    """Yields the blobs that it takes to decode `message`."""
+    match message.WhichOneof("kind"):
+        case "tensor" if message.tensor.HasField("blob"):
+            yield message.tensor.blob
+        case "dataset":
+            yield message.dataset.recipe
+            yield from message.dataset.parts
+        case "held":
+            yield from message.held.transforms
+
+
+def encode_tensor(
+    array: np.ndarray, blobs: Blobs, inline_bytes: int = _INLINE_BYTES
+) -> pb.Tensor:
+    data: bytes | memoryview
+    if array.dtype == object:
+        lengths = np.fromiter(map(len, array.flat), "<u8", array.size)
+        data = b"".join([lengths.tobytes(), *array.flat])
+    else:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    dtype = tf.as_dtype(array.dtype).as_datatype_enum
+    if len(data) <= inline_bytes:
+        return pb.Tensor(dtype=dtype, shape=array.shape, inline=bytes(data))
+    return pb.Tensor(dtype=dtype, shape=array.shape, blob=blobs.refer(Blob(data)))
+
+
+def decode_tensor(message: pb.Tensor, blobs: Blobs) -> np.ndarray:
+    """Returns an array that shares its memory with the blob."""
+    shape, dtype = tuple(message.shape), _numpy_dtype(message.dtype)
+    if len(shape) > MAX_RANK:
+        raise Malformed(f"A tensor of rank {len(shape)} is over the limit, {MAX_RANK}.")
+    has_blob = message.HasField("blob")
+    data = blobs.resolve(message.blob).data if has_blob else message.inline
+    try:
+        if min(shape, default=0) < 0:
+            raise ValueError("a dimension is negative")
+        if dtype.hasobject:
+            return _decode_strings(data, math.prod(shape)).reshape(shape)
+        return np.frombuffer(data, dtype).reshape(shape)
+    except (ValueError, OverflowError) as error:
+        raise Malformed(f"A tensor does not fit its shape {shape}: {error}") from None
+
+
+@functools.lru_cache(64)
+def _numpy_dtype(number: int) -> np.dtype:
+    try:
+        dtype = tf.as_dtype(number)
+        if dtype not in (tf.resource, tf.variant):
+            return np.dtype(dtype.as_numpy_dtype)
+    except (TypeError, KeyError):
+        pass
+    raise Malformed(f"{number} is not a dtype that can be sent.")
+
+
+def _decode_strings(data: bytes | memoryview, count: int) -> np.ndarray:
+    lengths = np.frombuffer(data, "<u8", count).tolist()
+    bounds = list(itertools.accumulate(lengths, initial=8 * count))
+    if bounds[-1] != len(data):
+        raise ValueError("the strings' lengths do not add up")
+    strings = np.empty(count, object)
+    strings[:] = [bytes(data[start:end]) for start, end in itertools.pairwise(bounds)]
+    return strings

@@ -5,13 +5,15 @@ import tensorflow_federated as tff
 from tffrun.compiler import computations
 from tffrun.compiler.planner import Application, Computation, Planner
 from tffrun.driver import arguments
-from tffrun.driver.interpreter import Runtime
+from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import HOST
 from tffrun.engines.tensorflow import eager
-from tffrun.engines.tensorflow.caller import Runner
-from tffrun.transport.stages import Options
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.plan.passes import Options
+
+FAST = Options()
 
 
 def graph_of(computation):
@@ -28,11 +30,11 @@ class _Intercepted(Exception):
     pass
 
 
-def first_job(computation, *values):
-    """Returns the first job that a call would give to the workers."""
+def first_assignment(computation, *values):
+    """Returns the first assignment that a call would give to the workers."""
 
-    def backend(job, timing):
-        raise _Intercepted(job)
+    def backend(assignment, timing):
+        raise _Intercepted(assignment)
 
     signature = computation.type_signature
     argument = values if len(values) > 1 else values[0]
@@ -41,7 +43,7 @@ def first_job(computation, *values):
         signature,
         tuple(arguments.to_leaves(argument, signature.parameter)),
     )
-    runtime = Runtime(Planner(), Runner(Cache(0)), backend)
+    runtime = Interpreter(Planner(), Caller(Cache(0)), backend)
     try:
         runtime.call(application, len(values[-1]), eager.Cancellation(), Timing())
     except _Intercepted as intercepted:
@@ -49,10 +51,12 @@ def first_job(computation, *values):
     raise AssertionError("The computation has no client work.")
 
 
-def work(job, runner=None, device=HOST, options=Options(), client=0, shared=None):  # noqa: B008
+def work(assignment, caller=None, device=HOST, options=FAST, client=0, shared=None):
     """Runs one client's work, and returns its outputs."""
-    routine = job.stage.work
-    operands = routine.select([*(shared or job.shared), *job.clients[client].values])
-    runner = runner or Runner(Cache(2**26))
-    outputs = runner.run(routine.graph, operands, eager.Cancellation(), device, options)
+    routine = assignment.pass_.work
+    operands = routine.select(
+        [*(shared or assignment.shared), *assignment.clients[client].values]
+    )
+    caller = caller or Caller(Cache(2**26))
+    outputs = caller.run(routine.graph, operands, eager.Cancellation(), device, options)
     return [output.numpy() for output in outputs]

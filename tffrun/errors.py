@@ -23,3 +23,7 @@ class ComputationError(Error, grpc.RpcError):
 
 class Cancelled(Error):
     """The caller gave up on the work."""
+
+
+class Malformed(Error):
+    """What came over the wire is not what the protocol allows."""

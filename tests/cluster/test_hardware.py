@@ -11,17 +11,17 @@ import tensorflow_federated as tff
 import tffrun
 from tests import models
 from tests.computations import INTEGERS, on_each_client
-from tests.in_process import first_job, work
+from tests.in_process import first_assignment, work
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import Device
-from tffrun.engines.shard_loop import ShardRun
+from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import eager, trace, xla
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Runner
-from tffrun.engines.tensorflow.executable import Program
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.executable import Executable
 from tffrun.launch import startup
-from tffrun.transport.stages import Options
+from tffrun.plan.passes import Options
 from tffrun_worker import hardware
 
 
@@ -92,18 +92,20 @@ def test_auto_warns_only_of_a_card_that_it_cannot_use(
 
 def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):
     process = models.fed_avg()
-    job = first_job(process.next, process.initialize(), models.clients([8] * 6))
+    assignment = first_assignment(
+        process.next, process.initialize(), models.clients([8] * 6)
+    )
 
     def totals(devices):
-        run = ShardRun(
-            Runner(Cache(2**24)),
+        run = ShardLoop(
+            Caller(Cache(2**24)),
             Slots(devices),
-            job.stage,
+            assignment.pass_,
             Options(),
-            Broadcast(job.shared),
+            Broadcast(assignment.shared),
         )
-        run.add(job.clients)
-        run.wait(len(job.clients), timeout=120)
+        run.add(assignment.clients)
+        run.wait(len(assignment.clients), timeout=120)
         return run.totals()
 
     with trace.placed_nodes() as placed:
@@ -124,13 +126,17 @@ def test_xla_compiles_only_so_many_batch_shapes(monkeypatch):
     def add_up(batches):
         return batches.reduce(np.int64(0), lambda s, batch: s + tf.reduce_sum(batch))
 
-    job, runner = first_job(on_each_client(add_up), datasets), Runner(Cache(2**24))
+    assignment, caller = (
+        first_assignment(on_each_client(add_up), datasets),
+        Caller(Cache(2**24)),
+    )
 
     with mock.patch.object(
-        Program, "load", autospec=True, side_effect=Program.load
+        Executable, "load", autospec=True, side_effect=Executable.load
     ) as load:
         sums = [
-            work(job, runner, options=Options(xla=True), client=i) for i in range(4)
+            work(assignment, caller, options=Options(xla=True), client=i)
+            for i in range(4)
         ]
 
     forms = [
@@ -151,10 +157,10 @@ def test_step_that_xla_cannot_take_runs_plainly_with_one_warning(caplog, step):
     add_up = tff.tensorflow.computation(
         lambda d: d.reduce(np.int64(0), lambda s, x: s + step(x)), INTEGERS
     )
-    job = first_job(on_each_client(add_up), [tf.data.Dataset.range(5)])
-    runner = Runner(Cache(2**24))
+    assignment = first_assignment(on_each_client(add_up), [tf.data.Dataset.range(5)])
+    caller = Caller(Cache(2**24))
 
-    assert [work(job, runner, options=Options(xla=True)) for _ in range(2)] == [
+    assert [work(assignment, caller, options=Options(xla=True)) for _ in range(2)] == [
         [10]
     ] * 2
     assert caplog.text.count("runs without XLA") == 1

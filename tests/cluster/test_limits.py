@@ -17,13 +17,16 @@ from tensorflow.python.eager import context
 
 import tffrun
 from tests.computations import INTEGERS, integers, on_each_client, total
-from tests.in_process import first_job, work
+from tests.in_process import first_assignment, work
 from tests.workers import wait_until
 from tffrun.engines.cache import Cache
 from tffrun.engines.tensorflow import caller
-from tffrun.transport import framing, service, stages, values
+from tffrun.errors import Malformed
+from tffrun.plan.blob import Blob
+from tffrun.plan.passes import Options, Pass, Routine
+from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blob, Blobs, Malformed
+from tffrun.transport.blobs import Blobs
 from tffrun_worker import server
 
 Code = grpc.StatusCode
@@ -60,10 +63,12 @@ def run(limited):
 
 def request(graph=None):
     """Returns a sound shard and its blobs, but for any other `graph`."""
-    job, blobs = first_job(add_up, [integers(1, 2)]), Blobs()
-    routine = stages.Routine(graph or job.stage.work.graph, job.stage.work.inputs)
-    shard = stages.encode(stages.Stage(routine, 1), stages.Options(), blobs)
-    shard.clients.add(values=[values.encode(job.clients[0].values[0], blobs)])
+    assignment, blobs = first_assignment(add_up, [integers(1, 2)]), Blobs()
+    routine = Routine(
+        graph or assignment.pass_.work.graph, assignment.pass_.work.inputs
+    )
+    shard = passes.encode(Pass(routine, 1), Options(), blobs)
+    shard.clients.add(values=[values.encode(assignment.clients[0].values[0], blobs)])
     return shard, list(blobs.values())
 
 
@@ -198,14 +203,14 @@ def test_blobs_survive_any_chunk_size(contents, chunk_bytes):
 
 
 def test_evicted_programs_free_their_functions(monkeypatch):
-    monkeypatch.setattr(caller, "MAX_PROGRAMS", 4)
-    shared, counts = caller.Runner(Cache(2**20)), []
+    monkeypatch.setattr(caller, "MAX_EXECUTABLES", 4)
+    shared, counts = caller.Caller(Cache(2**20)), []
 
     for n in range(12):
         shifted = tff.tensorflow.computation(lambda d: total(d) + n, INTEGERS)  # noqa: B023
-        assert work(first_job(on_each_client(shifted), [integers(1)]), shared) == [
-            1 + n
-        ]
+        assert work(
+            first_assignment(on_each_client(shifted), [integers(1)]), shared
+        ) == [1 + n]
         counts.append(
             sum(
                 f.startswith(("f_", "main_"))
@@ -218,10 +223,10 @@ def test_evicted_programs_free_their_functions(monkeypatch):
 
 
 def test_client_leaves_no_tensor_behind():
-    uncached, counts = caller.Runner(Cache(0)), []
+    uncached, counts = caller.Caller(Cache(0)), []
 
     for n in range(3):
-        assert work(first_job(add_up, [integers(n, 1)]), uncached) == [n + 1]
+        assert work(first_assignment(add_up, [integers(n, 1)]), uncached) == [n + 1]
         gc.collect()
         counts.append(sum(issubclass(type(o), tf.Tensor) for o in gc.get_objects()))
 

@@ -20,7 +20,7 @@ RECORDS = {
 def holders(start_lasting_worker, tmp_path_factory):
     workers = []
     for names in ("ac", "bd"):
-        file = tmp_path_factory.mktemp("held") / "rows.csv"
+        file = tmp_path_factory.mktemp("resident") / "rows.csv"
         rows = [
             f"{name},{x},{y},private-{name}" for name in names for x, y in RECORDS[name]
         ]
@@ -146,7 +146,7 @@ def test_losing_the_owner_waits_and_then_fails_with_its_name(data, links):
         on_each_client(size)(handles(data))
 
 
-def test_unclear_holdings_are_refused(holders, links, cluster):
+def test_unclear_residents_are_refused(holders, links, cluster):
     with pytest.raises(tffrun.Error, match="No worker holds data"):
         cluster.client_data()
     with (

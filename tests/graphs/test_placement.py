@@ -8,24 +8,24 @@ from tensorflow.python.framework import kernels
 
 from tests import models
 from tests.computations import INTEGERS, integers, on_each_client
-from tests.in_process import first_job, work
+from tests.in_process import first_assignment, work
 from tests.models import Loop
 from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import trace
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.executable import Form, Program
+from tffrun.engines.tensorflow.executable import Executable, Form
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library, to_graph
 from tffrun.graphs.rewrites import placement
-from tffrun.transport.stages import Options
+from tffrun.plan.passes import Options
 
 STAND_IN = Device("XLA_CPU")
 GPU = Device("GPU")
 
 
 @pytest.fixture
-def job_of(cluster):
-    return lambda process: first_job(
+def assignment_of(cluster):
+    return lambda process: first_assignment(
         process.next, process.initialize(), models.clients([8])
     )
 
@@ -35,7 +35,7 @@ def is_dataset_op(node):
 
 
 @pytest.mark.parametrize("loop", Loop)
-def test_fed_avg_fails_on_a_device_without_pinning(job_of, monkeypatch, loop):
+def test_fed_avg_fails_on_a_device_without_pinning(assignment_of, monkeypatch, loop):
     def all_on_device(graph, device, _):
         graph = nodes.copy(graph)
         for node in nodes.everywhere(graph):
@@ -43,22 +43,22 @@ def test_fed_avg_fails_on_a_device_without_pinning(job_of, monkeypatch, loop):
                 node.device = device
         return graph
 
-    job = job_of(models.fed_avg("dense", loop))
+    assignment = assignment_of(models.fed_avg("dense", loop))
     monkeypatch.setattr(placement, "place", all_on_device)
 
     with pytest.raises(
         tf.errors.OpError, match="No unary variant device copy function"
     ):
-        work(job, device=STAND_IN, options=Options(rewrites=False))
+        work(assignment, device=STAND_IN, options=Options(rewrites=False))
 
 
 @pytest.mark.parametrize("loop", Loop)
 @pytest.mark.parametrize("kind", ["dense", "convolutional"])
-def test_maths_runs_on_the_device_and_datasets_on_the_host(job_of, kind, loop):
-    job = job_of(models.fed_avg(kind, loop))
+def test_maths_runs_on_the_device_and_datasets_on_the_host(assignment_of, kind, loop):
+    assignment = assignment_of(models.fed_avg(kind, loop))
 
     with trace.placed_nodes() as placed:
-        outputs = work(job, device=STAND_IN)
+        outputs = work(assignment, device=STAND_IN)
 
     on_device = [node for node in placed if STAND_IN.name in node.device]
     on_host = [node for node in placed if nodes.HOST in node.device]
@@ -71,18 +71,18 @@ def test_maths_runs_on_the_device_and_datasets_on_the_host(job_of, kind, loop):
     ]
     assert any(map(is_dataset_op, on_host))
     assert not any(map(is_dataset_op, on_device))
-    models.assert_close(outputs, work(job))
+    models.assert_close(outputs, work(assignment))
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "functional": True}]
 )
-def test_only_batches_and_scalars_cross_on_each_step(job_of, options):
-    job = job_of(models.fed_avg(**options))
-    shared = Broadcast(job.shared).on(STAND_IN)
+def test_only_batches_and_scalars_cross_on_each_step(assignment_of, options):
+    assignment = assignment_of(models.fed_avg(**options))
+    shared = Broadcast(assignment.shared).on(STAND_IN)
 
     with trace.placed_nodes() as placed:
-        work(job, device=STAND_IN, shared=shared)
+        work(assignment, device=STAND_IN, shared=shared)
 
     # A constant is sent as the token of a control edge.
     controls = {n.name for n in placed if n.op == "Const"}
@@ -152,8 +152,10 @@ def has_gpu_kernel(node):
     )
 
 
-def audit(job, heavy_ops):
-    program = Program(job.stage.work.graph, GPU, rewrites=True, in_one_thread=False)
+def audit(assignment, heavy_ops):
+    program = Executable(
+        assignment.pass_.work.graph, GPU, rewrites=True, in_one_thread=False
+    )
     for form in [Form.DATASETS, Form.BATCHES][: 1 + bool(program.batchable)]:
         seen = set()
         for scope in scopes(program.final_graph(form)):
@@ -200,15 +202,17 @@ needs_cuda_build = pytest.mark.skipif(
         ("embedding", Loop.DATASET_REDUCE, {"ResourceGather", "MatMul"}),
     ],
 )
-def test_gpu_placement_of_models_is_sound(job_of, kind, loop, heavy_ops):
-    audit(job_of(models.fed_avg(kind, loop)), heavy_ops)
+def test_gpu_placement_of_models_is_sound(assignment_of, kind, loop, heavy_ops):
+    audit(assignment_of(models.fed_avg(kind, loop)), heavy_ops)
 
 
 @pytest.mark.parametrize("program", [strings_and_tables, nested_loops])
 def test_awkward_graph_is_sound_for_a_gpu_and_runs_on_the_stand_in(program):
-    job = first_job(*program())
+    assignment = first_assignment(*program())
 
     if tf.test.is_built_with_cuda():
-        audit(job, {"MatMul"})
-    for got, wanted in zip(work(job, device=STAND_IN), work(job), strict=True):
+        audit(assignment, {"MatMul"})
+    for got, wanted in zip(
+        work(assignment, device=STAND_IN), work(assignment), strict=True
+    ):
         np.testing.assert_array_equal(got, wanted)

@@ -16,20 +16,20 @@ from tests.computations import (
     on_each_client,
     total,
 )
-from tests.in_process import first_job
+from tests.in_process import first_assignment
 from tffrun.engines import shard_loop
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import Device
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.caller import Caller
 from tffrun.engines.tensorflow.prepared import ClientFailed
-from tffrun.transport.stages import Options
+from tffrun.plan.passes import Options
 
 COHORT = 30
 
 
-class CountingRunner(Runner):
+class CountingCaller(Caller):
     shared_calls = 0
 
     def run_together(self, *arguments):
@@ -40,25 +40,27 @@ class CountingRunner(Runner):
 
 @pytest.fixture
 def run(monkeypatch):
-    """Returns a job's results in order, its totals, and how many calls were shared."""
+    """Returns the results in order, the totals, and how many calls were shared."""
 
-    def run(job, quick_seconds=math.inf, options=Options()):  # noqa: B008
+    def run(assignment, quick_seconds=math.inf, options=Options()):  # noqa: B008
         monkeypatch.setattr(shard_loop, "QUICK_SECONDS", quick_seconds)
-        runner, slots = CountingRunner(Cache(2**20)), Slots([Device(slots=2)])
-        shard = shard_loop.ShardRun(
-            runner, slots, job.stage, options, Broadcast(job.shared)
+        caller, slots = CountingCaller(Cache(2**20)), Slots([Device(slots=2)])
+        shard = shard_loop.ShardLoop(
+            caller, slots, assignment.pass_, options, Broadcast(assignment.shared)
         )
-        shard.add(job.clients)
-        results = shard.wait(len(job.clients), timeout=120)
-        assert slots.finished == shard.finished == len(job.clients)
+        shard.add(assignment.clients)
+        results = shard.wait(len(assignment.clients), timeout=120)
+        assert slots.finished == shard.finished == len(assignment.clients)
         ordered = [value for index in sorted(results) for value in results[index]]
-        return ordered, shard.totals(), runner.shared_calls
+        return ordered, shard.totals(), caller.shared_calls
 
     return run
 
 
 def on_clients(function, values, kind=INTEGERS):
-    return first_job(on_each_client(tff.tensorflow.computation(function, kind)), values)
+    return first_assignment(
+        on_each_client(tff.tensorflow.computation(function, kind)), values
+    )
 
 
 def digits_of(numbers):
@@ -75,15 +77,17 @@ def digits_of(numbers):
         report = tff.tensorflow.computation(lambda text: text, np.str_)
         return tff.federated_aggregate(values, "", append, merge, report)
 
-    return first_job(join, numbers)
+    return first_assignment(join, numbers)
 
 
 @pytest.mark.parametrize("kind", ["dense", "recurrent"])
 def test_fed_avg_is_the_same_to_the_bit(cluster, run, kind):
     process = models.fed_avg(kind, momentum=0.9)
-    job = first_job(process.next, process.initialize(), models.clients(range(COHORT)))
+    assignment = first_assignment(
+        process.next, process.initialize(), models.clients(range(COHORT))
+    )
 
-    (_, alone, none), (_, grouped, some) = run(job, 0), run(job)
+    (_, alone, none), (_, grouped, some) = run(assignment, 0), run(assignment)
 
     assert none == 0 < some
     np.testing.assert_equal(grouped, alone)
@@ -156,7 +160,7 @@ def test_failure_names_its_own_client(run, culprit):
     numbers = [-1 if n == culprit else n for n in range(COHORT)]
     in_work = on_clients(lambda n: tf.range(n), numbers, np.int32)
 
-    for job in (in_work, digits_of(numbers)):
+    for assignment in (in_work, digits_of(numbers)):
         with pytest.raises(ClientFailed) as failure:
-            run(job)
+            run(assignment)
         assert failure.value.index == culprit

@@ -36,10 +36,10 @@ class Spec:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Slot:
+class Symbol:
     """A tensor or dataset, one for each client if its scope is `CLIENTS`.
 
-    A broadcast value is just a slot of the server. A parameter has no producer.
+    A broadcast value is just a symbol of the server. A parameter has no producer.
     """
 
     spec: Spec
@@ -48,13 +48,13 @@ class Slot:
 
 
 class Operation:
-    """Gives slots their values. `order` is greater than that of all it depends on."""
+    """Gives symbols their values. `order` is greater than that of all it depends on."""
 
     def __init__(
-        self, inputs: Iterable[Slot], specs: Iterable[Spec], scope: Scope
+        self, inputs: Iterable[Symbol], specs: Iterable[Spec], scope: Scope
     ) -> None:
         self.inputs = tuple(inputs)
-        self.outputs = tuple(Slot(spec, scope, self) for spec in specs)
+        self.outputs = tuple(Symbol(spec, scope, self) for spec in specs)
         self.scope = scope
         self.order = next(_order)
 
@@ -65,7 +65,7 @@ class Call(Operation):
     def __init__(
         self,
         graph: GraphDef,
-        inputs: Iterable[Slot],
+        inputs: Iterable[Symbol],
         specs: Iterable[Spec],
         scope: Scope,
     ) -> None:
@@ -82,39 +82,39 @@ class Aggregate(Operation):
 
     def __init__(
         self,
-        zero: Sequence[Slot],
-        left: Sequence[Slot],
-        right: Sequence[Slot],
-        accumulated: Sequence[Slot],
-        merged: Sequence[Slot],
+        zero: Sequence[Symbol],
+        left: Sequence[Symbol],
+        right: Sequence[Symbol],
+        accumulated: Sequence[Symbol],
+        merged: Sequence[Symbol],
     ) -> None:
         _, used = upstream([*accumulated, *merged], is_local)
-        outside = [slot for slot in used if not is_local(slot)]
-        super().__init__([*zero, *outside], [slot.spec for slot in left], SERVER)
+        outside = [symbol for symbol in used if not is_local(symbol)]
+        super().__init__([*zero, *outside], [symbol.spec for symbol in left], SERVER)
         self.zero, self.left, self.right = zero, left, right
         self.accumulated, self.merged = accumulated, merged
 
 
-def is_local(slot: Slot) -> bool:
-    return slot.scope not in (SERVER, CLIENTS)
+def is_local(symbol: Symbol) -> bool:
+    return symbol.scope not in (SERVER, CLIENTS)
 
 
 def upstream(
-    slots: Iterable[Slot], inside: Callable[[Slot], bool]
-) -> tuple[list[Operation], list[Slot]]:
-    """Walks back from `slots`, through the producers of those that are `inside`.
+    symbols: Iterable[Symbol], inside: Callable[[Symbol], bool]
+) -> tuple[list[Operation], list[Symbol]]:
+    """Walks back from `symbols`, through the producers of those that are `inside`.
 
     Returns:
-        The operations passed, in running order, and the slots where the walk ended.
+        The operations passed, in running order, and the symbols where the walk ended.
     """
     operations: set[Operation] = set()
-    frontier: dict[Slot, None] = {}
-    pending = list(slots)
+    frontier: dict[Symbol, None] = {}
+    pending = list(symbols)
     while pending:
-        slot = pending.pop()
-        if slot.producer is None or not inside(slot):
-            frontier[slot] = None
-        elif slot.producer not in operations:
-            operations.add(slot.producer)
-            pending += slot.producer.inputs
+        symbol = pending.pop()
+        if symbol.producer is None or not inside(symbol):
+            frontier[symbol] = None
+        elif symbol.producer not in operations:
+            operations.add(symbol.producer)
+            pending += symbol.producer.inputs
     return sorted(operations, key=lambda operation: operation.order), list(frontier)

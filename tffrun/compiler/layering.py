@@ -6,14 +6,14 @@ Time goes in ticks: server work at the even ones, client work at the odd ones.
 from collections.abc import Callable, Sequence
 
 from tffrun.compiler import flow, fusion
-from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Slot
-from tffrun.compiler.plans import ClientStep, Plan, ServerStep
+from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Symbol
+from tffrun.compiler.plans import ClientWork, Plan, ServerWork
 from tffrun.graphs.ir import nodes
-from tffrun.transport.stages import Stage
+from tffrun.plan.passes import Pass
 
 
-def stage(
-    parameters: Sequence[Slot], results: Sequence[Slot], *, datasets_stay: bool
+def layer(
+    parameters: Sequence[Symbol], results: Sequence[Symbol], *, datasets_stay: bool
 ) -> Plan:
     """Returns the plan that computes `results`.
 
@@ -23,40 +23,40 @@ def stage(
     operations, _ = flow.upstream(results, lambda _: True)
     ticks = _schedule(operations)
     needed = dict.fromkeys(results)
-    steps: list[ServerStep | ClientStep] = []
+    phases: list[ServerWork | ClientWork] = []
 
-    # Backwards, so that each step gives just what the later ones need.
+    # Backwards, so that each phase gives just what the later ones need.
     for tick in sorted(set(ticks.values()), reverse=True):
 
-        def is_due(slot: Slot, tick: int = tick) -> bool:
-            return slot.producer is not None and ticks.get(slot.producer) == tick
+        def is_due(symbol: Symbol, tick: int = tick) -> bool:
+            return symbol.producer is not None and ticks.get(symbol.producer) == tick
 
-        def is_inside(slot: Slot) -> bool:
-            again = datasets_stay and slot.spec.is_dataset
-            return slot.scope is CLIENTS and (is_due(slot) or again)
+        def is_inside(symbol: Symbol) -> bool:
+            again = datasets_stay and symbol.spec.is_dataset
+            return symbol.scope is CLIENTS and (is_due(symbol) or again)
 
         if not (outputs := tuple(filter(is_due, needed))):
             continue
         if tick % 2 == 0:
-            linked = fusion.link(outputs, is_due)
-            inputs = tuple(dict.fromkeys(linked.inputs))
-            steps.append(ServerStep(linked.routine(inputs), inputs, outputs))
+            fused = fusion.fuse(outputs, is_due)
+            inputs = tuple(dict.fromkeys(fused.inputs))
+            phases.append(ServerWork(fused.routine(inputs), inputs, outputs))
         else:
-            step = _client_step(outputs, is_inside)
-            inputs = step.shared + step.own
-            steps.append(step)
+            phase = _client_work(outputs, is_inside)
+            inputs = phase.shared + phase.own
+            phases.append(phase)
         needed.update(dict.fromkeys(inputs))
-    return Plan(tuple(parameters), tuple(reversed(steps)), tuple(results))
+    return Plan(tuple(parameters), tuple(reversed(phases)), tuple(results))
 
 
 def _schedule(operations: Sequence[Operation]) -> dict[Operation, int]:
     ticks: dict[Operation, int] = {}
     for operation in operations:
         ready = 0
-        for slot in operation.inputs:
-            if slot.producer is not None:
-                merging = isinstance(slot.producer, Aggregate)
-                ready = max(ready, ticks[slot.producer] + merging)
+        for symbol in operation.inputs:
+            if symbol.producer is not None:
+                merging = isinstance(symbol.producer, Aggregate)
+                ready = max(ready, ticks[symbol.producer] + merging)
         at_clients = isinstance(operation, Aggregate) or operation.scope is CLIENTS
         ticks[operation] = ready | 1 if at_clients else ready
 
@@ -65,34 +65,36 @@ def _schedule(operations: Sequence[Operation]) -> dict[Operation, int]:
     for operation in reversed(operations):
         if operation.scope is CLIENTS:
             ticks[operation] = first_use.get(operation, ticks[operation])
-        for producer in filter(None, (slot.producer for slot in operation.inputs)):
+        for producer in filter(None, (symbol.producer for symbol in operation.inputs)):
             tick = ticks[operation]
             first_use[producer] = min(tick, first_use.get(producer, tick))
     return ticks
 
 
-def _client_step(
-    outputs: Sequence[Slot], is_inside: Callable[[Slot], bool]
-) -> ClientStep:
-    results = [slot for slot in outputs if slot.scope is CLIENTS]
-    producers = dict.fromkeys(slot.producer for slot in outputs)
+def _client_work(
+    outputs: Sequence[Symbol], is_inside: Callable[[Symbol], bool]
+) -> ClientWork:
+    results = [symbol for symbol in outputs if symbol.scope is CLIENTS]
+    producers = dict.fromkeys(symbol.producer for symbol in outputs)
     aggregates = [p for p in producers if isinstance(p, Aggregate)]
 
-    def all_of(part: Callable[[Aggregate], Sequence[Slot]]) -> list[Slot]:
-        return [slot for aggregate in aggregates for slot in part(aggregate)]
+    def all_of(part: Callable[[Aggregate], Sequence[Symbol]]) -> list[Symbol]:
+        return [symbol for aggregate in aggregates for symbol in part(aggregate)]
 
     left, right = all_of(lambda a: a.left), all_of(lambda a: a.right)
-    zero = fusion.link(all_of(lambda a: a.zero), _is_constant)
-    fold = fusion.link(all_of(lambda a: a.accumulated), flow.is_local)
-    merge = fusion.link(all_of(lambda a: a.merged), flow.is_local)
-    folded = [slot for slot in dict.fromkeys(fold.inputs) if slot.scope is CLIENTS]
-    work = fusion.link(results + folded, is_inside)
+    zero = fusion.fuse(all_of(lambda a: a.zero), _is_constant)
+    fold = fusion.fuse(all_of(lambda a: a.accumulated), flow.is_local)
+    merge = fusion.fuse(all_of(lambda a: a.merged), flow.is_local)
+    folded = [
+        symbol for symbol in dict.fromkeys(fold.inputs) if symbol.scope is CLIENTS
+    ]
+    work = fusion.fuse(results + folded, is_inside)
 
     used = dict.fromkeys(work.inputs + zero.inputs + fold.inputs + merge.inputs)
-    shared = [slot for slot in used if slot.scope is flow.SERVER]
-    own = [slot for slot in dict.fromkeys(work.inputs) if slot.scope is CLIENTS]
-    return ClientStep(
-        Stage(
+    shared = [symbol for symbol in used if symbol.scope is flow.SERVER]
+    own = [symbol for symbol in dict.fromkeys(work.inputs) if symbol.scope is CLIENTS]
+    return ClientWork(
+        Pass(
             work.routine(shared + own),
             len(results),
             zero.routine(shared) if aggregates else None,
@@ -106,9 +108,9 @@ def _client_step(
     )
 
 
-def _is_constant(slot: Slot) -> bool:
+def _is_constant(symbol: Symbol) -> bool:
     """Whether a worker can make this value itself, and save its being sent."""
-    call = slot.producer
+    call = symbol.producer
     return (
         isinstance(call, Call)
         and not call.inputs

@@ -11,7 +11,7 @@ import cachetools
 import tensorflow_federated as tff
 
 from tffrun.compiler import layering, means, structs, tff_private, tracing
-from tffrun.compiler.flow import CLIENTS, SERVER, Slot
+from tffrun.compiler.flow import CLIENTS, SERVER, Symbol
 from tffrun.compiler.plans import Plan
 
 
@@ -70,15 +70,17 @@ class Planner:
         key = datasets_stay, *map(_identity, call.walk())
         with self._lock:
             if key not in self._plans:
-                parameters: list[Slot] = []
+                parameters: list[Symbol] = []
                 leaves = structs.flatten(self._trace_call(call, parameters))
-                results = [leaf for leaf in leaves if isinstance(leaf, Slot)]
-                self._plans[key] = layering.stage(
+                results = [leaf for leaf in leaves if isinstance(leaf, Symbol)]
+                self._plans[key] = layering.layer(
                     parameters, results, datasets_stay=datasets_stay
                 )
             return self._plans[key]
 
-    def _trace_call(self, call: Application, parameters: list[Slot]) -> tracing.Traced:
+    def _trace_call(
+        self, call: Application, parameters: list[Symbol]
+    ) -> tracing.Traced:
         function = self._trace_function(call.function, parameters)
         if (parameter := call.signature.parameter) is None:
             return function(None, SERVER)
@@ -89,12 +91,12 @@ class Planner:
                 traced.append(self._trace_function(leaf, parameters))
             else:
                 scope = CLIENTS if per_client else SERVER
-                parameters.append(Slot(structs.spec(leaf_type), scope))
+                parameters.append(Symbol(structs.spec(leaf_type), scope))
                 traced.append(parameters[-1])
         return function(structs.pack(parameter, traced), SERVER)
 
     def _trace_function(
-        self, function: Function, parameters: list[Slot]
+        self, function: Function, parameters: list[Symbol]
     ) -> tracing.Traced:
         if isinstance(function, Returned):
             result = self._trace_call(function.call, parameters)

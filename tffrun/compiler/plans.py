@@ -2,33 +2,33 @@
 
 import dataclasses
 
-from tffrun.compiler.flow import Slot
-from tffrun.transport.stages import Routine, Stage
+from tffrun.compiler.flow import Symbol
+from tffrun.plan.passes import Pass, Routine
 
 
 @dataclasses.dataclass(frozen=True)
-class ServerStep:
+class ServerWork:
     """Work on the driver. Its routine has `inputs` at hand."""
 
     routine: Routine
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
+    inputs: tuple[Symbol, ...]
+    outputs: tuple[Symbol, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class ClientStep:
+class ClientWork:
     """One pass over the clients, with every aggregate that is ready."""
 
-    stage: Stage
+    pass_: Pass
     merge: Routine | None  # At hand: shared, then two shards' accumulators.
-    shared: tuple[Slot, ...]
-    own: tuple[Slot, ...]  # What each client gets.
-    results: tuple[Slot, ...]  # What each client returns.
-    totals: tuple[Slot, ...]
+    shared: tuple[Symbol, ...]
+    own: tuple[Symbol, ...]  # What each client gets.
+    results: tuple[Symbol, ...]  # What each client returns.
+    totals: tuple[Symbol, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    parameters: tuple[Slot, ...]
-    steps: tuple[ServerStep | ClientStep, ...]
-    results: tuple[Slot, ...]
+    parameters: tuple[Symbol, ...]
+    phases: tuple[ServerWork | ClientWork, ...]
+    results: tuple[Symbol, ...]

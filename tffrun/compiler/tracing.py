@@ -1,6 +1,6 @@
-"""Evaluates a TFF expression on slots, which leaves a flow of calls and aggregates.
+"""Evaluates a TFF expression on symbols, which leaves a flow of calls and aggregates.
 
-A traced value is a slot, a tuple of values, or a Python function that takes a value
+A traced value is a symbol, a tuple of values, or a Python function that takes a value
 and the scope in which it is being called.
 """
 
@@ -13,7 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun import errors
 from tffrun.compiler import computations, flow, fusion, sequences, structs
-from tffrun.compiler.flow import CLIENTS, SERVER, Scope, Slot, Spec
+from tffrun.compiler.flow import CLIENTS, SERVER, Scope, Spec, Symbol
 from tffrun.graphs.ir.builder import Builder
 
 Traced = Any
@@ -107,8 +107,8 @@ def _call(graph: GraphDef, argument: Traced, result: tff.Type, scope: Scope) -> 
 
 
 def _parameter(type_spec: tff.Type, scope: Scope) -> Traced:
-    slots = (Slot(spec, scope) for spec in structs.specs(type_spec))
-    return structs.pack(type_spec, slots)
+    symbols = (Symbol(spec, scope) for spec in structs.specs(type_spec))
+    return structs.pack(type_spec, symbols)
 
 
 def _aggregate(
@@ -127,23 +127,27 @@ def _aggregate(
 
 
 def _close(
-    parameters: Sequence[Slot], outputs: Sequence[Slot], scope: Scope
-) -> tuple[GraphDef, Sequence[Slot]]:
+    parameters: Sequence[Symbol], outputs: Sequence[Symbol], scope: Scope
+) -> tuple[GraphDef, Sequence[Symbol]]:
     """Returns a graph that takes `parameters` and then its captures, and those."""
-    linked = fusion.link(outputs, lambda slot: slot.scope is scope)
-    captured = [s for s in dict.fromkeys(linked.inputs) if s.scope is not scope]
+    fused = fusion.fuse(outputs, lambda symbol: symbol.scope is scope)
+    captured = [s for s in dict.fromkeys(fused.inputs) if s.scope is not scope]
     builder = Builder()
     tensors = {s: builder.argument(s.spec.dtype) for s in [*parameters, *captured]}
-    results = builder.inline(linked.graph, [tensors[slot] for slot in linked.inputs])
+    results = builder.inline(fused.graph, [tensors[symbol] for symbol in fused.inputs])
     return builder.finish(results.outputs), captured
 
 
-def _specs(slots: Sequence[Slot]) -> list[Spec]:
-    return [slot.spec for slot in slots]
+def _specs(symbols: Sequence[Symbol]) -> list[Spec]:
+    return [symbol.spec for symbol in symbols]
 
 
 def _map(
-    function: Function, dataset: Slot, source: tff.Type, target: tff.Type, scope: Scope
+    function: Function,
+    dataset: Symbol,
+    source: tff.Type,
+    target: tff.Type,
+    scope: Scope,
 ) -> Traced:
     inner = Scope("map")
     element = _parameter(source, inner)
@@ -154,7 +158,7 @@ def _map(
 
 
 def _reduce(
-    dataset: Slot,
+    dataset: Symbol,
     zero: Traced,
     function: Function,
     source: tff.Type,
@@ -172,7 +176,7 @@ def _reduce(
     return _call(graph, (dataset, zero, *captured), result, scope)
 
 
-def _sum(dataset: Slot, element: tff.Type, scope: Scope) -> Traced:
+def _sum(dataset: Symbol, element: tff.Type, scope: Scope) -> Traced:
     specs = structs.specs(element)
 
     def add(pair: Traced, scope: Scope) -> Traced:
@@ -184,8 +188,8 @@ def _sum(dataset: Slot, element: tff.Type, scope: Scope) -> Traced:
 
 def _select(
     signature: tff.FunctionType,
-    keys: Slot,
-    max_key: Slot,
+    keys: Symbol,
+    max_key: Symbol,
     table: Traced,
     select: Function,
 ) -> Traced:

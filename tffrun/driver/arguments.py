@@ -12,7 +12,7 @@ from tffrun.compiler import structs, tff_private
 from tffrun.compiler.planner import Computation
 from tffrun.driver.client_data import DatasetHandle
 from tffrun.engines.tensorflow import datasets
-from tffrun.transport.values import Dataset, HeldDataset
+from tffrun.plan.values import Dataset, ResidentDataset
 
 _TENSORS = (bool, int, float, complex, str, bytes, np.generic, np.ndarray)
 
@@ -22,7 +22,7 @@ _captured = weakref.WeakKeyDictionary()
 
 
 def to_leaves(value: Any, type_spec: tff.Type) -> list[Any]:
-    """Returns the leaves of `value`, as `Runtime` takes them."""
+    """Returns the leaves of `value`, as `Interpreter` takes them."""
     match type_spec:
         case tff.TensorType():
             return [_tensor(value, type_spec)]
@@ -88,10 +88,10 @@ def _strings(value: Any) -> np.ndarray:
     return strings
 
 
-def _dataset(value: Any, type_spec: tff.SequenceType) -> Dataset | HeldDataset:
+def _dataset(value: Any, type_spec: tff.SequenceType) -> Dataset | ResidentDataset:
     if isinstance(value, DatasetHandle):
         _check_elements(value.element_type, type_spec)
-        return value.held
+        return value.resident
     if isinstance(value, list):
         value = tff_private.tensorflow_utils.make_data_set_from_elements(
             None, value, type_spec.element

@@ -10,16 +10,16 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.compiler import computations
+from tffrun.plan.blob import Blob
+from tffrun.plan.values import ResidentDataset
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blob
-from tffrun.transport.values import HeldDataset
 
 
 @dataclasses.dataclass(frozen=True)
 class DatasetHandle:
     """Stands for a client's dataset in the argument of a computation."""
 
-    held: HeldDataset
+    resident: ResidentDataset
     element_type: tff.Type
 
     @property
@@ -27,7 +27,9 @@ class DatasetHandle:
         return tff.types.type_to_tf_tensor_specs(self.element_type)
 
     def __repr__(self) -> str:
-        return f"<dataset of client {self.held.client_id!r} on {self.held.owner}>"
+        return (
+            f"<dataset of client {self.resident.client_id!r} on {self.resident.owner}>"
+        )
 
 
 class WorkerClientData:
@@ -40,11 +42,11 @@ class WorkerClientData:
 
     def __init__(
         self,
-        clients: Mapping[str, HeldDataset],
+        clients: Mapping[str, ResidentDataset],
         element_type: tff.Type,
     ) -> None:
         self.client_ids = sorted(clients)
-        self.sizes = {name: held.records for name, held in clients.items()}
+        self.sizes = {name: resident.records for name, resident in clients.items()}
         self._clients = clients
         self._element_type = element_type
 
@@ -69,34 +71,34 @@ class WorkerClientData:
         graph = computations.graph_of(tff.framework.serialize_computation(traced))
         step = Blob(graph.SerializeToString(deterministic=True))
         clients = {
-            name: dataclasses.replace(held, transforms=(*held.transforms, step))
-            for name, held in self._clients.items()
+            name: dataclasses.replace(resident, transforms=(*resident.transforms, step))
+            for name, resident in self._clients.items()
         }
         return WorkerClientData(clients, result.element)
 
 
 def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
     """Returns the clients that the workers at these addresses hold."""
-    offers = {at: offer for at, offer in descriptions.items() if offer.held_clients}
+    offers = {at: offer for at, offer in descriptions.items() if offer.resident_clients}
     if not offers:
         raise errors.Error("No worker holds data. Start them with --data=PATH.")
     first, *_ = offers
     element_type = _element_type(offers[first])
 
-    clients: dict[str, HeldDataset] = {}
+    clients: dict[str, ResidentDataset] = {}
     for address, offer in offers.items():
         if (other := _element_type(offer)) != element_type:
             raise errors.Error(
                 f"The workers' records differ: {first} has {element_type}, and "
                 f"{address} has {other}. Give them the same columns and types."
             )
-        for client in offer.held_clients:
+        for client in offer.resident_clients:
             if client.id in clients:
                 raise errors.Error(
                     f"Both {clients[client.id].owner} and {address} hold a client "
                     f"{client.id!r}. Give each client an id of its own."
                 )
-            clients[client.id] = HeldDataset(client.id, (), address, client.size)
+            clients[client.id] = ResidentDataset(client.id, (), address, client.size)
     return WorkerClientData(clients, element_type)
 
 

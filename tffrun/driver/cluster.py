@@ -15,6 +15,7 @@ from tffrun.driver.timing import Timing
 from tffrun.launch import discovery, startup
 from tffrun.transport import links
 from tffrun.transport.connection import Unreachable
+from tffrun.transport.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from tffrun.driver.client_data import WorkerClientData
@@ -35,7 +36,7 @@ class Cluster:
 
     def __init__(
         self,
-        workers: Sequence[discovery.Endpoint],
+        workers: Sequence[Endpoint],
         settings: Settings,
         owned: contextlib.ExitStack | None = None,
     ) -> None:

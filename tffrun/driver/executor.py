@@ -12,16 +12,16 @@ from tffrun import errors
 from tffrun.compiler import tff_private
 from tffrun.compiler.planner import Planner
 from tffrun.driver import arguments, results
-from tffrun.driver.interpreter import Runtime
+from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.scheduling.scheduler import Scheduler
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing, measure
 from tffrun.driver.typed import Typed
 from tffrun.engines.cache import Cache
-from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.caller import Caller
 from tffrun.engines.tensorflow.eager import Cancellation
+from tffrun.plan.passes import Options
 from tffrun.transport.links import Link
-from tffrun.transport.stages import Options
 
 MAX_CONCURRENT_CALLS = 32
 
@@ -36,9 +36,9 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         record: Callable[[Timing], None],
     ) -> None:
         options = Options(settings.rewrites, settings.xla)
-        self.runtime = Runtime(
+        self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
-            Runner(Cache(budget=0)),
+            Caller(Cache(budget=0)),
             Scheduler(links, options, settings.timeout, settings.heartbeat_timeout),
         )
         self.record = record
@@ -101,7 +101,7 @@ class Executor(tff_private.executor_base.Executor):
         cancel, factory = Cancellation(), self._factory
         timing, self._timing = self._timing, Timing()
         running = factory.threads.submit(
-            factory.runtime.call, call, self._num_clients, cancel, timing
+            factory.interpreter.call, call, self._num_clients, cancel, timing
         )
         try:
             leaves = await asyncio.wrap_future(running)
@@ -112,9 +112,9 @@ class Executor(tff_private.executor_base.Executor):
         return ExecutorValue(self, Typed(call.signature.result, leaves))
 
     def to_python(self, value: Typed) -> Any:
-        runner = self._factory.runtime.runner
+        caller = self._factory.interpreter.caller
         return results.from_leaves(
-            value.leaves, value.type_spec, self._num_clients, runner
+            value.leaves, value.type_spec, self._num_clients, caller
         )
 
 

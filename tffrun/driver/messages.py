@@ -14,7 +14,7 @@ from tffrun.compiler.tff_private import (
 from tffrun.driver import arguments, results
 from tffrun.driver.typed import Typed
 from tffrun.engines.tensorflow import datasets
-from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.caller import Caller
 
 
 def read(message: Any, num_clients: int) -> Typed:
@@ -37,11 +37,11 @@ def read(message: Any, num_clients: int) -> Typed:
     return Typed(type_spec, tuple(arguments.to_leaves(value, type_spec)))
 
 
-def write(value: Typed, num_clients: int, runner: Runner) -> Any:
+def write(value: Typed, num_clients: int, caller: Caller) -> Any:
     match value.type_spec, value.leaves:
         case tff.FunctionType(), [Computation(proto)]:
             return executor_pb2.Value(computation=proto)
-    result = results.from_leaves(value.leaves, value.type_spec, num_clients, runner)
+    result = results.from_leaves(value.leaves, value.type_spec, num_clients, caller)
     return tff.framework.serialize_value(result, value.type_spec)[0]
 
 

@@ -9,12 +9,12 @@ from tffrun import errors
 from tffrun.compiler import structs, tff_private
 from tffrun.driver.client_data import DatasetHandle
 from tffrun.engines.tensorflow import datasets, eager
-from tffrun.engines.tensorflow.caller import Runner
-from tffrun.transport.values import HeldDataset
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.plan.values import ResidentDataset
 
 
 def from_leaves(
-    leaves: Iterable[Any], type_spec: tff.Type, num_clients: int, runner: Runner
+    leaves: Iterable[Any], type_spec: tff.Type, num_clients: int, caller: Caller
 ) -> Any:
     """Returns a value that shares no memory with `leaves`."""
     leaves = iter(leaves)
@@ -23,19 +23,19 @@ def from_leaves(
             return next(leaves).copy()[()]
         case tff.SequenceType():
             dataset = next(leaves)
-            if isinstance(dataset, HeldDataset):
+            if isinstance(dataset, ResidentDataset):
                 return DatasetHandle(dataset, type_spec.element)
-            graph = datasets.serialize(runner.tensor(dataset, eager.Cancellation()))
+            graph = datasets.serialize(caller.tensor(dataset, eager.Cancellation()))
             return tff_private.dataset_from_graph(graph, type_spec.element)
         case tff.StructType():
             return tff.structure.Struct(
-                (name, from_leaves(leaves, part, num_clients, runner))
+                (name, from_leaves(leaves, part, num_clients, caller))
                 for name, part in tff.structure.iter_elements(type_spec)
             )
         case tff.FederatedType() if structs.is_per_client(type_spec):
             lists = [next(leaves) for _ in structs.leaf_types(type_spec)]
             members = ([each[i] for each in lists] for i in range(num_clients))
-            return [from_leaves(m, type_spec.member, 0, runner) for m in members]
+            return [from_leaves(m, type_spec.member, 0, caller) for m in members]
         case tff.FederatedType():
-            return from_leaves(leaves, type_spec.member, num_clients, runner)
+            return from_leaves(leaves, type_spec.member, num_clients, caller)
     raise errors.Error(f"A value of type {type_spec} cannot be returned to Python.")

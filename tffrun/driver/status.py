@@ -5,9 +5,9 @@ import dataclasses
 import html
 from collections.abc import Sequence
 
-from tffrun.launch.discovery import Endpoint
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Connection, Unreachable
+from tffrun.transport.endpoint import Endpoint
 
 
 @dataclasses.dataclass(frozen=True)

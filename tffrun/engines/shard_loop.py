@@ -1,42 +1,25 @@
 """Runs a shard's clients side by side, and folds them in, in order."""
 
 import collections
-import dataclasses
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import psutil
 
 from tffrun.engines.slots import Slots
-from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Runner
-from tffrun.engines.tensorflow.prepared import Client, ClientFailed, Outputs, Steps
-from tffrun.transport.stages import Options, Stage
-from tffrun.transport.values import Value
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.prepared import ClientFailed, Outputs, Steps
+from tffrun.plan.clients import Client
+from tffrun.plan.passes import Options, Pass
+from tffrun.plan.values import Value
 
 GROUP = 8  # Clients that share a call, while they take under QUICK_SECONDS each.
 QUICK_SECONDS = 0.002
 _COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
 
 _Turn = tuple[Sequence[Client], Sequence[Outputs]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A stage, and the whole cohort to run it on."""
-
-    stage: Stage
-    shared: Sequence[Value]
-    clients: Sequence[Client]
-    cancel: eager.Cancellation
-
-
-@dataclasses.dataclass(frozen=True)
-class ShardOutput:
-    results: Mapping[int, Sequence[Value]]  # By client, if the stage returns any.
-    totals: Sequence[Value]
 
 
 def _window(slots: int, model_bytes: int) -> int:
@@ -48,7 +31,7 @@ def _window(slots: int, model_bytes: int) -> int:
     return max(1, min(2 * slots, affordable - 1))  # The accumulators take one share.
 
 
-class ShardRun:
+class ShardLoop:
     """One shard in progress.
 
     One thread adds clients and waits. Slot threads run the clients, and whichever
@@ -57,14 +40,14 @@ class ShardRun:
 
     def __init__(
         self,
-        runner: Runner,
+        caller: Caller,
         slots: Slots,
-        stage: Stage,
+        pass_: Pass,
         options: Options,
         shared: Broadcast,
     ) -> None:
         self._slots = slots
-        self._steps = Steps(runner, slots, stage, options, shared)
+        self._steps = Steps(caller, slots, pass_, options, shared)
         self._window = _window(slots.count, shared.nbytes)
 
         self._changed = threading.Condition()  # Guards all below.

@@ -23,7 +23,7 @@ class Slots:
         self.count = sum(device.slots for device in devices)
         self.finished = 0
         self._running = dict.fromkeys(devices, 0)
-        # For the programs that ran out of memory, how many fit on one device.
+        # For the computations that ran out of memory, how many fit on one device.
         self._limits: cachetools.LRUCache[Hashable, int] = cachetools.LRUCache(64)
         self._changed = threading.Condition()
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "tffrun-slot")
@@ -36,27 +36,27 @@ class Slots:
         self._pool.submit(task, *arguments)
 
     def occupy(
-        self, program: Hashable, job: Callable[[Device], _T], clients: int = 1
+        self, computation: Hashable, job: Callable[[Device], _T], clients: int = 1
     ) -> _T:
         """Runs `job` on the least busy device, among fewer if memory runs out.
 
         Its `clients` count as finished, unless it returns None.
         """
         while True:
-            device, limit = self._acquire(program)
+            device, limit = self._acquire(computation)
             try:
                 result = job(device)
             except tf.errors.ResourceExhaustedError as error:
                 with self._changed:
                     if limit == 1:
-                        self._limits.pop(program, None)
+                        self._limits.pop(computation, None)
                         raise tf.errors.ResourceExhaustedError(
                             None,
                             None,
                             f"It does not fit in the memory of {device} even alone. "
                             f"Use a smaller batch or model. {error.message}",
                         ) from None
-                    self._lower(program, limit // 2, device)
+                    self._lower(computation, limit // 2, device)
             else:
                 with self._changed:
                     self.finished += 0 if result is None else clients
@@ -66,17 +66,17 @@ class Slots:
                     self._running[device] -= 1
                     self._changed.notify_all()
 
-    def _acquire(self, program: Hashable) -> tuple[Device, int]:
+    def _acquire(self, computation: Hashable) -> tuple[Device, int]:
         with self._changed:
             while True:
                 device = min(self.devices, key=self._running.__getitem__)
-                limit = self._limits.get(program, device.slots)
+                limit = self._limits.get(computation, device.slots)
                 if self._running[device] < limit:
                     self._running[device] += 1
                     return device, limit
                 self._changed.wait()
 
-    def _lower(self, program: Hashable, limit: int, device: Device) -> None:
-        if limit < self._limits.get(program, device.slots):
-            self._limits[program] = limit
+    def _lower(self, computation: Hashable, limit: int, device: Device) -> None:
+        if limit < self._limits.get(computation, device.slots):
+            self._limits[computation] = limit
             _log.warning("%s ran out of memory: now %d at once.", device, limit)

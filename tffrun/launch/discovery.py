@@ -1,9 +1,8 @@
 """Finds the workers that a user means."""
 
 import collections
-import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -11,25 +10,12 @@ import grpc
 from tffrun import errors
 from tffrun.launch import tf_config
 from tffrun.transport import credentials
+from tffrun.transport.endpoint import Endpoint
 
 WORKERS_VARIABLE = "TFFRUN_WORKERS"
 
 # The tokens of the workers that this process started, by port.
 local_tokens: dict[int, str] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Endpoint:
-    """How to reach one worker."""
-
-    address: str
-    token: str | None = dataclasses.field(default=None, repr=False)
-    tls: grpc.ChannelCredentials | None = None
-    task: str = ""  # Its name in a cluster's description, such as "worker 1".
-    relocate: Callable[[], str] | None = None  # For a worker that may move.
-
-    def __str__(self) -> str:
-        return f"{self.address} ({self.task})" if self.task else self.address
 
 
 def find(

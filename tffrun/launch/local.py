@@ -8,6 +8,7 @@ from tffrun.driver import cluster
 from tffrun.driver.settings import Settings
 from tffrun.launch import discovery, startup
 from tffrun.launch.process import WorkerProcess
+from tffrun.transport.endpoint import Endpoint
 
 
 def local(
@@ -63,5 +64,5 @@ def local(
             port = process.port(max(timeout, 60))
             discovery.local_tokens[port] = token
             owned.callback(discovery.local_tokens.pop, port, None)
-            found.append(discovery.Endpoint(f"127.0.0.1:{port}", token))
+            found.append(Endpoint(f"127.0.0.1:{port}", token))
         return cluster.Cluster(found, settings, owned.pop_all())

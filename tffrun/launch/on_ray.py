@@ -8,9 +8,10 @@ from typing import Any
 from tffrun import errors
 from tffrun.driver import cluster
 from tffrun.driver.settings import Settings
-from tffrun.launch import discovery, startup, tf_config
+from tffrun.launch import startup, tf_config
 from tffrun.launch.process import WorkerProcess
 from tffrun.transport.connection import Unreachable
+from tffrun.transport.endpoint import Endpoint
 
 _ASK_SECONDS = 2
 
@@ -72,9 +73,7 @@ def on_ray(
             host = host_class.remote(flags, token)
             owned.callback(_dismiss, host)
             locate = functools.partial(_locate, host)
-            found.append(
-                discovery.Endpoint("Ray", token, None, f"worker {index}", locate)
-            )
+            found.append(Endpoint("Ray", token, None, f"worker {index}", locate))
         startup.load_driver()  # While the workers load theirs.
         return cluster.Cluster(found, settings, owned.pop_all())
 

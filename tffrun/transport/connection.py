@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 
 from tffrun import errors
-from tffrun.launch.discovery import Endpoint
+from tffrun.errors import Malformed
 from tffrun.transport import credentials, framing, service
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Malformed
+from tffrun.transport.endpoint import Endpoint
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),

@@ -6,8 +6,9 @@ from typing import TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
+from tffrun.errors import Malformed
+from tffrun.plan.blob import Blob
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blob, Malformed
 
 CHUNK_BYTES = 1000_000
 MAX_MESSAGE_BYTES = 256 * 2**20

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from tffrun import errors
-from tffrun.launch.discovery import Endpoint
 from tffrun.transport.connection import Connection, Unreachable
+from tffrun.transport.endpoint import Endpoint
 
 PROBE_SECONDS = 5.0
 _RETRY_SECONDS = 0.2

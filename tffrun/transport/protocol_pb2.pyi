@@ -41,7 +41,7 @@ class Dataset(_message.Message):
     parts: _containers.RepeatedCompositeFieldContainer[BlobRef]
     def __init__(self, recipe: _Optional[_Union[BlobRef, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
 
-class HeldDataset(_message.Message):
+class ResidentDataset(_message.Message):
     __slots__ = ("client_id", "transforms")
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
@@ -50,14 +50,14 @@ class HeldDataset(_message.Message):
     def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("tensor", "dataset", "held")
+    __slots__ = ("tensor", "dataset", "resident")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_FIELD_NUMBER: _ClassVar[int]
     tensor: Tensor
     dataset: Dataset
-    held: HeldDataset
-    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., held: _Optional[_Union[HeldDataset, _Mapping]] = ...) -> None: ...
+    resident: ResidentDataset
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., resident: _Optional[_Union[ResidentDataset, _Mapping]] = ...) -> None: ...
 
 class Routine(_message.Message):
     __slots__ = ("graph", "inputs")
@@ -136,7 +136,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "held_clients")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -146,7 +146,7 @@ class Description(_message.Message):
         dtype: int
         shape: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, name: _Optional[str] = ..., dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
-    class HeldClient(_message.Message):
+    class ResidentClient(_message.Message):
         __slots__ = ("id", "size")
         ID_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -164,7 +164,7 @@ class Description(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
-    HELD_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_CLIENTS_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -176,5 +176,5 @@ class Description(_message.Message):
     cache_bytes: int
     cache_budget: int
     columns: _containers.RepeatedCompositeFieldContainer[Description.Column]
-    held_clients: _containers.RepeatedCompositeFieldContainer[Description.HeldClient]
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., held_clients: _Optional[_Iterable[_Union[Description.HeldClient, _Mapping]]] = ...) -> None: ...
+    resident_clients: _containers.RepeatedCompositeFieldContainer[Description.ResidentClient]
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ...) -> None: ...

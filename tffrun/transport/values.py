@@ -1,6 +1,5 @@
-"""The values that graphs take and give, and their form on the wire."""
+"""The form of values on the wire."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -9,36 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from tffrun.errors import Malformed
+from tffrun.plan.blob import Blob
+from tffrun.plan.values import Dataset, ResidentDataset, Value
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blob, Blobs, Malformed
+from tffrun.transport.blobs import Blobs
 
 MAX_RANK = 32
 _INLINE_BYTES = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    """A dataset as a `pb.Recipe`. Each use of it starts from the beginning."""
-
-    recipe: Blob
-    parts: tuple[Blob, ...]
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return len(self.recipe) + sum(map(len, self.parts))
-
-
-@dataclasses.dataclass(frozen=True)
-class HeldDataset:
-    """The dataset of a client that is bound to the worker at `owner`."""
-
-    client_id: str
-    transforms: tuple[Blob, ...] = ()
-    owner: str = ""
-    records: int = 0
-
-
-Value = np.ndarray | Dataset | HeldDataset
 
 
 def encode(value: Value, blobs: Blobs) -> pb.Value:
@@ -50,9 +27,9 @@ def encode(value: Value, blobs: Blobs) -> pb.Value:
                     recipe=blobs.refer(recipe), parts=map(blobs.refer, parts)
                 )
             )
-        case HeldDataset(client_id, transforms):
+        case ResidentDataset(client_id, transforms):
             return pb.Value(
-                held=pb.HeldDataset(
+                resident=pb.ResidentDataset(
                     client_id=client_id, transforms=map(blobs.refer, transforms)
                 )
             )
@@ -66,9 +43,9 @@ def decode(message: pb.Value, blobs: Blobs) -> Value:
         case "dataset":
             parts = tuple(map(blobs.resolve, message.dataset.parts))
             return Dataset(blobs.resolve(message.dataset.recipe), parts)
-        case "held":
-            transforms = tuple(map(blobs.resolve, message.held.transforms))
-            return HeldDataset(message.held.client_id, transforms)
+        case "resident":
+            transforms = tuple(map(blobs.resolve, message.resident.transforms))
+            return ResidentDataset(message.resident.client_id, transforms)
     raise Malformed("A value is empty.")
 
 
@@ -80,8 +57,8 @@ def references(message: pb.Value) -> Iterator[pb.BlobRef]:
         case "dataset":
             yield message.dataset.recipe
             yield from message.dataset.parts
-        case "held":
-            yield from message.held.transforms
+        case "resident":
+            yield from message.resident.transforms
 
 
 def encode_tensor(

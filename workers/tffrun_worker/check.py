@@ -9,12 +9,12 @@ import tensorflow as tf
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import HOST, Device
 from tffrun.engines.tensorflow import datasets, eager, trace
-from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.caller import Caller
 from tffrun.graphs import importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import placement
-from tffrun.transport.blobs import Blob
-from tffrun.transport.stages import Options
+from tffrun.plan.blob import Blob
+from tffrun.plan.passes import Options
 
 # Recent GPUs multiply in TensorFloat-32, which keeps about three digits.
 _TOLERANCE = 1e-2
@@ -24,7 +24,7 @@ _BATCH = tf.TensorSpec([None, 8, 8, 1]), tf.TensorSpec([None], tf.int64)
 
 def report(devices: Sequence[Device]) -> int:
     """Prints what happened on each device, and returns the exit code."""
-    graph, runner = _training_graph(), Runner(Cache(2**24))
+    graph, caller = _training_graph(), Caller(Cache(2**24))
     random = np.random.default_rng(0)
     examples = random.random((32, 8, 8, 1), np.float32), random.integers(0, 10, 32)
     with tf.device(nodes.HOST):
@@ -32,7 +32,7 @@ def report(devices: Sequence[Device]) -> int:
     dataset, _ = datasets.capture(tf.data.experimental.to_variant(batches))
 
     def train(device: Device) -> np.ndarray:
-        (change,) = runner.run(
+        (change,) = caller.run(
             graph, [dataset], eager.Cancellation(), device, Options()
         )
         return eager.to_array(change)

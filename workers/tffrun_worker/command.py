@@ -147,13 +147,16 @@ def _start(
     from tffrun_worker import executor_service, shard_service
     from tffrun_worker.worker import Worker
 
-    holdings = {}
+    residents = {}
     if values.data:
         from tffrun.apps.data import records, resident
 
-        holdings = resident.load(values.data, records.ReadOptions.of(values))
+        residents = resident.load(values.data, records.ReadOptions.of(values))
     worker = Worker(
-        devices, values.cache_megabytes << 20, values.max_held_megabytes << 20, holdings
+        devices,
+        values.cache_megabytes << 20,
+        values.max_held_megabytes << 20,
+        residents,
     )
     if values.metrics_port:
         from tffrun_worker import metrics

@@ -17,14 +17,16 @@ from tffrun.compiler.planner import Planner
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import value_serialization
 from tffrun.driver import messages
-from tffrun.driver.interpreter import Runtime
+from tffrun.driver.assignment import Assignment
+from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
 from tffrun.driver.typed import Typed, WrongArgument
-from tffrun.engines.shard_loop import Job, ShardOutput, ShardRun
+from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.tensorflow import eager, failures
 from tffrun.engines.tensorflow.broadcast import Broadcast
 from tffrun.engines.tensorflow.prepared import ClientFailed
-from tffrun.transport.stages import Options
+from tffrun.plan.clients import ShardOutput
+from tffrun.plan.passes import Options
 from tffrun_worker.worker import Busy, TooLarge, Worker
 
 MAX_CLIENTS = 10_000_000
@@ -53,7 +55,7 @@ class ExecutorGroup:
 
     def __init__(self, worker: Worker, idle_seconds: float) -> None:
         self._worker = worker
-        self._runtime = Runtime(Planner(), worker.runner, self._run_here)
+        self._interpreter = Interpreter(Planner(), worker.caller, self._run_here)
         self._executors: dict[str, _Executor] = {}
         self._ids = itertools.count()
         self._lock = threading.RLock()
@@ -118,8 +120,8 @@ class ExecutorGroup:
                     self._release(executor, names)
                 return {}
             case pb.ComputeRequest():
-                value, runner = find(request.value_ref), self._worker.runner
-                return {"value": messages.write(value, executor.num_clients, runner)}
+                value, caller = find(request.value_ref), self._worker.caller
+                return {"value": messages.write(value, executor.num_clients, caller)}
             case pb.CreateValueRequest():
                 value = messages.read(request.value, executor.num_clients)
                 size += request.value.ByteSize()
@@ -134,7 +136,7 @@ class ExecutorGroup:
                 call = find(request.function_ref).applied_to(argument)
                 cancel = eager.Cancellation()
                 context.add_callback(cancel.cancel)
-                leaves = self._runtime.call(
+                leaves = self._interpreter.call(
                     call, executor.num_clients, cancel, Timing()
                 )
                 value = Typed(call.signature.result, leaves)
@@ -174,16 +176,20 @@ class ExecutorGroup:
                     if not executor.calls and idle > idle_seconds:
                         self._dispose(name)
 
-    def _run_here(self, job: Job, timing: Timing) -> Generator[ShardOutput, None, None]:
+    def _run_here(
+        self, assignment: Assignment, timing: Timing
+    ) -> Generator[ShardOutput, None, None]:
         """The runtime's backend: the whole cohort as one shard, in this process."""
-        worker, count = self._worker, len(job.clients)
-        shared = Broadcast(job.shared)
-        run = ShardRun(worker.runner, worker.slots, job.stage, Options(), shared)
+        worker, count = self._worker, len(assignment.clients)
+        shared = Broadcast(assignment.shared)
+        run = ShardLoop(
+            worker.caller, worker.slots, assignment.pass_, Options(), shared
+        )
         try:
-            run.add(job.clients)
+            run.add(assignment.clients)
             found = {}
             while run.finished < count:
-                if job.cancel.is_cancelled:
+                if assignment.cancel.is_cancelled:
                     raise errors.Cancelled("The call was cancelled.")
                 found.update(run.wait(count, 0.1))
             yield ShardOutput(found | run.wait(count, 0), run.totals())

@@ -7,12 +7,15 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import grpc
 
-from tffrun.engines.shard_loop import ShardRun
+from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.tensorflow import failures
-from tffrun.engines.tensorflow.prepared import Client, ClientFailed
-from tffrun.transport import framing, service, stages, values
+from tffrun.engines.tensorflow.prepared import ClientFailed
+from tffrun.errors import Malformed
+from tffrun.plan.clients import Client
+from tffrun.plan.values import Value
+from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blobs, Malformed
+from tffrun.transport.blobs import Blobs
 from tffrun_worker.server import Method
 from tffrun_worker.worker import Busy, TooLarge, Worker
 
@@ -48,7 +51,7 @@ def methods(worker: Worker) -> dict[str, Method]:
 class _Call:
     """One `Run`, on one thread. A call that the driver drops ends at its next yield."""
 
-    _run: ShardRun | None = None
+    _run: ShardLoop | None = None
 
     def __init__(self, worker: Worker, requests: Iterator[bytes]) -> None:
         self._worker = worker
@@ -58,11 +61,11 @@ class _Call:
 
     def replies(self) -> Iterator[bytes]:
         shard = self._reader.message(pb.Shard)
-        graphs = [routine.graph for routine in stages.routines_of(shard)]
+        graphs = [routine.graph for routine in passes.routines_of(shard)]
         blobs = yield from self._fetch([*graphs, *_references(shard.shared)])
-        worker, (stage, options) = self._worker, stages.decode(shard, blobs)
+        worker, (pass_, options) = self._worker, passes.decode(shard, blobs)
         shared = worker.broadcast(shard.shared, blobs)
-        run = self._run = ShardRun(worker.runner, worker.slots, stage, options, shared)
+        run = self._run = ShardLoop(worker.caller, worker.slots, pass_, options, shared)
         try:
             yield from self._run_clients(shard, run)
             yield from _send("done", run.totals())
@@ -76,7 +79,7 @@ class _Call:
             self._run.close()
         self._worker.hold(-sum(self._held))
 
-    def _run_clients(self, shard: pb.Shard, run: ShardRun) -> Iterator[bytes]:
+    def _run_clients(self, shard: pb.Shard, run: ShardLoop) -> Iterator[bytes]:
         added = 0
         for window in self._windows(shard):
             sent = [value for client in window for value in client.values]
@@ -128,7 +131,7 @@ class _Call:
             cache.put(digest, blob, len(blob))
         return blobs
 
-    def _wait(self, run: ShardRun, count: int) -> Iterator[bytes]:
+    def _wait(self, run: ShardLoop, count: int) -> Iterator[bytes]:
         """Sends results and heartbeats until `count` clients have finished."""
         while True:
             reached = run.finished >= count
@@ -139,7 +142,7 @@ class _Call:
             if time.monotonic() - self._spoke >= service.HEARTBEAT_SECONDS:
                 yield from self._report(run)
 
-    def _report(self, run: ShardRun) -> Iterator[bytes]:
+    def _report(self, run: ShardLoop) -> Iterator[bytes]:
         self._spoke = time.monotonic()
         return framing.chunks(pb.Reply(progress={"finished": run.finished}))
 
@@ -149,7 +152,7 @@ def _references(messages: Iterable[pb.Value]) -> Iterator[pb.BlobRef]:
         yield from values.references(message)
 
 
-def _send(kind: str, sent: Sequence[values.Value]) -> Iterator[bytes]:
+def _send(kind: str, sent: Sequence[Value]) -> Iterator[bytes]:
     blobs, reply = Blobs(), pb.Reply()
     message = getattr(reply, kind)
     message.SetInParent()

@@ -15,12 +15,12 @@ from tffrun.engines.cache import Cache
 from tffrun.engines.devices import Device
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Runner
+from tffrun.engines.tensorflow.caller import Caller
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
 from tffrun.transport.blobs import Blobs
 
-Holdings = Mapping[str, Mapping[str, np.ndarray]]
+Residents = Mapping[str, Mapping[str, np.ndarray]]
 
 
 class TooLarge(errors.Error):
@@ -38,7 +38,7 @@ class Worker:
         devices: Where clients run.
         cache_bytes: The budget for what is kept between calls.
         max_held_bytes: The most that running calls may hold of what they were sent.
-        holdings: The columns of each client whose data lives here.
+        residents: The columns of each client whose data lives here.
     """
 
     def __init__(
@@ -46,13 +46,13 @@ class Worker:
         devices: Sequence[Device],
         cache_bytes: int,
         max_held_bytes: int,
-        holdings: Holdings,
+        residents: Residents,
     ) -> None:
         self.cache = Cache(cache_bytes)
         self.slots = Slots(devices)
-        self.runner = Runner(self.cache, holdings, in_one_thread=True)
+        self.caller = Caller(self.cache, residents, in_one_thread=True)
         self.running_shards = self.held_bytes = 0
-        self._holdings = holdings
+        self._residents = residents
         self._max_held_bytes = max_held_bytes
         self._broadcast: tuple[bytes, Broadcast] | None = None
         self._lock = threading.Lock()
@@ -101,10 +101,10 @@ class Worker:
             cache_bytes=self.cache.nbytes,
             cache_budget=self.cache.budget,
         )
-        for client, columns in self._holdings.items():
+        for client, columns in self._residents.items():
             size = len(next(iter(columns.values())))
-            description.held_clients.add(id=client, size=size)
-        for name, column in sorted(next(iter(self._holdings.values()), {}).items()):
+            description.resident_clients.add(id=client, size=size)
+        for name, column in sorted(next(iter(self._residents.values()), {}).items()):
             dtype = tf.as_dtype(column.dtype).as_datatype_enum
             description.columns.add(name=name, dtype=dtype, shape=column.shape[1:])
         return description

@@ -10,17 +10,19 @@ import grpc
 
 from tffrun import errors
 from tffrun.driver.scheduling.sharding import Shard
-from tffrun.engines.shard_loop import ShardOutput
+from tffrun.errors import Malformed
+from tffrun.plan.clients import ShardOutput
+from tffrun.plan.values import Value
 from tffrun.transport import framing, values
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blobs, Malformed
+from tffrun.transport.blobs import Blobs
 from tffrun.transport.connection import Connection, Unreachable, diagnose
 from tffrun.transport.links import Link
 
 _REJECTIONS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OUT_OF_RANGE)
 
 
-class Flight:
+class Attempt:
     """Talks to the worker on a thread of its own, which alone sets the attributes.
 
     It calls `notify` when the work begins, and when it has an `outcome`.
@@ -41,7 +43,7 @@ class Flight:
         shard: Shard,
         message: pb.Shard,
         blobs: Blobs,
-        notify: Callable[["Flight"], None],
+        notify: Callable[["Attempt"], None],
     ) -> None:
         self.link, self.connection, self.shard = link, connection, shard
         self.accepted = self.begun = False
@@ -52,7 +54,7 @@ class Flight:
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         self._outbox.put(framing.chunks(message))
         self._call = connection.run(self._requests())
-        threading.Thread(target=self._fly, name="tffrun-flight", daemon=True).start()
+        threading.Thread(target=self._fly, name="tffrun-attempt", daemon=True).start()
 
     @property
     def current_client(self) -> int:
@@ -126,6 +128,6 @@ class Flight:
             self._notify(self)
 
 
-def _receive(message: pb.Reply.Values, reader: framing.Reader) -> list[values.Value]:
+def _receive(message: pb.Reply.Values, reader: framing.Reader) -> list[Value]:
     blobs = Blobs((blob.digest, reader.blob(blob)) for blob in message.blobs)
     return [values.decode(value, blobs) for value in message.values]

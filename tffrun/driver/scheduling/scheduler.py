@@ -1,4 +1,4 @@
-"""Hands a job's shards to free workers, again if need be, and yields them in order.
+"""Hands shards to free workers, again if need be, and yields them in order.
 
 Workers hold nothing but caches, so any attempt at a shard gives the same output.
 The first to arrive counts, and any other is dropped: each client counts once.
@@ -12,11 +12,13 @@ import time
 from collections.abc import Generator, Sequence
 
 from tffrun import errors
+from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling import sharding
-from tffrun.driver.scheduling.attempt import Flight
+from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.timing import Timing, measure
-from tffrun.engines.shard_loop import Job, ShardOutput
-from tffrun.transport import links, stages, values
+from tffrun.plan.clients import ShardOutput
+from tffrun.plan.passes import Options
+from tffrun.transport import links, passes, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
 from tffrun.transport.connection import Connection, Unreachable
@@ -40,19 +42,21 @@ class Scheduler:
     """
 
     links: Sequence[Link]
-    options: stages.Options
+    options: Options
     timeout: float
     silence: float
 
-    def __call__(self, job: Job, timing: Timing) -> Generator[ShardOutput, None, None]:
-        return _Pass(self, job, timing).outputs()
+    def __call__(
+        self, assignment: Assignment, timing: Timing
+    ) -> Generator[ShardOutput, None, None]:
+        return _Dispatcher(self, assignment, timing).outputs()
 
 
 @dataclasses.dataclass(eq=False)
 class _Task:
     shard: sharding.Shard
     home: Link  # Where its data is likely to be cached.
-    flights: list[Flight] = dataclasses.field(default_factory=list)
+    attempts: list[Attempt] = dataclasses.field(default_factory=list)
     losses: int = 0
     output: ShardOutput | None = None
 
@@ -62,27 +66,33 @@ class _Task:
         return self.losses >= MAX_LOSSES - 1
 
 
-class _Pass:
-    """One job in progress. Only the calling thread touches it."""
+class _Dispatcher:
+    """One assignment in progress. Only the calling thread touches it."""
 
-    def __init__(self, scheduler: Scheduler, job: Job, timing: Timing) -> None:
-        self._scheduler, self._job, self._timing = scheduler, job, timing
+    def __init__(
+        self, scheduler: Scheduler, assignment: Assignment, timing: Timing
+    ) -> None:
+        self._scheduler, self._assignment, self._timing = scheduler, assignment, timing
         self._links = scheduler.links
         self._blobs = Blobs()
         with measure(timing, "sending"):
-            self._message = stages.encode(job.stage, scheduler.options, self._blobs)
-            self._message.shared.extend(
-                values.encode(v, self._blobs) for v in job.shared
+            self._message = passes.encode(
+                assignment.pass_, scheduler.options, self._blobs
             )
-            shards = sharding.split(job.clients, job.shared, len(self._links))
+            self._message.shared.extend(
+                values.encode(v, self._blobs) for v in assignment.shared
+            )
+            shards = sharding.split(
+                assignment.clients, assignment.shared, len(self._links)
+            )
         # The largest go first, so that the small ones even out the end of the round.
         self._pending = [
             _Task(shard, self._links[position % len(self._links)])
             for position, shard in enumerate(sorted(shards, key=lambda s: -s.size))
         ]
         self._tasks = sorted(self._pending, key=lambda t: t.shard.clients[0].index)
-        self._flights: dict[Flight, _Task] = {}
-        self._news: queue.SimpleQueue[Flight] = queue.SimpleQueue()
+        self._attempts: dict[Attempt, _Task] = {}
+        self._news: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
         self._paces: list[float] = []  # Seconds a byte, of the shards that are done.
         self._stranded_since: float | None = None
         self._stall = STALL_SECONDS
@@ -97,20 +107,20 @@ class _Pass:
                 output, task.output = task.output, None
                 yield output
         finally:
-            for flight in list(self._flights):
-                self._retire(flight)
+            for attempt in list(self._attempts):
+                self._retire(attempt)
 
     def _step(self) -> None:
-        if self._job.cancel.is_cancelled:
+        if self._assignment.cancel.is_cancelled:
             raise errors.Cancelled("The computation was cancelled.")
         if self._links[0].closed.is_set():
             raise errors.Error("The cluster is closed.")
-        computing = any(flight.begun for flight in self._flights)
+        computing = any(attempt.begun for attempt in self._attempts)
         try:
             with measure(self._timing, "computing" if computing else "sending"):
-                flight = self._news.get(timeout=_TICK_SECONDS)
-            if flight in self._flights and flight.outcome is not None:
-                self._land(flight, flight.outcome)
+                attempt = self._news.get(timeout=_TICK_SECONDS)
+            if attempt in self._attempts and attempt.outcome is not None:
+                self._land(attempt, attempt.outcome)
         except queue.Empty:
             pass
         if (now := time.monotonic()) > self._watched + _TICK_SECONDS:
@@ -124,35 +134,35 @@ class _Pass:
         launched = True
         while launched and self._pending:
             launched = False
-            for link, flights in self._loads():
+            for link, attempts in self._loads():
                 connection = link.connection
-                if connection and (task := self._next_for(link, connection, flights)):
+                if connection and (task := self._next_for(link, connection, attempts)):
                     self._pending.remove(task)
                     self._launch(task, link, connection)
                     launched = True
 
-    def _loads(self) -> list[tuple[Link, list[Flight]]]:
-        loads: dict[Link, list[Flight]] = {link: [] for link in self._links}
-        for flight in self._flights:
-            loads[flight.link].append(flight)
+    def _loads(self) -> list[tuple[Link, list[Attempt]]]:
+        loads: dict[Link, list[Attempt]] = {link: [] for link in self._links}
+        for attempt in self._attempts:
+            loads[attempt.link].append(attempt)
         return sorted(loads.items(), key=lambda load: len(load[1]))
 
     def _next_for(
-        self, link: Link, connection: Connection, flights: list[Flight]
+        self, link: Link, connection: Connection, attempts: list[Attempt]
     ) -> _Task | None:
-        if flights:
+        if attempts:
             # A shard that has not begun is still fetching the shared values.
-            if any(not f.begun or self._flights[f].is_suspect for f in flights):
+            if any(not f.begun or self._attempts[f].is_suspect for f in attempts):
                 return None
-            left = sum(len(f.shard.clients) - f.finished for f in flights)
-            send_ahead = len(flights) == 1 and len(self._pending) > len(self._links)
+            left = sum(len(f.shard.clients) - f.finished for f in attempts)
+            send_ahead = len(attempts) == 1 and len(self._pending) > len(self._links)
             if left >= connection.description.slots and not send_ahead:
                 return None
         possible = (
             task
             for task in self._pending
             if task.shard.owner in (None, link.endpoint.address)
-            and not (task.is_suspect and flights)
+            and not (task.is_suspect and attempts)
         )
         return min(possible, key=lambda task: task.home is not link, default=None)
 
@@ -164,42 +174,42 @@ class _Pass:
                 encoded = [values.encode(value, self._blobs) for value in client.values]
                 message.clients.add(index=client.index, values=encoded)
             try:
-                flight = Flight(
+                attempt = Attempt(
                     link, connection, task.shard, message, self._blobs, self._news.put
                 )
             except ValueError:  # Another thread has just closed the channel.
                 self._pending.append(task)
                 return
-        self._flights[flight] = task
-        task.flights.append(flight)
+        self._attempts[attempt] = task
+        task.attempts.append(attempt)
 
-    def _retire(self, flight: Flight) -> _Task:
-        flight.abandon()
-        task = self._flights.pop(flight)
-        task.flights.remove(flight)
-        self._timing.bytes_sent += flight.bytes_sent
-        self._timing.bytes_received += flight.bytes_received
-        if flight.accepted:
+    def _retire(self, attempt: Attempt) -> _Task:
+        attempt.abandon()
+        task = self._attempts.pop(attempt)
+        task.attempts.remove(attempt)
+        self._timing.bytes_sent += attempt.bytes_sent
+        self._timing.bytes_received += attempt.bytes_received
+        if attempt.accepted:
             self._stranded_since = None
         return task
 
-    def _land(self, flight: Flight, outcome: ShardOutput | Exception) -> None:
-        task = self._retire(flight)
-        flight.outcome = None  # The flight may outlive the need for a large output.
+    def _land(self, attempt: Attempt, outcome: ShardOutput | Exception) -> None:
+        task = self._retire(attempt)
+        attempt.outcome = None  # The attempt may outlive the need for a large output.
         if isinstance(outcome, ShardOutput):
             task.output = outcome
-            self._paces.append((time.monotonic() - flight.departed) / task.shard.size)
-            for rival in list(task.flights):
+            self._paces.append((time.monotonic() - attempt.departed) / task.shard.size)
+            for rival in list(task.attempts):
                 self._retire(rival)
                 # Otherwise a frozen worker would lose every race, and go unnoticed.
                 rival.link.check(rival.connection, self._scheduler.silence)
         elif isinstance(outcome, Unreachable):
-            flight.link.lose(flight.connection, outcome)
-            self._retry(task, flight)
+            attempt.link.lose(attempt.connection, outcome)
+            self._retry(task, attempt)
         else:
             raise outcome
 
-    def _retry(self, task: _Task, lost: Flight) -> None:
+    def _retry(self, task: _Task, lost: Attempt) -> None:
         task.losses += lost.accepted
         if task.losses >= MAX_LOSSES:
             culprit = f"client {lost.current_client}" if lost.begun else task.shard
@@ -208,7 +218,7 @@ class _Pass:
                 f"it, the last being {lost.link.endpoint}. It may crash them or use up "
                 "their memory; see that worker's log."
             )
-        if not task.flights:
+        if not task.attempts:
             self._pending.insert(0, task)
 
     def _race_stragglers(self, now: float) -> None:
@@ -216,11 +226,11 @@ class _Pass:
         if self._pending or not self._paces:
             return
         pace = statistics.median(self._paces)
-        idle = (link for link, flights in self._loads() if not flights)
-        for flight, task in list(self._flights.items()):
+        idle = (link for link, attempts in self._loads() if not attempts)
+        for attempt, task in list(self._attempts.items()):
             expected = _STRAGGLER_SECONDS + 2 * pace * task.shard.size
-            alone = len(task.flights) == 1 and not (task.losses or task.shard.owner)
-            if alone and now - flight.departed > expected:
+            alone = len(task.attempts) == 1 and not (task.losses or task.shard.owner)
+            if alone and now - attempt.departed > expected:
                 for link in idle:
                     if connection := link.connection:
                         self._launch(task, link, connection)
@@ -228,12 +238,12 @@ class _Pass:
 
     def _watch(self, now: float) -> None:
         silence, timeout = self._scheduler.silence, self._scheduler.timeout
-        for flight in list(self._flights):
-            if flight.outcome is None and now - flight.heard > silence:
-                self._land(flight, Unreachable(f"silent for {silence:g} s"))
+        for attempt in list(self._attempts):
+            if attempt.outcome is None and now - attempt.heard > silence:
+                self._land(attempt, Unreachable(f"silent for {silence:g} s"))
 
-        if self._flights:
-            latest = max(self._flights, key=lambda flight: flight.advanced)
+        if self._attempts:
+            latest = max(self._attempts, key=lambda attempt: attempt.advanced)
             if now - latest.advanced > self._stall:
                 _log.warning(
                     "No client has finished for %.0f s. Waiting for client %d on %s.",

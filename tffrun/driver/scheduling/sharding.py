@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from tffrun import errors
-from tffrun.engines.tensorflow.prepared import Client
-from tffrun.transport.values import HeldDataset, Value
+from tffrun.plan.clients import Client
+from tffrun.plan.values import ResidentDataset, Value
 
 # More shards even out slow workers, but each sends back a whole set of accumulators.
 _SHARDS_PER_WORKER = 4
@@ -62,7 +62,9 @@ def _even_runs(clients: Sequence[Client], count: int) -> list[list[Client]]:
 
 
 def _owner(client: Client, shared: Sequence[Value]) -> str | None:
-    owners = {v.owner for v in (*client.values, *shared) if isinstance(v, HeldDataset)}
+    owners = {
+        v.owner for v in (*client.values, *shared) if isinstance(v, ResidentDataset)
+    }
     if len(owners) > 1:
         raise errors.Error(
             f"Client {client.index} needs data from both {' and '.join(sorted(owners))}"
@@ -76,4 +78,4 @@ def _size(client: Client) -> int:
 
 
 def _nbytes(values: Sequence[Value]) -> int:
-    return sum(v.nbytes for v in values if not isinstance(v, HeldDataset))
+    return sum(v.nbytes for v in values if not isinstance(v, ResidentDataset))

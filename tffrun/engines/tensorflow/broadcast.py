@@ -9,7 +9,7 @@ import tensorflow as tf
 from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.caller import Operand
-from tffrun.transport.values import Value
+from tffrun.plan.values import Value
 
 
 class Broadcast:

@@ -14,21 +14,21 @@ from tffrun import errors
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import HOST, Device
 from tffrun.engines.tensorflow import datasets, eager, xla
-from tffrun.engines.tensorflow.executable import Form, Program
+from tffrun.engines.tensorflow.executable import Executable, Form
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import control_flow
 from tffrun.graphs.rewrites.batch_reader import batch_reader
 from tffrun.graphs.rewrites.repeats import Carried
-from tffrun.transport.blobs import Blob
-from tffrun.transport.stages import Options
-from tffrun.transport.values import Dataset, HeldDataset, Value
+from tffrun.plan.blob import Blob
+from tffrun.plan.passes import Options
+from tffrun.plan.values import Dataset, ResidentDataset, Value
 
-MAX_PROGRAMS = 64
+MAX_EXECUTABLES = 64
 MAX_BATCH_BYTES = 256 * 2**20  # A larger dataset is read as the client goes.
 
 _PLAIN = Options(rewrites=False)
 _TOO_LARGE = "too large"
-_DATASETS = (Dataset, HeldDataset)
+_DATASETS = (Dataset, ResidentDataset)
 
 Operand: TypeAlias = Value | tf.Tensor
 
@@ -44,12 +44,12 @@ class _Batches:
         return xla.shapes_in(int(self.count), self.lists, self.dtypes)
 
 
-class Runner:
-    """Keeps programs loaded and datasets ready. Any thread may use it.
+class Caller:
+    """Keeps executables loaded and datasets ready. Any thread may use it.
 
     Args:
         cache: Where the batches of repeatable datasets are kept.
-        holdings: The columns of each client that is bound to this process.
+        residents: The columns of each client that is bound to this process.
         in_one_thread: Whether each call on the host keeps to one thread, which is
             quicker where many run at once.
     """
@@ -57,15 +57,15 @@ class Runner:
     def __init__(
         self,
         cache: Cache,
-        holdings: Mapping[str, Mapping[str, np.ndarray]] | None = None,
+        residents: Mapping[str, Mapping[str, np.ndarray]] | None = None,
         *,
         in_one_thread: bool = False,
     ) -> None:
         self._cache = cache
-        self._holdings = holdings or {}
+        self._residents = residents or {}
         self._in_one_thread = in_one_thread
-        self._programs: cachetools.LRUCache[Hashable, Program]
-        self._programs = cachetools.LRUCache(MAX_PROGRAMS)
+        self._executables: cachetools.LRUCache[Hashable, Executable]
+        self._executables = cachetools.LRUCache(MAX_EXECUTABLES)
         self._lock = threading.Lock()
 
     def run(
@@ -77,16 +77,18 @@ class Runner:
         options: Options = _PLAIN,
     ) -> list[tf.Tensor]:
         """Returns the graph's results, where they were made."""
-        program = self.program(graph, device, options)
-        ready = self._ready(program, operands, cancel, options)
+        executable = self.executable(graph, device, options)
+        ready = self._ready(executable, operands, cancel, options)
         inputs = self._inputs(operands, ready, cancel, options)
         shapes = (batches.shapes for batches in ready.values())
-        if ready and options.xla and all(map(program.compilation.admits, shapes)):
-            outputs = _run_compiled(program, inputs, cancel)
+        if ready and options.xla and all(map(executable.compilation.admits, shapes)):
+            outputs = _run_compiled(executable, inputs, cancel)
         else:
             form = Form.BATCHES if ready else Form.DATASETS
-            outputs = program.load(form)(inputs, cancel)
-        return eager.keep_alive(inputs, outputs) if program.gives_datasets else outputs
+            outputs = executable.load(form)(inputs, cancel)
+        return (
+            eager.keep_alive(inputs, outputs) if executable.gives_datasets else outputs
+        )
 
     def run_together(
         self,
@@ -98,30 +100,30 @@ class Runner:
         options: Options,
     ) -> list[list[tf.Tensor]] | None:
         """Runs the graph on each row in one call, or returns None if it cannot."""
-        program = self.program(graph, device, options)
-        if options.xla or not (call := program.load_repeated(len(rows), carried)):
+        executable = self.executable(graph, device, options)
+        if options.xla or not (call := executable.load_repeated(len(rows), carried)):
             return None
         inputs = []
         for operands in rows:
-            ready = self._ready(program, operands, cancel, options)
-            if len(ready) < len(program.batchable):
+            ready = self._ready(executable, operands, cancel, options)
+            if len(ready) < len(executable.batchable):
                 return None
             inputs += self._inputs(operands, ready, cancel, options)
         outputs = call(inputs, cancel)
         count = len(outputs) // len(rows)
         return [outputs[row * count : (row + 1) * count] for row in range(len(rows))]
 
-    def program(self, graph: Blob, device: Device, options: Options) -> Program:
+    def executable(self, graph: Blob, device: Device, options: Options) -> Executable:
         key = graph.digest, device.name, options.rewrites
         with self._lock:
-            if (program := self._programs.get(key)) is None:
-                program = self._programs[key] = Program(
+            if (executable := self._executables.get(key)) is None:
+                executable = self._executables[key] = Executable(
                     graph,
                     device,
                     rewrites=options.rewrites,
                     in_one_thread=self._in_one_thread,
                 )
-            return program
+            return executable
 
     def tensor(
         self, operand: Operand, cancel: eager.Cancellation, options: Options = _PLAIN
@@ -134,14 +136,14 @@ class Runner:
 
     def _ready(
         self,
-        program: Program,
+        executable: Executable,
         operands: Sequence[Operand],
         cancel: eager.Cancellation,
         options: Options,
     ) -> dict[int, _Batches]:
         """Returns the batches of every batchable operand, by position, or of none."""
         ready = {}
-        for position, dtypes in program.batchable.items():
+        for position, dtypes in executable.batchable.items():
             batches = self._batches(operands[position], dtypes, cancel, options)
             if batches is None:
                 return {}
@@ -163,7 +165,7 @@ class Runner:
 
     def _instantiate(
         self,
-        dataset: Dataset | HeldDataset,
+        dataset: Dataset | ResidentDataset,
         cancel: eager.Cancellation,
         options: Options,
     ) -> tuple[tf.Tensor, bool]:
@@ -171,12 +173,12 @@ class Runner:
         if isinstance(dataset, Dataset):
             graph, constants = datasets.unpack(dataset)
             (variant,) = self.run(graph, constants, cancel, HOST, options)
-            randomness = self.program(graph, HOST, options).randomness
+            randomness = self.executable(graph, HOST, options).randomness
             return variant, randomness.is_absent(constants)
 
-        if dataset.client_id not in self._holdings:
+        if dataset.client_id not in self._residents:
             raise errors.Error(f"This worker holds no client {dataset.client_id!r}.")
-        columns = tf.nest.flatten(self._holdings[dataset.client_id])  # By name.
+        columns = tf.nest.flatten(self._residents[dataset.client_id])  # By name.
         with tf.device(nodes.HOST):
             variant = tf.raw_ops.TensorSliceDataset(
                 components=[eager.to_tensor(column) for column in columns],
@@ -185,7 +187,7 @@ class Runner:
         repeatable = True
         for graph in dataset.transforms:
             (variant,) = self.run(graph, [variant], cancel, HOST, options)
-            repeatable &= self.program(graph, HOST, options).randomness.is_absent([])
+            repeatable &= self.executable(graph, HOST, options).randomness.is_absent([])
         return variant, repeatable
 
     def _batches(
@@ -218,26 +220,26 @@ class Runner:
 
 
 def _run_compiled(
-    program: Program, inputs: Sequence[tf.Tensor], cancel: eager.Cancellation
+    executable: Executable, inputs: Sequence[tf.Tensor], cancel: eager.Cancellation
 ) -> list[tf.Tensor]:
     try:
-        return program.load(Form.COMPILED)(inputs, cancel)
+        return executable.load(Form.COMPILED)(inputs, cancel)
     except (tf.errors.CancelledError, tf.errors.ResourceExhaustedError):
         raise
     except tf.errors.OpError as error:
         # If the plain step fails too, then XLA was not at fault.
-        outputs = program.load(Form.BATCHES)(inputs, cancel)
-        program.compilation.give_up(error.message.partition("\n")[0])
+        outputs = executable.load(Form.BATCHES)(inputs, cancel)
+        executable.compilation.give_up(error.message.partition("\n")[0])
         return outputs
 
 
-def _identity(dataset: Dataset | HeldDataset) -> Hashable:
+def _identity(dataset: Dataset | ResidentDataset) -> Hashable:
     if isinstance(dataset, Dataset):
         return dataset.recipe.digest
     return dataset.client_id, *(graph.digest for graph in dataset.transforms)
 
 
-@functools.lru_cache(MAX_PROGRAMS)
+@functools.lru_cache(MAX_EXECUTABLES)
 def _reader(dtypes: tuple[int, ...], in_one_thread: bool) -> eager.Function:
     graph = control_flow.functional(batch_reader(dtypes))
     return eager.Function(graph, in_one_thread=in_one_thread)

@@ -15,11 +15,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun import errors
 from tffrun.engines.tensorflow import eager
+from tffrun.errors import Malformed
 from tffrun.graphs import state
 from tffrun.graphs.ir import nodes
+from tffrun.plan.blob import Blob
+from tffrun.plan.values import Dataset
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
-from tffrun.transport.blobs import Blob, Blobs, Malformed
+from tffrun.transport.blobs import Blobs
 
 _IGNORE_EXTERNAL_STATE = 1
 _INLINE_BYTES = 4096
@@ -34,7 +37,7 @@ _REPEATABLE = frozenset(
 )
 
 
-def capture(variant: tf.Tensor) -> tuple[values.Dataset, bool]:
+def capture(variant: tf.Tensor) -> tuple[Dataset, bool]:
     """Returns a dataset as a value, and whether it would always give that value.
 
     It would not if it reads a variable or a table, which can change.
@@ -58,7 +61,7 @@ def serialize(variant: tf.Tensor) -> bytes:
     return serialized
 
 
-def from_serialized(serialized: bytes) -> tuple[values.Dataset, bool]:
+def from_serialized(serialized: bytes) -> tuple[Dataset, bool]:
     """Like `capture`, from what `serialize` gave."""
     graph = GraphDef.FromString(serialized)
     state.refuse_callbacks(graph)
@@ -71,7 +74,7 @@ def from_serialized(serialized: bytes) -> tuple[values.Dataset, bool]:
         graph=blobs.refer(Blob(graph.SerializeToString(deterministic=True))),
         constants=[values.encode_tensor(c, blobs, _INLINE_BYTES) for c in constants],
     )
-    dataset = values.Dataset(Blob(recipe.SerializeToString()), tuple(blobs.values()))
+    dataset = Dataset(Blob(recipe.SerializeToString()), tuple(blobs.values()))
     return dataset, immutable
 
 
@@ -116,7 +119,7 @@ def _to_array(constant: NodeDef) -> np.ndarray:
     return tf.make_ndarray(tensor)
 
 
-def unpack(dataset: values.Dataset) -> tuple[Blob, list[np.ndarray]]:
+def unpack(dataset: Dataset) -> tuple[Blob, list[np.ndarray]]:
     """Returns the graph that makes `dataset`, and that graph's arguments."""
     try:
         recipe = pb.Recipe.FromString(bytes(dataset.recipe.data))

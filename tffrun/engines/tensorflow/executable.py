@@ -12,6 +12,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tffrun.engines.devices import THREADS_PER_SLOT, Device
 from tffrun.engines.tensorflow import datasets, eager
 from tffrun.engines.tensorflow.xla import Compilation
+from tffrun.errors import Malformed
 from tffrun.graphs import state
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
@@ -30,7 +31,7 @@ from tffrun.graphs.rewrites import (
     repeats,
 )
 from tffrun.graphs.rewrites.kernels import Kernels
-from tffrun.transport.blobs import Blob, Malformed
+from tffrun.plan.blob import Blob
 
 Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
 
@@ -41,14 +42,14 @@ _FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 
 
 class Form(enum.Enum):
-    """How a program takes the datasets that are `batchable`."""
+    """How an executable takes the datasets that are `batchable`."""
 
     DATASETS = enum.auto()
     BATCHES = enum.auto()
     COMPILED = enum.auto()  # As batches, with the step compiled by XLA.
 
 
-class Program:
+class Executable:
     """A graph for one device. Each form loads on first use, from any thread.
 
     Args:

@@ -1,7 +1,6 @@
 """The two steps of a client in a shard: its work, and being folded in."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -11,17 +10,12 @@ from tffrun.engines.devices import Device
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Operand, Runner, to_value
-from tffrun.transport.stages import Options, Routine, Stage
-from tffrun.transport.values import HeldDataset, Value
+from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
+from tffrun.plan.clients import Client
+from tffrun.plan.passes import Options, Pass, Routine
+from tffrun.plan.values import ResidentDataset, Value
 
 Outputs = list[tf.Tensor]
-
-
-@dataclasses.dataclass(frozen=True)
-class Client:
-    index: int  # In the cohort.
-    values: Sequence[Value]
 
 
 class ClientFailed(Exception):
@@ -41,20 +35,20 @@ class Steps:
 
     def __init__(
         self,
-        runner: Runner,
+        caller: Caller,
         slots: Slots,
-        stage: Stage,
+        pass_: Pass,
         options: Options,
         shared: Broadcast,
     ) -> None:
         self.cancel = eager.Cancellation()
-        self._runner, self._slots = runner, slots
-        self._stage, self._options, self._shared = stage, options, shared
+        self._caller, self._slots = caller, slots
+        self._pass, self._options, self._shared = pass_, options, shared
         self._accumulators: Outputs | None = None
-        self._has_bound_client = False
+        self._has_resident_client = False
 
     def work(self, client: Client) -> Outputs:
-        work = self._stage.work
+        work = self._pass.work
         with _blaming(client):
             return self._slots.occupy(
                 work.graph.digest, lambda device: self._run(work, device, client.values)
@@ -62,7 +56,7 @@ class Steps:
 
     def work_together(self, group: Sequence[Client]) -> list[Outputs] | None:
         """Returns None, having done nothing, if these clients cannot share a call."""
-        work, rows = self._stage.work, [client.values for client in group]
+        work, rows = self._pass.work, [client.values for client in group]
         with _blaming(group[0]):
             try:
                 return self._slots.occupy(
@@ -76,31 +70,31 @@ class Steps:
                 raise
 
     def fold(self, group: Sequence[Client], outputs: Sequence[Outputs]) -> None:
-        stage, device = self._stage, self._slots.devices[0]
-        self._has_bound_client |= any(map(_is_bound, group))
-        if not (stage.zero and stage.fold):
+        pass_, device = self._pass, self._slots.devices[0]
+        self._has_resident_client |= any(map(_is_resident, group))
+        if not (pass_.zero and pass_.fold):
             return
         if self._accumulators is None:
             with _blaming(group[0]):
-                self._accumulators = self._run(stage.zero, device, [])
+                self._accumulators = self._run(pass_.zero, device, [])
         if len(group) > 1:
             rows = [self._accumulators + each for each in outputs]
             with contextlib.suppress(Exception):  # The loop below meets it again.
                 carried = len(self._accumulators)
-                if folded := self._run_together(stage.fold, device, rows, carried):
+                if folded := self._run_together(pass_.fold, device, rows, carried):
                     self._accumulators = folded[-1]
                     return
         for client, each in zip(group, outputs, strict=True):
             with _blaming(client):
                 operands = self._accumulators + each
-                self._accumulators = self._run(stage.fold, device, operands)
+                self._accumulators = self._run(pass_.fold, device, operands)
 
     def results(self, client: Client, outputs: Outputs) -> list[Value]:
         """Returns what the driver needs of a client that has been folded in."""
-        if not self._stage.num_results:
+        if not self._pass.num_results:
             return []
         with _blaming(client):
-            return self._export(outputs[: self._stage.num_results])
+            return self._export(outputs[: self._pass.num_results])
 
     def totals(self) -> list[Value]:
         return self._export(self._accumulators or [])
@@ -111,7 +105,7 @@ class Steps:
 
     def _run(self, routine: Routine, device: Device, own: Sequence[Operand]) -> Outputs:
         operands = routine.select([*self._shared.on(device), *own])
-        return self._runner.run(
+        return self._caller.run(
             routine.graph, operands, self.cancel, device, self._options
         )
 
@@ -130,12 +124,12 @@ class Steps:
             if 0 <= position - len(shared) < carried
         )
         rows = [routine.select([*shared, *own]) for own in rows]
-        return self._runner.run_together(
+        return self._caller.run_together(
             routine.graph, rows, links, self.cancel, device, self._options
         )
 
     def _export(self, tensors: Outputs) -> list[Value]:
-        if self._has_bound_client and any(t.dtype == tf.variant for t in tensors):
+        if self._has_resident_client and any(t.dtype == tf.variant for t in tensors):
             raise errors.Error(
                 "A dataset made from a worker's own data cannot leave that worker. "
                 "Reduce it to tensors at the client."
@@ -143,8 +137,8 @@ class Steps:
         return [to_value(tensor) for tensor in tensors]
 
 
-def _is_bound(client: Client) -> bool:
-    return HeldDataset in map(type, client.values)
+def _is_resident(client: Client) -> bool:
+    return ResidentDataset in map(type, client.values)
 
 
 @contextlib.contextmanager

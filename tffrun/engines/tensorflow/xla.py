@@ -16,7 +16,7 @@ Shapes = frozenset[tuple[tuple[int, ...], ...]]
 
 
 class Compilation:
-    """The batch shapes that one program has compiled. Any thread may use it."""
+    """The batch shapes that one executable has compiled. Any thread may use it."""
 
     def __init__(self) -> None:
         self._shapes: Shapes = frozenset()

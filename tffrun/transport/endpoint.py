@@ -1,0 +1,20 @@
+"""How to reach one worker."""
+
+import dataclasses
+from collections.abc import Callable
+
+import grpc
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """A worker's address, and the credentials to present there."""
+
+    address: str
+    token: str | None = dataclasses.field(default=None, repr=False)
+    tls: grpc.ChannelCredentials | None = None
+    task: str = ""  # Its name in a cluster's description, such as "worker 1".
+    relocate: Callable[[], str] | None = None  # For a worker that may move.
+
+    def __str__(self) -> str:
+        return f"{self.address} ({self.task})" if self.task else self.address

@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 ADAPTER = "workers/tffrun_worker/executor_group.py"
 
-# Each package of the runtime may import only those before it.
-LAYERS = ["graphs", "wire", "engine", "planning", "scheduling", "frontend", "launch"]
+# Each package may import only those after it.
+LAYERS = "commands apps launch driver compiler engines graphs transport plan".split()  # noqa: SIM905
 
 
 def imports(folder):
@@ -34,15 +35,10 @@ def test_driver_never_imports_the_worker():
 
 
 @pytest.mark.parametrize(
-    "folder", ["workers", "tffrun/graphs", "tffrun/wire", "tffrun/engine"]
+    "folder", ["workers", *(f"tffrun/{name}" for name in LAYERS[-4:])]
 )
 def test_only_the_adapter_brings_tff_into_a_worker(folder):
-    tff = (
-        "tensorflow_federated",
-        "tffrun.tff_private",
-        "tffrun.planning",
-        "tffrun.frontend",
-    )
+    tff = "tensorflow_federated", "tffrun.compiler", "tffrun.driver"
 
     assert importers(folder, *tff) <= {ADAPTER}
 
@@ -51,12 +47,45 @@ def test_one_module_holds_the_imports_of_tffs_private_modules():
     private = "tensorflow_federated."
 
     assert importers("tffrun", private) | importers("workers", private) == {
-        "tffrun/tff_private.py"
+        "tffrun/compiler/tff_private.py"
     }
 
 
-@pytest.mark.parametrize("position", range(len(LAYERS) - 1))
+def test_nothing_lies_loose():
+    found = {path.name for path in (ROOT / "tffrun").iterdir()} - {"__pycache__"}
+
+    assert found == {"__init__.py", "errors.py", *LAYERS}
+
+
+@pytest.mark.parametrize("position", range(1, len(LAYERS)), ids=LAYERS[1:])
 def test_a_layer_imports_none_above_it(position):
-    above = (f"tffrun.{layer}" for layer in LAYERS[position + 1 :])
+    above = (f"tffrun.{layer}" for layer in LAYERS[:position])
 
     assert not importers(f"tffrun/{LAYERS[position]}", *above)
+
+
+def test_apps_reach_nothing_below_launching():
+    below = (f"tffrun.{layer}" for layer in LAYERS[LAYERS.index("launch") + 1 :])
+
+    assert not importers("tffrun/apps", *below)
+
+
+def test_plan_needs_no_tensorflow():
+    assert not importers("tffrun/plan", "tensorflow")
+
+
+def test_no_module_reads_a_private_field_of_another_object():
+    ours, reads = set(), []
+    files = [*(ROOT / "tffrun").rglob("*.py"), *(ROOT / "workers").rglob("*.py")]
+    for file in (file for file in files if not file.stem.endswith("_pb2")):
+        private = [
+            node
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
+        ]
+        own = {n.attr for n in private if ast.unparse(n.value) == "self"}
+        ours |= own
+        reads += [(file.name, n.attr) for n in private if n.attr not in own]
+
+    assert reads  # TensorFlow's and TFF's, so the search does find such reads.
+    assert not [read for read in reads if read[1] in ours]

@@ -9,8 +9,9 @@ The names in `__all__` are the public interface. Importing them loads no TensorF
 import importlib
 from typing import Any
 
-from tffrun.driver.cluster import Cluster, connect
+from tffrun.driver.cluster import Cluster
 from tffrun.errors import Error
+from tffrun.launch.connect import connect
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
 

@@ -4,15 +4,12 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
-
-import grpc
+from typing import TYPE_CHECKING, Self
 
 from tffrun import errors
 from tffrun.driver import status
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing
-from tffrun.launch import discovery, startup
 from tffrun.transport import links
 from tffrun.transport.connection import Unreachable
 from tffrun.transport.endpoint import Endpoint
@@ -36,40 +33,39 @@ class Cluster:
 
     def __init__(
         self,
-        workers: Sequence[Endpoint],
+        workers: Sequence[links.Link],
         settings: Settings,
-        owned: contextlib.ExitStack | None = None,
+        resources: contextlib.ExitStack,
+        *,
+        has_workers: bool,
     ) -> None:
-        with contextlib.ExitStack() as resources:
-            resources.push(owned or contextlib.ExitStack())
-            self._links = [links.Link(worker) for worker in workers]
-            for link in self._links:
-                resources.callback(link.close)
-            links.wait_for_all(self._links, settings.timeout)
-            startup.load_driver()
-            from tffrun.driver import contexts, defaults, executor
+        from tffrun.driver import contexts, defaults, executor
 
-            self._timings: collections.deque[Timing]
-            self._timings = collections.deque(maxlen=_TIMINGS_KEPT)
-            self._settings = settings
-            self.executor_factory = executor.ExecutorFactory(
-                self._links, settings, self._timings.append
-            )
-            self.context = contexts.SyncContext(self.executor_factory)
-            self.async_context = contexts.async_context(self.executor_factory)
-            # A program may keep only a context, and each of those holds the factory.
-            self._release = weakref.finalize(
-                self.executor_factory, resources.pop_all().close
-            )
-        self._restore = defaults.install(self.context, self._release, owned is not None)
+        self._links, self.settings = workers, settings
+        self._timings: collections.deque[Timing]
+        self._timings = collections.deque(maxlen=_TIMINGS_KEPT)
+        self.executor_factory = executor.ExecutorFactory(
+            self._links, settings, self._timings.append
+        )
+        self.context = contexts.SyncContext(self.executor_factory)
+        self.async_context = contexts.async_context(self.executor_factory)
+        # A program may keep only a context, and each of those holds the factory.
+        self._release = weakref.finalize(
+            self.executor_factory, resources.pop_all().close
+        )
+        self._restore = defaults.install(self.context, self._release, has_workers)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [link.endpoint for link in self._links]
 
     @property
     def addresses(self) -> list[str]:
-        return [link.endpoint.address for link in self._links]
+        return [endpoint.address for endpoint in self.endpoints]
 
     def status(self) -> list[status.WorkerStatus]:
         """Asks each worker for its devices, versions, load and cache."""
-        return status.ask([link.endpoint for link in self._links], links.PROBE_SECONDS)
+        return status.ask(self.endpoints, links.PROBE_SECONDS)
 
     def timings(self) -> list[Timing]:
         """Returns where the time went in the last 1,000 calls, the newest last."""
@@ -80,9 +76,9 @@ class Cluster:
         from tffrun.driver import client_data
 
         descriptions = {}
-        for endpoint in (link.endpoint for link in self._links):
+        for endpoint in self.endpoints:
             try:
-                answer = status.describe(endpoint, self._settings.heartbeat_timeout)
+                answer = status.describe(endpoint, self.settings.heartbeat_timeout)
             except Unreachable as problem:
                 raise errors.Error(
                     f"Cannot ask {endpoint} for its clients: {problem}"
@@ -108,44 +104,3 @@ class Cluster:
 
     def _repr_html_(self) -> str | None:
         return status.as_html(self.status()) if self._release.alive else None
-
-
-def connect(
-    workers: Any = None,
-    *,
-    timeout: float = 60,
-    heartbeat_timeout: float = 20,
-    token: str | None = None,
-    credentials: grpc.ChannelCredentials | None = None,
-    default_num_clients: int = 0,
-    simulate_secure_sums: bool = False,
-    rewrites: bool = True,
-    xla: bool = False,
-) -> Cluster:
-    """Waits for running workers, and makes them TFF's default context.
-
-    Args:
-        workers: Addresses, as a list or with commas, or a TensorFlow
-            `ClusterResolver`. By default those in TFFRUN_WORKERS, or else TF_CONFIG.
-        timeout: Seconds to wait for workers to come up, or to come back.
-        heartbeat_timeout: Seconds of silence after which a worker counts as lost.
-        token: The workers' token. By default that in TFFRUN_TOKEN.
-        credentials: For TLS, as from `grpc.ssl_channel_credentials`.
-        default_num_clients: For computations whose argument has no clients.
-        simulate_secure_sums: Whether to compute secure sums, in the clear.
-        rewrites: Whether to speed graphs up. Turn it off to rule that out.
-        xla: Whether to compile training steps with XLA, which is meant for GPUs.
-
-    Raises:
-        tffrun.Error: If a worker refuses the driver, or is not up in time.
-    """
-    startup.require_driver_python()
-    settings = Settings(
-        timeout,
-        heartbeat_timeout,
-        default_num_clients,
-        simulate_secure_sums,
-        rewrites,
-        xla,
-    )
-    return Cluster(discovery.find(workers, token, credentials), settings)

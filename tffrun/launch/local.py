@@ -4,9 +4,10 @@ import contextlib
 import secrets
 
 from tffrun import errors
-from tffrun.driver import cluster
+from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
 from tffrun.launch import discovery, startup
+from tffrun.launch.connect import open_cluster
 from tffrun.launch.process import WorkerProcess
 from tffrun.transport.endpoint import Endpoint
 
@@ -21,7 +22,7 @@ def local(
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
     xla: bool = False,
-) -> cluster.Cluster:
+) -> Cluster:
     """Starts workers on loopback, and makes them TFF's default context.
 
     They end with this process, even if it is killed, and one that dies is restarted.
@@ -65,4 +66,4 @@ def local(
             discovery.local_tokens[port] = token
             owned.callback(discovery.local_tokens.pop, port, None)
             found.append(Endpoint(f"127.0.0.1:{port}", token))
-        return cluster.Cluster(found, settings, owned.pop_all())
+        return open_cluster(found, settings, owned.pop_all())

@@ -6,9 +6,10 @@ import secrets
 from typing import Any
 
 from tffrun import errors
-from tffrun.driver import cluster
+from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
 from tffrun.launch import startup, tf_config
+from tffrun.launch.connect import open_cluster
 from tffrun.launch.process import WorkerProcess
 from tffrun.transport.connection import Unreachable
 from tffrun.transport.endpoint import Endpoint
@@ -27,7 +28,7 @@ def on_ray(
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
     xla: bool = False,
-) -> cluster.Cluster:
+) -> Cluster:
     """Starts workers on the Ray cluster that `ray.init` joined.
 
     They get a fresh token, and end with this process. Each Ray node needs tffrun.
@@ -75,7 +76,7 @@ def on_ray(
             locate = functools.partial(_locate, host)
             found.append(Endpoint("Ray", token, None, f"worker {index}", locate))
         startup.load_driver()  # While the workers load theirs.
-        return cluster.Cluster(found, settings, owned.pop_all())
+        return open_cluster(found, settings, owned.pop_all())
 
 
 class _Host:

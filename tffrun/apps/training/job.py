@@ -12,7 +12,7 @@ from tffrun import errors
 from tffrun.apps.data.records import Source, listing
 from tffrun.apps.training import sources
 from tffrun.apps.training.settings import Settings, refuse_unknown
-from tffrun.launch import startup
+from tffrun.launch import connect, startup
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -94,11 +94,7 @@ def run(
 @contextlib.contextmanager
 def _default_cluster() -> Iterator[tffrun.Cluster | None]:
     """Yields None if a cluster is the default context already."""
-    import tensorflow_federated as tff
-
-    from tffrun.driver import contexts
-
-    if isinstance(tff.framework.get_context_stack().current, contexts.SyncContext):
+    if connect.is_connected():
         yield None
     else:
         with tffrun.local() as cluster:

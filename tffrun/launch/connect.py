@@ -1,0 +1,96 @@
+"""Workers that are running already."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from tffrun import errors
+from tffrun.driver.cluster import Cluster
+from tffrun.driver.settings import Settings
+from tffrun.launch import discovery, startup
+from tffrun.transport import links
+from tffrun.transport.credentials import TOKEN_VARIABLE
+from tffrun.transport.endpoint import Endpoint
+
+
+def connect(
+    workers: Any = None,
+    *,
+    timeout: float = 60,
+    heartbeat_timeout: float = 20,
+    token: str | None = None,
+    credentials: grpc.ChannelCredentials | None = None,
+    default_num_clients: int = 0,
+    simulate_secure_sums: bool = False,
+    rewrites: bool = True,
+    xla: bool = False,
+) -> Cluster:
+    """Waits for running workers, and makes them TFF's default context.
+
+    Args:
+        workers: Addresses, as a list or with commas, or a TensorFlow
+            `ClusterResolver`. By default those in TFFRUN_WORKERS, or else TF_CONFIG.
+        timeout: Seconds to wait for workers to come up, or to come back.
+        heartbeat_timeout: Seconds of silence after which a worker counts as lost.
+        token: The workers' token. By default that in TFFRUN_TOKEN.
+        credentials: For TLS, as from `grpc.ssl_channel_credentials`.
+        default_num_clients: For computations whose argument has no clients.
+        simulate_secure_sums: Whether to compute secure sums, in the clear.
+        rewrites: Whether to speed graphs up. Turn it off to rule that out.
+        xla: Whether to compile training steps with XLA, which is meant for GPUs.
+
+    Raises:
+        tffrun.Error: If a worker refuses the driver, or is not up in time.
+    """
+    startup.require_driver_python()
+    settings = Settings(
+        timeout,
+        heartbeat_timeout,
+        default_num_clients,
+        simulate_secure_sums,
+        rewrites,
+        xla,
+    )
+    return open_cluster(discovery.find(workers, token, credentials), settings)
+
+
+def open_cluster(
+    workers: Sequence[Endpoint],
+    settings: Settings,
+    owned: contextlib.ExitStack | None = None,
+) -> Cluster:
+    """Waits for `workers`. Closing `owned` ends those that were started for this."""
+    with contextlib.ExitStack() as resources:
+        resources.push(owned or contextlib.ExitStack())
+        opened = [links.Link(worker) for worker in workers]
+        for link in opened:
+            resources.callback(link.close)
+        links.wait_for_all(opened, settings.timeout)
+        startup.load_driver()
+        return Cluster(opened, settings, resources, has_workers=owned is not None)
+
+
+def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]:
+    """Returns how another process joins `cluster`: a call, and its environment."""
+    endpoint = cluster.endpoints[0]
+    if endpoint.tls:
+        raise errors.Error(
+            "TLS credentials cannot go to another process. In place of the cluster, "
+            "pass a function that makes them and calls tffrun.connect."
+        )
+    options = dataclasses.asdict(cluster.settings)
+    call = functools.partial(connect, cluster.addresses, **options)
+    return call, {TOKEN_VARIABLE: endpoint.token or ""}
+
+
+def is_connected() -> bool:
+    """Whether this thread's TFF context is a cluster's."""
+    import tensorflow_federated as tff
+
+    from tffrun.driver import contexts
+
+    return isinstance(tff.framework.get_context_stack().current, contexts.SyncContext)

@@ -1,4 +1,5 @@
 import contextlib
+import logging.handlers
 import os
 import uuid
 from unittest import mock
@@ -7,7 +8,7 @@ import psutil
 import pytest
 
 import tffrun
-from tests.workers import Worker, is_running
+from tests.workers import FALLBACK, Worker, is_running
 from tffrun.launch import startup
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
@@ -19,6 +20,10 @@ with mock.patch.dict(os.environ, TF_XLA_FLAGS="--tf_xla_enable_xla_devices"):
     import tensorflow as tf
     import tensorflow_federated as tff
 
+    from tffrun.engines.tensorflow import eager
+    from tffrun.graphs.pipeline import THREADS_PER_GRAPH
+
+    eager.set_threads(3 * THREADS_PER_GRAPH, 1)  # Those of a worker with two slots.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 3,
@@ -125,6 +130,18 @@ def stock():
     for child in set(psutil.Process().children()) - before:
         if is_running(child) and "worker_binary" in " ".join(child.cmdline()):
             child.kill()  # TFF waits for it.
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request):
+    """A fallback hides a broken rewrite behind a right answer, so it fails the test."""
+    handler = logging.handlers.BufferingHandler(capacity=10**6)
+    logging.getLogger("tffrun").addHandler(handler)
+    yield
+    logging.getLogger("tffrun").removeHandler(handler)
+    warnings = [record.getMessage() for record in handler.buffer]
+    if not request.node.get_closest_marker("falls_back"):
+        assert not [warning for warning in warnings if FALLBACK in warning]
 
 
 @pytest.fixture(scope="session", autouse=True)

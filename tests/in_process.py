@@ -1,4 +1,6 @@
-"""Plans and runs client graphs in the test's own process."""
+"""Plans and runs client graphs in the test's own process, as a worker would."""
+
+import contextlib
 
 import tensorflow_federated as tff
 
@@ -8,12 +10,18 @@ from tffrun.driver import arguments
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
 from tffrun.engines.cache import Cache
-from tffrun.engines.devices import HOST
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.devices import HOST, Device
+from tffrun.engines.residents import Residents
 from tffrun.engines.tensorflow import eager
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.engine import TensorFlowEngine
+from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Options
+from tffrun_worker.client_keys import ClientKeys
+from tffrun_worker.worker import Worker
 
 FAST = Options()
+KEY = bytes(range(16))
 
 
 def graph_of(computation):
@@ -22,7 +30,7 @@ def graph_of(computation):
 
 def call(graph, *tensors):
     """Runs a closed graph just as it is."""
-    outputs = eager.Function(graph)(list(tensors), eager.Cancellation())
+    outputs = eager.Function(graph)(list(tensors), Cancellation())
     return [output.numpy() for output in outputs]
 
 
@@ -31,7 +39,7 @@ class _Intercepted(Exception):
 
 
 def first_assignment(computation, *values):
-    """Returns the first assignment that a call would give to the workers."""
+    """Returns the first pass that a call would give to the workers."""
 
     def backend(assignment, timing):
         raise _Intercepted(assignment)
@@ -43,20 +51,38 @@ def first_assignment(computation, *values):
         signature,
         tuple(arguments.to_leaves(argument, signature.parameter)),
     )
-    runtime = Interpreter(Planner(), Caller(Cache(0)), backend)
+    interpreter = Interpreter(Planner(), Cache(0), backend)
     try:
-        runtime.call(application, len(values[-1]), eager.Cancellation(), Timing())
+        interpreter.call(application, len(values[-1]), KEY, Cancellation(), Timing())
     except _Intercepted as intercepted:
         return intercepted.args[0]
     raise AssertionError("The computation has no client work.")
 
 
-def work(assignment, caller=None, device=HOST, options=FAST, client=0, shared=None):
-    """Runs one client's work, and returns its outputs."""
-    routine = assignment.pass_.work
-    operands = routine.select(
-        [*(shared or assignment.shared), *assignment.clients[client].values]
+def keyed_clients(assignment):
+    shared = Shared(assignment.shared)
+    keys = ClientKeys(assignment.key, assignment.pass_, shared, Cache(0))
+    return [keys.client(each.index, each.values) for each in assignment.clients]
+
+
+def work(assignment, cache=None, device=HOST, options=FAST, client=0, shared=None):
+    """Runs one client's work on one engine, with no fallback. Returns its outputs."""
+    cache = cache or Cache(2**28)
+    prepared = TensorFlowEngine(cache, Residents(cache, {}), options).prepare(
+        assignment.pass_, shared or Shared(assignment.shared), device, Cancellation()
     )
-    caller = caller or Caller(Cache(2**26))
-    outputs = caller.run(routine.graph, operands, eager.Cancellation(), device, options)
+    (outputs,) = prepared.work([keyed_clients(assignment)[client]], device)
     return [output.numpy() for output in outputs]
+
+
+def run_shard(assignment, devices=(Device(slots=2),), options=FAST, cache_bytes=2**28):  # noqa: B008
+    """Runs the cohort as one shard. Returns its results in order, and its totals."""
+    worker, count = Worker(devices, cache_bytes, 2**30, {}), len(assignment.clients)
+    loop = worker.open_shard(
+        assignment.pass_, options, Shared(assignment.shared), count
+    )
+    with contextlib.closing(loop):
+        loop.add(keyed_clients(assignment))
+        results = loop.wait(count, timeout=120)
+    assert worker.slots.finished == loop.finished == count
+    return [value for index in sorted(results) for value in results[index]], loop.totals

@@ -12,6 +12,8 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+FALLBACK = "A computation runs without"
+
 
 class Worker:
     """A `tffrun-worker`. It starts at once, and `address` waits until it serves."""

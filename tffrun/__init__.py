@@ -10,13 +10,14 @@ import importlib
 from typing import Any
 
 from tffrun.driver.cluster import Cluster
+from tffrun.driver.seeds import seeded
 from tffrun.errors import Error
 from tffrun.launch.connect import connect
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "train"]
+__all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "seeded", "train"]
 
 _LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
 

@@ -27,3 +27,13 @@ class Cancelled(Error):
 
 class Malformed(Error):
     """What came over the wire is not what the protocol allows."""
+
+
+class Full(Error):
+    """A worker has no room for more work just now."""
+
+
+def describe(error: BaseException) -> str:
+    return (
+        str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    )

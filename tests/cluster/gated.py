@@ -19,7 +19,7 @@ def _client(folder, number, value):
     """Signs in with its process id, and spins while a `hold` file names either."""
     pid = tf.strings.split(tf.io.read_file("/proc/self/stat"))[0]
     name = tf.strings.as_string(number)
-    attempt = tf.strings.as_string(tf.random.uniform([], 0, 2**62, tf.int64))
+    attempt = tf.strings.as_string(tf.timestamp(), precision=6)
     arrival = tf.strings.join([folder + "/ran", name, pid, attempt], "-")
     holds = [folder + "/hold-client-" + name, folder + "/hold-pid-" + pid]
     passed = wait_while(arrival, lambda: count_files(holds) > 0)

@@ -17,9 +17,7 @@ import tffrun
 from tests.cluster.gated import VALUES, GatedRound
 from tests.computations import on_each_client
 from tests.workers import is_running, wait_until
-from tffrun.driver.scheduling import scheduler
-from tffrun.engines.devices import Device
-from tffrun.engines.slots import Slots
+from tffrun.driver.scheduling import board, watchdog
 
 LAST = len(VALUES) - 1
 
@@ -36,7 +34,7 @@ def clean(addresses, tmp_path_factory):
 @pytest.fixture
 def no_racing(monkeypatch):
     """A held client would be tried on an idle worker too, which blurs who ran what."""
-    monkeypatch.setattr(scheduler, "_STRAGGLER_SECONDS", 1e9)
+    monkeypatch.setattr(board, "STRAGGLER_SECONDS", 1e9)
 
 
 def warnings(caplog):
@@ -142,7 +140,7 @@ def test_only_worker_is_asked_again_after_a_lost_request(addresses, proxy, gated
 
 
 def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, monkeypatch):
-    monkeypatch.setattr(scheduler, "STALL_SECONDS", 5)
+    monkeypatch.setattr(watchdog, "STALL_SECONDS", 5)
     with tffrun.connect(addresses[0], heartbeat_timeout=3) as cluster:
         gated.hold(client=5)
         running = gated.start(cluster)
@@ -265,34 +263,3 @@ def test_client_that_does_not_fit_alone_gets_a_clear_error(addresses):
         with pytest.raises(tffrun.Error, match=r"client 1.*CPU:0 even alone.*OOM"):
             on_each_client(allocate)([1, 2**50])
         assert on_each_client(allocate)([1, 2]) == [True, True]
-
-
-def test_fewer_clients_run_at_once_when_memory_runs_out(caplog):
-    slots, everyone, results = Slots([Device(slots=4)]), threading.Barrier(4), []
-    tried = set()
-
-    def client(number):
-        if number not in tried:
-            tried.add(number)
-            everyone.wait()
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-        return number
-
-    for number in range(4):
-        slots.submit(
-            lambda n: results.append(slots.occupy("p", lambda _: client(n))), number
-        )
-    wait_until(lambda: len(results) == 4)
-    assert warnings(caplog) == ["CPU:0 ran out of memory: now 2 at once."]
-
-    crowd, pair = [], threading.Barrier(2)
-
-    def count(_):
-        pair.wait()
-        crowd.append(slots.running)
-        pair.wait()
-
-    for _ in range(4):
-        slots.submit(slots.occupy, "p", count)
-    wait_until(lambda: len(crowd) == 4)
-    assert crowd == [2] * 4

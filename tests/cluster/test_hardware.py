@@ -3,25 +3,15 @@
 import os
 from unittest import mock
 
-import numpy as np
 import pytest
 import tensorflow as tf
-import tensorflow_federated as tff
 
 import tffrun
 from tests import models
-from tests.computations import INTEGERS, on_each_client
-from tests.in_process import first_assignment, work
-from tffrun.engines.cache import Cache
+from tests.in_process import first_assignment, run_shard
 from tffrun.engines.devices import Device
-from tffrun.engines.shard_loop import ShardLoop
-from tffrun.engines.slots import Slots
-from tffrun.engines.tensorflow import eager, trace, xla
-from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.executable import Executable
+from tffrun.engines.tensorflow import eager, trace
 from tffrun.launch import startup
-from tffrun.plan.passes import Options
 from tffrun_worker import hardware
 
 
@@ -97,16 +87,7 @@ def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):
     )
 
     def totals(devices):
-        run = ShardLoop(
-            Caller(Cache(2**24)),
-            Slots(devices),
-            assignment.pass_,
-            Options(),
-            Broadcast(assignment.shared),
-        )
-        run.add(assignment.clients)
-        run.wait(len(assignment.clients), timeout=120)
-        return run.totals()
+        return run_shard(assignment, devices)[1]
 
     with trace.placed_nodes() as placed:
         spread = totals([Device("CPU", 1), Device("CPU", 2)])
@@ -116,51 +97,3 @@ def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):
         "CPU:2",
     }
     models.assert_close(spread, totals([Device()]))
-
-
-def test_xla_compiles_only_so_many_batch_shapes(monkeypatch):
-    monkeypatch.setattr(xla, "MAX_SHAPES", 2)
-    datasets = [tf.data.Dataset.range(n).batch(n) for n in (1, 2, 3, 2)]
-
-    @tff.tensorflow.computation(tff.SequenceType(tff.TensorType(np.int64, [None])))
-    def add_up(batches):
-        return batches.reduce(np.int64(0), lambda s, batch: s + tf.reduce_sum(batch))
-
-    assignment, caller = (
-        first_assignment(on_each_client(add_up), datasets),
-        Caller(Cache(2**24)),
-    )
-
-    with mock.patch.object(
-        Executable, "load", autospec=True, side_effect=Executable.load
-    ) as load:
-        sums = [
-            work(assignment, caller, options=Options(xla=True), client=i)
-            for i in range(4)
-        ]
-
-    forms = [
-        call.args[1].name for call in load.call_args_list if call.args[0].batchable
-    ]
-    assert sums == [[0], [1], [3], [1]]
-    assert forms == ["COMPILED", "COMPILED", "BATCHES", "COMPILED"]
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda x: tf.strings.to_number(tf.strings.as_string(x), tf.int64),
-        lambda x: x + tf.random.uniform([], 0, 1, tf.int64),
-    ],
-)
-def test_step_that_xla_cannot_take_runs_plainly_with_one_warning(caplog, step):
-    add_up = tff.tensorflow.computation(
-        lambda d: d.reduce(np.int64(0), lambda s, x: s + step(x)), INTEGERS
-    )
-    assignment = first_assignment(on_each_client(add_up), [tf.data.Dataset.range(5)])
-    caller = Caller(Cache(2**24))
-
-    assert [work(assignment, caller, options=Options(xla=True)) for _ in range(2)] == [
-        [10]
-    ] * 2
-    assert caplog.text.count("runs without XLA") == 1

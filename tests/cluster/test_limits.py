@@ -20,7 +20,6 @@ from tests.computations import INTEGERS, integers, on_each_client, total
 from tests.in_process import first_assignment, work
 from tests.workers import wait_until
 from tffrun.engines.cache import Cache
-from tffrun.engines.tensorflow import caller
 from tffrun.errors import Malformed
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Options, Pass, Routine
@@ -202,11 +201,10 @@ def test_blobs_survive_any_chunk_size(contents, chunk_bytes):
     assert max(map(len, chunks)) <= chunk_bytes
 
 
-def test_evicted_programs_free_their_functions(monkeypatch):
-    monkeypatch.setattr(caller, "MAX_EXECUTABLES", 4)
-    shared, counts = caller.Caller(Cache(2**20)), []
+def test_loaded_graphs_count_against_the_budget_and_free_their_functions():
+    shared, counts = Cache(2**21), []
 
-    for n in range(12):
+    for n in range(16):
         shifted = tff.tensorflow.computation(lambda d: total(d) + n, INTEGERS)  # noqa: B023
         assert work(
             first_assignment(on_each_client(shifted), [integers(1)]), shared
@@ -218,12 +216,13 @@ def test_evicted_programs_free_their_functions(monkeypatch):
             )
         )
 
-    assert counts[-1] <= counts[4]
+    assert counts[-1] <= counts[8]
     assert counts[0] < counts[2]
+    assert shared.budget / 2 < shared.nbytes <= shared.budget
 
 
 def test_client_leaves_no_tensor_behind():
-    uncached, counts = caller.Caller(Cache(0)), []
+    uncached, counts = Cache(0), []
 
     for n in range(3):
         assert work(first_assignment(add_up, [integers(n, 1)]), uncached) == [n + 1]

@@ -6,17 +6,19 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.python.framework import kernels
 
+import tffrun
 from tests import models
 from tests.computations import INTEGERS, integers, on_each_client
 from tests.in_process import first_assignment, work
 from tests.models import Loop
 from tffrun.engines.devices import Device
-from tffrun.engines.tensorflow import trace
-from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.executable import Executable, Form
+from tffrun.engines.tensorflow import broadcast, trace
+from tffrun.engines.tensorflow.executable import Executable
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library, to_graph
+from tffrun.graphs.pipeline import Form, Target
 from tffrun.graphs.rewrites import placement
+from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Options
 
 STAND_IN = Device("XLA_CPU")
@@ -46,9 +48,7 @@ def test_fed_avg_fails_on_a_device_without_pinning(assignment_of, monkeypatch, l
     assignment = assignment_of(models.fed_avg("dense", loop))
     monkeypatch.setattr(placement, "place", all_on_device)
 
-    with pytest.raises(
-        tf.errors.OpError, match="No unary variant device copy function"
-    ):
+    with pytest.raises(tffrun.Error, match="No unary variant device copy function"):
         work(assignment, device=STAND_IN, options=Options(rewrites=False))
 
 
@@ -79,7 +79,8 @@ def test_maths_runs_on_the_device_and_datasets_on_the_host(assignment_of, kind, 
 )
 def test_only_batches_and_scalars_cross_on_each_step(assignment_of, options):
     assignment = assignment_of(models.fed_avg(**options))
-    shared = Broadcast(assignment.shared).on(STAND_IN)
+    shared = Shared(assignment.shared)
+    broadcast.on(STAND_IN, shared)
 
     with trace.placed_nodes() as placed:
         work(assignment, device=STAND_IN, shared=shared)
@@ -153,10 +154,8 @@ def has_gpu_kernel(node):
 
 
 def audit(assignment, heavy_ops):
-    program = Executable(
-        assignment.pass_.work.graph, GPU, rewrites=True, in_one_thread=False
-    )
-    for form in [Form.DATASETS, Form.BATCHES][: 1 + bool(program.batchable)]:
+    program = Executable(assignment.pass_.work.graph, Target(GPU.name, GPU.type, True))
+    for form in [Form.DATASETS, Form.BATCHES][: 1 + bool(program.draft.batchable)]:
         seen = set()
         for scope in scopes(program.final_graph(form)):
             by_name = {node.name: node for node in scope.node}

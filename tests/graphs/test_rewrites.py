@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tests.computations import INTEGERS, Dataset, integers, total
 from tests.in_process import call, graph_of
+from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import eager
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import (
@@ -278,9 +279,7 @@ def test_ready_batches_give_what_the_dataset_gives():
 
     reader = batch_reader(dtypes)
     limit = tf.constant(10**6, tf.int64)
-    _, *ready = eager.Function(reader)(
-        [variant(integers(2, 7)), limit], eager.Cancellation()
-    )
+    _, *ready = eager.Function(reader)([variant(integers(2, 7)), limit], Cancellation())
 
     rewritten = batches.take_batches(graph)
     assert not any("Iterator" in op or "Dataset" in op for op in ops(rewritten))

@@ -337,14 +337,12 @@ def test_file_is_read_afresh_and_a_missing_one_names_the_way_out(tmp_path):
         assert on_each_client(add_up)([dataset] * 4) == [number] * 4
 
 
-def test_failure_names_the_client_and_the_worker_and_is_not_retried(
+def test_failure_names_the_client_and_the_worker_and_is_tried_only_plainly(
     addresses, tmp_path
 ):
     @tff.tensorflow.computation(np.int32)
     def checked(x):
-        name = tf.strings.format(
-            "{}-{}", [x, tf.random.uniform([], 0, 2**62, tf.int64)]
-        )
+        name = tf.as_string(x) + "-" + tf.as_string(tf.timestamp(), precision=6)
         with tf.control_dependencies([tf.io.write_file(f"{tmp_path}/" + name, "")]):
             check = tf.debugging.assert_less(x, 9, message="too big")
         with tf.control_dependencies([check]):
@@ -357,7 +355,7 @@ def test_failure_names_the_client_and_the_worker_and_is_not_retried(
     assert failure.value.code() is grpc.StatusCode.INTERNAL
     assert f"at client 2, on the worker {addresses[0]}: " in failure.value.details()
     assert "too big" in failure.value.details()
-    assert len(list(tmp_path.glob("9-*"))) == 1
+    assert len(list(tmp_path.glob("9-*"))) == 2  # With the rewrites, and without.
     with pytest.raises(grpc.RpcError, match=r"(?s)at the server.*too big"):
         checked(9)
 

@@ -8,7 +8,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun import errors
 from tffrun.compiler import structs, tff_private
-from tffrun.graphs import importing, state
+from tffrun.graphs import effects, importing
 
 
 def graph_of(proto: Any) -> GraphDef:
@@ -37,7 +37,7 @@ def _graph_of(serialized: bytes) -> GraphDef:
         initializer=computation.initialize_op,
         token=computation.session_token_tensor_name,
     )
-    state.refuse_callbacks(closed)
+    effects.refuse_callbacks(closed)
     return closed
 
 

@@ -1,12 +1,14 @@
 """A computation with its lambdas, structs and placements evaluated away."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun.graphs import effects
 from tffrun.graphs.ir.builder import Shape
 
 _order = itertools.count()
@@ -71,6 +73,10 @@ class Call(Operation):
     ) -> None:
         super().__init__(inputs, specs, scope)
         self.graph = graph
+
+    @functools.cached_property
+    def can_run_again(self) -> bool:
+        return effects.can_run_again(self.graph)
 
 
 class Aggregate(Operation):

@@ -1,20 +1,15 @@
 """Joins the graphs of several calls into one."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler import flow
 from tffrun.compiler.flow import Symbol
-from tffrun.graphs import state
-from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Routine
-
-_READS = re.compile("ReduceDataset|Iterator|DatasetToSingleElement|File")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +59,4 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
 
 def _only_builds(call: flow.Call) -> bool:
     """Whether a call just describes pipelines, so that repeating it changes nothing."""
-    return all(symbol.spec.is_dataset for symbol in call.outputs) and not any(
-        state.is_random(node) or _READS.search(node.op)
-        for node in nodes.everywhere(call.graph)
-    )
+    return all(symbol.spec.is_dataset for symbol in call.outputs) and call.can_run_again

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from tffrun.compiler import flow, fusion
 from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Symbol
 from tffrun.compiler.plans import ClientWork, Plan, ServerWork
-from tffrun.graphs.ir import nodes
 from tffrun.plan.passes import Pass
 
 
@@ -17,8 +16,9 @@ def layer(
 ) -> Plan:
     """Returns the plan that computes `results`.
 
-    With `datasets_stay`, a client's dataset that a later pass needs is made again
-    there. Otherwise it returns to the driver, as tensors do.
+    A client's dataset that a later pass needs returns to the driver, as tensors do.
+    With `datasets_stay`, it is made again in that pass instead, or, where that could
+    give another, its worker keeps it.
     """
     operations, _ = flow.upstream(results, lambda _: True)
     ticks = _schedule(operations)
@@ -32,7 +32,7 @@ def layer(
             return symbol.producer is not None and ticks.get(symbol.producer) == tick
 
         def is_inside(symbol: Symbol) -> bool:
-            again = datasets_stay and symbol.spec.is_dataset
+            again = datasets_stay and _can_be_made_again(symbol)
             return symbol.scope is CLIENTS and (is_due(symbol) or again)
 
         if not (outputs := tuple(filter(is_due, needed))):
@@ -42,7 +42,7 @@ def layer(
             inputs = tuple(dict.fromkeys(fused.inputs))
             phases.append(ServerWork(fused.routine(inputs), inputs, outputs))
         else:
-            phase = _client_work(outputs, is_inside)
+            phase = _client_work(outputs, is_inside, results)
             inputs = phase.shared + phase.own
             phases.append(phase)
         needed.update(dict.fromkeys(inputs))
@@ -72,7 +72,9 @@ def _schedule(operations: Sequence[Operation]) -> dict[Operation, int]:
 
 
 def _client_work(
-    outputs: Sequence[Symbol], is_inside: Callable[[Symbol], bool]
+    outputs: Sequence[Symbol],
+    is_inside: Callable[[Symbol], bool],
+    final: Sequence[Symbol],
 ) -> ClientWork:
     results = [symbol for symbol in outputs if symbol.scope is CLIENTS]
     producers = dict.fromkeys(symbol.producer for symbol in outputs)
@@ -93,12 +95,14 @@ def _client_work(
     used = dict.fromkeys(work.inputs + zero.inputs + fold.inputs + merge.inputs)
     shared = [symbol for symbol in used if symbol.scope is flow.SERVER]
     own = [symbol for symbol in dict.fromkeys(work.inputs) if symbol.scope is CLIENTS]
+    kept = (i for i, s in enumerate(results) if s.spec.is_dataset and s not in final)
     return ClientWork(
         Pass(
             work.routine(shared + own),
             len(results),
             zero.routine(shared) if aggregates else None,
             fold.routine(shared + left + results + folded) if aggregates else None,
+            tuple(kept),
         ),
         merge.routine(shared + left + right) if aggregates else None,
         tuple(shared),
@@ -111,8 +115,9 @@ def _client_work(
 def _is_constant(symbol: Symbol) -> bool:
     """Whether a worker can make this value itself, and save its being sent."""
     call = symbol.producer
-    return (
-        isinstance(call, Call)
-        and not call.inputs
-        and not any(nodes.is_stateful(node.op) for node in nodes.everywhere(call.graph))
-    )
+    return isinstance(call, Call) and not call.inputs and call.can_run_again
+
+
+def _can_be_made_again(symbol: Symbol) -> bool:
+    call = symbol.producer
+    return symbol.spec.is_dataset and isinstance(call, Call) and call.can_run_again

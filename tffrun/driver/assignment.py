@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tffrun.engines.tensorflow import eager
+from tffrun.engines.cancellation import Cancellation
 from tffrun.plan.clients import Client
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
@@ -11,9 +11,10 @@ from tffrun.plan.values import Value
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    """A pass_, and the whole cohort to run it on."""
+    """A pass, the whole cohort to run it on, and the key of its draws."""
 
     pass_: Pass
     shared: Sequence[Value]
     clients: Sequence[Client]
-    cancel: eager.Cancellation
+    key: bytes
+    cancel: Cancellation

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.compiler import computations
+from tffrun.graphs import effects
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import ResidentDataset
 from tffrun.transport import protocol_pb2 as pb
@@ -44,11 +46,13 @@ class WorkerClientData:
         self,
         clients: Mapping[str, ResidentDataset],
         element_type: tff.Type,
+        is_made_once: bool = False,
     ) -> None:
         self.client_ids = sorted(clients)
         self.sizes = {name: resident.records for name, resident in clients.items()}
         self._clients = clients
         self._element_type = element_type
+        self._is_made_once = is_made_once
 
     @property
     def element_type_structure(self) -> Any:
@@ -57,7 +61,10 @@ class WorkerClientData:
     def create_tf_dataset_for_client(self, client_id: str) -> DatasetHandle:
         if client_id not in self._clients:
             raise ValueError(f"No worker holds a client with the id {client_id!r}.")
-        return DatasetHandle(self._clients[client_id], self._element_type)
+        resident = self._clients[client_id]
+        if self._is_made_once:
+            resident = dataclasses.replace(resident, name=secrets.token_bytes(16))
+        return DatasetHandle(resident, self._element_type)
 
     def preprocess(
         self, preprocess_fn: Callable[[tf.data.Dataset], tf.data.Dataset]
@@ -69,12 +76,16 @@ class WorkerClientData:
         if not isinstance(result := traced.type_signature.result, tff.SequenceType):
             raise TypeError(f"preprocess_fn must return a dataset, not a {result}.")
         graph = computations.graph_of(tff.framework.serialize_computation(traced))
-        step = Blob(graph.SerializeToString(deterministic=True))
+        transform = Blob(graph.SerializeToString(deterministic=True))
         clients = {
-            name: dataclasses.replace(resident, transforms=(*resident.transforms, step))
+            name: dataclasses.replace(
+                resident, transforms=(*resident.transforms, transform)
+            )
             for name, resident in self._clients.items()
         }
-        return WorkerClientData(clients, result.element)
+        # As with a `ClientData`, what making a dataset draws is drawn once for it.
+        varies = not effects.can_run_again(graph)
+        return WorkerClientData(clients, result.element, self._is_made_once or varies)
 
 
 def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from tffrun import errors
 from tffrun.driver import status
+from tffrun.driver.seeds import KeySource
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing
 from tffrun.transport import links
@@ -45,7 +46,7 @@ class Cluster:
         self._timings: collections.deque[Timing]
         self._timings = collections.deque(maxlen=_TIMINGS_KEPT)
         self.executor_factory = executor.ExecutorFactory(
-            self._links, settings, self._timings.append
+            self._links, settings, self._timings.append, KeySource(settings.seed)
         )
         self.context = contexts.SyncContext(self.executor_factory)
         self.async_context = contexts.async_context(self.executor_factory)

@@ -1,4 +1,4 @@
-"""TFF's executor interface, over a runtime that uses a cluster."""
+"""TFF's executor interface, over an interpreter that uses a cluster."""
 
 import asyncio
 import concurrent.futures
@@ -14,16 +14,17 @@ from tffrun.compiler.planner import Planner
 from tffrun.driver import arguments, results
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.scheduling.scheduler import Scheduler
+from tffrun.driver.seeds import KeySource
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing, measure
 from tffrun.driver.typed import Typed
 from tffrun.engines.cache import Cache
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.eager import Cancellation
+from tffrun.engines.cancellation import Cancellation
 from tffrun.plan.passes import Options
 from tffrun.transport.links import Link
 
 MAX_CONCURRENT_CALLS = 32
+_SERVER_GRAPH_BYTES = 2**30
 
 
 class ExecutorFactory(tff.framework.ExecutorFactory):
@@ -34,14 +35,15 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         links: Sequence[Link],
         settings: Settings,
         record: Callable[[Timing], None],
+        keys: KeySource,
     ) -> None:
         options = Options(settings.rewrites, settings.xla)
         self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
-            Caller(Cache(budget=0)),
+            Cache(_SERVER_GRAPH_BYTES),
             Scheduler(links, options, settings.timeout, settings.heartbeat_timeout),
         )
-        self.record = record
+        self.record, self.keys = record, keys
         self.threads = concurrent.futures.ThreadPoolExecutor(
             MAX_CONCURRENT_CALLS, "tffrun-call"
         )
@@ -54,7 +56,7 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
             default_num_clients=default_num_clients,
             simulate_secure_sums=secure or self._settings.simulate_secure_sums,
         )
-        return ExecutorFactory(self._links, settings, self.record)
+        return ExecutorFactory(self._links, settings, self.record, self.keys)
 
     def create_executor(self, cardinalities: Mapping[Any, int]) -> "Executor":
         if any(link.closed.is_set() for link in self._links):
@@ -101,7 +103,12 @@ class Executor(tff_private.executor_base.Executor):
         cancel, factory = Cancellation(), self._factory
         timing, self._timing = self._timing, Timing()
         running = factory.threads.submit(
-            factory.interpreter.call, call, self._num_clients, cancel, timing
+            factory.interpreter.call,
+            call,
+            self._num_clients,
+            factory.keys.next_key(),
+            cancel,
+            timing,
         )
         try:
             leaves = await asyncio.wrap_future(running)
@@ -112,7 +119,7 @@ class Executor(tff_private.executor_base.Executor):
         return ExecutorValue(self, Typed(call.signature.result, leaves))
 
     def to_python(self, value: Typed) -> Any:
-        caller = self._factory.interpreter.caller
+        caller = self._factory.interpreter.caller()
         return results.from_leaves(
             value.leaves, value.type_spec, self._num_clients, caller
         )

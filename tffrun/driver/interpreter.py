@@ -14,9 +14,12 @@ from tffrun.compiler.planner import Application, Planner, Returned
 from tffrun.compiler.plans import ClientWork, ServerWork
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.timing import Timing, measure
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.devices import HOST
 from tffrun.engines.tensorflow import failures
 from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
-from tffrun.engines.tensorflow.eager import Cancellation
+from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
 from tffrun.plan.passes import Routine
 from tffrun.plan.values import ResidentDataset, Value
@@ -36,17 +39,28 @@ class Interpreter:
     list.
     """
 
-    def __init__(self, planner: Planner, caller: Caller, backend: Backend) -> None:
-        self.caller = caller
+    def __init__(self, planner: Planner, cache: Cache, backend: Backend) -> None:
+        self._cache = cache
         self._planner = planner
         self._backend = backend
 
+    def caller(self, cancel: Cancellation | None = None) -> Caller:
+        """For the server's work, which gets no rewrites and no key."""
+        return Caller(self._cache, cancel or Cancellation())
+
     def call(
-        self, call: Application, num_clients: int, cancel: Cancellation, timing: Timing
+        self,
+        call: Application,
+        num_clients: int,
+        key: bytes,
+        cancel: Cancellation,
+        timing: Timing,
     ) -> tuple[Any, ...]:
-        data = call.data()
+        """The clients' unseeded draws follow from `key`. The server's never do."""
+        data, caller = call.data(), self.caller(cancel)
+        has_residents = any(map(_is_resident, data))
         with measure(timing, "planning"):
-            plan = self._planner.plan(call, datasets_stay=any(map(_is_resident, data)))
+            plan = self._planner.plan(call, datasets_stay=has_residents)
 
         def spread(leaf: Any, per_client: bool) -> Any:
             one_for_all = per_client and not isinstance(leaf, list)
@@ -56,16 +70,27 @@ class Interpreter:
             symbol: spread(leaf, symbol.scope is CLIENTS)
             for symbol, leaf in zip(plan.parameters, data, strict=True)
         }
-        for phase in plan.phases:
+        for number, phase in enumerate(plan.phases):
             if isinstance(phase, ServerWork):
                 with measure(timing, "merging"):
                     inputs = [values[symbol] for symbol in phase.inputs]
-                    outputs = self._run(phase.routine, inputs, cancel)
+                    outputs = _at_server(phase.routine, inputs, caller)
                     values.update(
                         zip(phase.outputs, map(to_value, outputs), strict=True)
                     )
             else:
-                values.update(self._clients(phase, values, num_clients, cancel, timing))
+                shared = [values[symbol] for symbol in phase.shared]
+                own = [values[symbol] for symbol in phase.own]
+                # No worker adds its secret to a pass over what came of its records.
+                exposed = has_residents and not any(map(_is_resident, shared + own))
+                assignment = Assignment(
+                    phase.pass_,
+                    shared,
+                    [Client(i, [each[i] for each in own]) for i in range(num_clients)],
+                    keys.random() if exposed else keys.derive(key, number),
+                    cancel,
+                )
+                values.update(self._clients(phase, assignment, caller, timing))
 
         results = (values[symbol] for symbol in plan.results)
         return tuple(
@@ -78,21 +103,13 @@ class Interpreter:
         )
 
     def _clients(
-        self,
-        phase: ClientWork,
-        values: dict[Symbol, Any],
-        num_clients: int,
-        cancel: Cancellation,
-        timing: Timing,
+        self, phase: ClientWork, assignment: Assignment, caller: Caller, timing: Timing
     ) -> Iterator[tuple[Symbol, Any]]:
-        shared = [values[symbol] for symbol in phase.shared]
-        own = [values[symbol] for symbol in phase.own]
-        clients = [Client(i, [each[i] for each in own]) for i in range(num_clients)]
+        shared, clients = assignment.shared, assignment.clients
         results: dict[int, Sequence[Value]] = {}
         totals: Sequence[Operand] | None = None
 
         if clients:
-            assignment = Assignment(phase.pass_, shared, clients, cancel)
             with contextlib.closing(self._backend(assignment, timing)) as shards:
                 for shard in shards:
                     results.update(shard.results)
@@ -101,30 +118,33 @@ class Interpreter:
                         continue
                     with measure(timing, "merging"):
                         at_hand = [*shared, *totals, *shard.totals]
-                        totals = self._run(phase.merge, at_hand, cancel)
+                        totals = _at_server(phase.merge, at_hand, caller)
         elif phase.pass_.zero:
-            totals = self._run(phase.pass_.zero, shared, cancel)
+            totals = _at_server(phase.pass_.zero, shared, caller)
 
         for position, symbol in enumerate(phase.results):
-            yield symbol, [results[index][position] for index in range(num_clients)]
+            yield symbol, [results[client.index][position] for client in clients]
         for symbol, total in zip(phase.totals, totals or (), strict=True):
-            yield symbol, to_value(total) if isinstance(total, tf.Tensor) else total
+            yield symbol, to_value(total)
 
-    def _run(
-        self, routine: Routine, at_hand: Sequence[Operand], cancel: Cancellation
-    ) -> list[tf.Tensor]:
-        operands = routine.select(at_hand)
-        if any(map(_is_resident, operands)):
-            raise errors.Error(
-                "A dataset that a worker holds cannot be read at the server. Pass it "
-                "as a value placed at tff.CLIENTS."
-            )
-        try:
-            return self.caller.run(routine.graph, operands, cancel)
-        except tf.errors.OpError as error:
-            raise errors.ComputationError(
-                f"The computation failed at the server: {failures.describe(error)}"
-            ) from None
+
+def _at_server(
+    routine: Routine, at_hand: Sequence[Operand], caller: Caller
+) -> list[tf.Tensor]:
+    operands = routine.select(at_hand)
+    if any(map(_is_resident, operands)):
+        raise errors.Error(
+            "A dataset that stays on a worker cannot be read at the server. Pass it as "
+            "a value placed at tff.CLIENTS."
+        )
+    try:
+        return caller.call(
+            caller.executable(routine.graph, HOST, keyed=False), operands
+        )
+    except tf.errors.OpError as error:
+        raise errors.ComputationError(
+            f"The computation failed at the server: {failures.describe(error)}"
+        ) from None
 
 
 def _is_resident(leaf: Any) -> bool:

@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.compiler import structs, tff_private
 from tffrun.driver.client_data import DatasetHandle
-from tffrun.engines.tensorflow import datasets, eager
+from tffrun.engines.tensorflow import datasets
 from tffrun.engines.tensorflow.caller import Caller
 from tffrun.plan.values import ResidentDataset
 
@@ -25,7 +25,7 @@ def from_leaves(
             dataset = next(leaves)
             if isinstance(dataset, ResidentDataset):
                 return DatasetHandle(dataset, type_spec.element)
-            graph = datasets.serialize(caller.tensor(dataset, eager.Cancellation()))
+            graph = datasets.serialize(caller.dataset(dataset))
             return tff_private.dataset_from_graph(graph, type_spec.element)
         case tff.StructType():
             return tff.structure.Struct(

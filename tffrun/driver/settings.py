@@ -3,6 +3,7 @@
 import dataclasses
 
 from tffrun import errors
+from tffrun.driver import seeds
 from tffrun.transport import service
 
 
@@ -16,8 +17,10 @@ class Settings:
     simulate_secure_sums: bool
     rewrites: bool
     xla: bool
+    seed: int | None
 
     def __post_init__(self) -> None:
+        seeds.check(self.seed)
         for name, least in [
             ("timeout", 0),
             ("heartbeat_timeout", 2 * service.HEARTBEAT_SECONDS),

@@ -1,1 +1,4 @@
-"""Runs closed graphs in this process: client work on a worker, the rest on a driver."""
+"""Runs a shard's clients in this process.
+
+`shard_loop` orders the work, an engine does it, and `contract` lies between them.
+"""

@@ -16,7 +16,7 @@ class Cache:
         self.budget = budget
         self._entries: cachetools.LRUCache[Hashable, tuple[Any, int]]
         self._entries = cachetools.LRUCache(budget, getsizeof=lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def nbytes(self) -> int:
@@ -33,3 +33,11 @@ class Cache:
         if nbytes <= self.budget:
             with self._lock:
                 self._entries[key] = value, nbytes
+
+    def setdefault(self, key: Hashable, value: Any, nbytes: int) -> Any:
+        """Like `put`, but returns what is kept already, or else `value`."""
+        with self._lock:
+            if (kept := self.get(key)) is not None:
+                return kept
+            self.put(key, value, nbytes)
+            return value

@@ -4,10 +4,6 @@ import dataclasses
 
 from tffrun.graphs.ir import nodes
 
-# A graph that runs op after op blocks one of TensorFlow's threads, and one more for
-# each branch that it is in. A graph that nests deeper than this allows is scheduled.
-THREADS_PER_SLOT = 4
-
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -16,6 +12,7 @@ class Device:
     type: str = "CPU"
     index: int = 0
     slots: int = 1
+    memory: int | None = None
 
     @property
     def name(self) -> str:

@@ -1,68 +1,86 @@
-"""Runs a shard's clients side by side, and folds them in, in order."""
+"""Runs a shard's clients side by side, and folds them in, in order.
 
-import collections
+What fails is tried again more modestly: a group client by client, a lack of memory
+with a narrower window, and anything else on the next engine. A client is blamed only
+when it fails alone, on the plain engine.
+"""
+
+import dataclasses
 import threading
 import time
 from collections.abc import Iterable, Sequence
 
-import psutil
-
+from tffrun import errors
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.contract import Engine, OutOfMemory, PreparedPass, Totals
+from tffrun.engines.devices import Device
+from tffrun.engines.fallbacks import SHARED_CALLS, Fallbacks, Ladder
 from tffrun.engines.slots import Slots
-from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.prepared import ClientFailed, Outputs, Steps
-from tffrun.plan.clients import Client
-from tffrun.plan.passes import Options, Pass
+from tffrun.engines.turns import Turn, Turns, Worked
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
 
-GROUP = 8  # Clients that share a call, while they take under QUICK_SECONDS each.
-QUICK_SECONDS = 0.002
-_COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
-
-_Turn = tuple[Sequence[Client], Sequence[Outputs]]
+QUICK_SECONDS = 0.002  # Clients that take less are given to the engine in groups.
 
 
-def _window(slots: int, model_bytes: int) -> int:
-    """Returns how many clients may be under way: running, or waiting to be folded in.
-
-    That is fewer for a very large model, as a host that runs out of memory kills.
-    """
-    affordable = psutil.virtual_memory().available // (_COPIES * model_bytes + 1)
-    return max(1, min(2 * slots, affordable - 1))  # The accumulators take one share.
+class ClientFailed(Exception):
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(index, message)
+        self.index, self.message = index, message
 
 
 class ShardLoop:
-    """One shard in progress.
+    """One shard of `count` clients, in progress.
 
     One thread adds clients and waits. Slot threads run the clients, and whichever
-    finishes the next in order folds it in, so only a few outputs are held at once.
+    finishes the next in order folds it in, so only a window of them is held at once.
+
+    Attributes:
+        totals: The accumulators, once every client has finished.
     """
 
     def __init__(
         self,
-        caller: Caller,
+        engines: Sequence[Engine],
         slots: Slots,
+        fallbacks: Fallbacks,
         pass_: Pass,
-        options: Options,
-        shared: Broadcast,
+        shared: Shared,
+        count: int,
     ) -> None:
-        self._slots = slots
-        self._steps = Steps(caller, slots, pass_, options, shared)
-        self._window = _window(slots.count, shared.nbytes)
+        self.totals: list[Value] = []
+        self._slots, self._count, self._computation = slots, count, pass_.identity
+        self._cancel = cancel = Cancellation()
+        self._ladder = Ladder(
+            engines,
+            lambda engine: engine.prepare(pass_, shared, slots.devices[0], cancel),
+            fallbacks,
+            self._computation,
+        )
+        self._widest = slots.window(shared.nbytes)
+        # The totals so far, and who made them. Only the folding thread touches them.
+        self._so_far: tuple[PreparedPass, Totals] | None = None
 
         self._changed = threading.Condition()  # Guards all below.
-        self._waiting: collections.deque[Client] = collections.deque()
-        self._turns: dict[int, _Turn] = {}
+        self._turns = Turns()
         self._results: dict[int, list[Value]] = {}
-        self._failure: ClientFailed | None = None
-        self._started = self._awaited = 0
-        self._folding = self._quick = False
-        self._can_group = True
-        self.finished = 0
+        self._failure: Exception | None = None
+        self._group_failure: str | None = None
+        self._group_size, self._awaited, self._folding = 1, 0, False
+        slots.tally(shards=1)
+
+    @property
+    def finished(self) -> int:
+        return self._turns.finished
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return self._ladder.warnings
 
     def add(self, clients: Iterable[Client]) -> None:
         with self._changed:
-            self._waiting.extend(clients)
+            self._turns.add(clients)
             self._start_more()
 
     def wait(self, count: int, timeout: float) -> dict[int, list[Value]]:
@@ -70,6 +88,7 @@ class ShardLoop:
 
         Raises:
             ClientFailed: As soon as one has.
+            errors.Full: If a client might fit, were there no other shard.
         """
         with self._changed:
             self._awaited = count
@@ -81,80 +100,138 @@ class ShardLoop:
             results, self._results = self._results, {}
             return results
 
-    def totals(self) -> list[Value]:
-        """Returns the accumulators, once every client has finished."""
-        return self._steps.totals()
-
     def close(self) -> None:
-        """Stops whatever still runs."""
-        self._steps.close()
+        """Stops whatever still runs. Call it once."""
+        self._cancel.cancel()
         with self._changed:
-            self._waiting.clear()
             self._turns.clear()
-            self._failure = None
+            self._so_far = self._failure = None
+        self._slots.tally(shards=-1)
 
     def _start_more(self) -> None:
-        while self._waiting:
-            grouped = self._quick and self._can_group and len(self._waiting) >= GROUP
-            size = GROUP if grouped else 1
-            if self._started - self.finished >= self._window * size:
-                return
-            group = [self._waiting.popleft() for _ in range(size)]
-            self._slots.submit(self._run, self._started, group)
-            self._started += size
+        narrowed = self._slots.narrowed(self._computation)
+        window = min(self._widest, narrowed or self._widest)
+        if narrowed:
+            self._turns.drop_work_beyond(window)
+        single = narrowed or self._group_failure
+        while not (self._failure or self._cancel.is_cancelled) and (
+            turn := self._turns.start(window, 1 if single else self._group_size)
+        ):
+            self._slots.submit(self._take, turn)
 
-    def _run(self, position: int, group: Sequence[Client]) -> None:
+    def _take(self, turn: Turn) -> None:
         try:
-            if self._steps.cancel.is_cancelled:
-                return
-            if len(group) > 1 and self._work(position, group):
-                self._fold_in_turn()
-                return
-            for offset, client in enumerate(group):
-                self._work(position + offset, [client])
-                self._fold_in_turn()
-        except ClientFailed as failure:
-            with self._changed:
-                if not self._steps.cancel.is_cancelled:
-                    self._failure = self._failure or failure
-                self._changed.notify()
+            with self._slots.occupy(self._computation) as device:
+                self._work(turn, device)
+            self._fold_in_turn()
+        except BaseException as error:  # A bug of ours, which the pool would hide.
+            self._fail(ClientFailed(turn.group[0].index, errors.describe(error)))
 
-    def _work(self, position: int, group: Sequence[Client]) -> bool:
-        """Leaves the outputs to be folded in, unless the group cannot share a call."""
-        start, steps = time.perf_counter(), self._steps
-        outputs = steps.work_together(group) if group[1:] else [steps.work(group[0])]
+    def _work(self, turn: Turn, device: Device) -> None:
+        engine = self._ladder.first(list(turn.failures))
+        narrowed = self._slots.narrowed(self._computation)
+        assert engine, "The last engine is never given up."
+        if self._cancel.is_cancelled or (narrowed and narrowed < turn.window):
+            return self._put_back(turn)
+        try:
+            if (prepared := self._ladder.prepared(engine)) is None:
+                return self._put_back(turn)
+            start = time.perf_counter()
+            work = prepared.work(turn.group, device)
+            quick = time.perf_counter() - start < QUICK_SECONDS * len(turn.group)
+            size = prepared.group_size() if quick and self._ladder.shares_calls else 1
+        except Exception as error:
+            return self._recover(turn, engine, device, error)
         with self._changed:
-            if outputs is None:
-                self._can_group = False
-                return False
-            self._quick = time.perf_counter() - start < QUICK_SECONDS * len(group)
-            self._turns[position] = group, outputs
-            return True
+            self._group_size = size
+            self._turns.hand_in(Worked(turn, engine, work))
+            if self._slots.narrowed(self._computation):
+                self._start_more()
 
     def _fold_in_turn(self) -> None:
         with self._changed:
             if self._folding:
                 return
             self._folding = True
-        while turn := self._take_turn():
-            self._fold(*turn)
+        while self._fold_next():
+            pass
 
-    def _take_turn(self) -> _Turn | None:
+    def _fold_next(self) -> bool:
         with self._changed:
-            turn = self._turns.pop(self.finished, None)
-            self._folding = turn is not None
-            return turn
-
-    def _fold(self, group: Sequence[Client], outputs: Sequence[Outputs]) -> None:
-        self._steps.fold(group, outputs)
-        results = {
-            client.index: found
-            for client, each in zip(group, outputs, strict=True)
-            if (found := self._steps.results(client, each))
-        }
+            worked = self._turns.next_to_fold()
+            self._folding = worked is not None
+        if worked is None:
+            return False
+        turn, engine = worked.turn, worked.engine
+        try:
+            results = self._fold(worked)
+        except Exception as error:
+            del worked
+            self._recover(turn, engine, self._slots.devices[0], error)
+            return True
+        del worked  # Before the next clients start, and need its memory.
+        for name, reason in turn.failures.items():
+            self._ladder.give_up(name, reason)
+        self._slots.tally(finished=len(turn.group))
         with self._changed:
-            self._results.update(results)
-            self.finished += len(group)
+            pairs = zip(turn.group, results, strict=True)
+            self._results.update((c.index, each) for c, each in pairs if each)
+            self._turns.finished += len(turn.group)
+            if self.finished == self._count and self._group_failure:
+                self._ladder.give_up(SHARED_CALLS, self._group_failure)
             self._start_more()
             if self.finished >= self._awaited:
                 self._changed.notify()
+        return True
+
+    def _fold(self, worked: Worked) -> list[list[Value]]:
+        prepared, turn = self._ladder.prepared(worked.engine), worked.turn
+        assert prepared
+        maker, totals = self._so_far or (prepared, prepared.zero())
+        if maker is not prepared:
+            totals = maker.export(totals)
+        totals, results = prepared.fold(totals, turn.group, worked.work)
+        if turn.position + len(turn.group) == self._count:
+            self.totals = prepared.export(totals)
+        self._so_far = prepared, totals
+        return results
+
+    def _recover(
+        self, turn: Turn, engine: Engine, device: Device, error: Exception
+    ) -> None:
+        message = errors.describe(error)
+        lacks_memory = isinstance(error, OutOfMemory | MemoryError)
+        error.__traceback__ = None  # Its frames hold tensors.
+        if self._cancel.is_cancelled:
+            return None
+        if lacks_memory and (turn.window > 1 or len(turn.group) > 1):
+            self._slots.narrow(self._computation, max(2, turn.window), device)
+            return self._put_back(turn)
+        if len(turn.group) > 1:
+            with self._changed:
+                self._group_failure = message
+            return self._put_back(turn)
+        if lacks_memory and self._slots.shards > 1:
+            return self._fail(errors.Full(f"{device} is out of memory"))
+
+        failures = {**turn.failures, engine.name: message}
+        if self._ladder.first(list(failures)):
+            return self._put_back(dataclasses.replace(turn, failures=failures))
+        if lacks_memory:
+            self._slots.forget(self._computation)
+            message = (
+                f"It does not fit in the memory of {device} even alone. Use a smaller "
+                f"batch or model. {message}"
+            )
+        return self._fail(ClientFailed(turn.group[0].index, message))
+
+    def _put_back(self, turn: Turn) -> None:
+        with self._changed:
+            self._turns.put_back(turn)
+            self._start_more()
+
+    def _fail(self, failure: Exception) -> None:
+        with self._changed:
+            if not self._cancel.is_cancelled:
+                self._failure = self._failure or failure
+            self._changed.notify()

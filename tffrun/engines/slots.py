@@ -1,30 +1,39 @@
 """Shares a worker's devices among the clients that run at once."""
 
 import concurrent.futures
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import cachetools
-import tensorflow as tf
 
+from tffrun.engines import host
 from tffrun.engines.devices import Device
 
+_COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
+
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 
 class Slots:
-    """A thread for each slot of each device. Any thread may submit to it."""
+    """A thread for each slot of each device. Any thread may use it.
+
+    A client is *under way* from its start until it is folded in, and holds memory all
+    that time. A shard's *window* is how many may be under way.
+
+    Attributes:
+        finished: How many clients have been folded in.
+        shards: How many shards are open.
+    """
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.devices = tuple(devices)
         self.count = sum(device.slots for device in devices)
-        self.finished = 0
+        self.finished = self.shards = 0
         self._running = dict.fromkeys(devices, 0)
-        # For the computations that ran out of memory, how many fit on one device.
-        self._limits: cachetools.LRUCache[Hashable, int] = cachetools.LRUCache(64)
+        # The windows of the computations that ran out of memory.
+        self._narrowed: cachetools.LRUCache[Hashable, int] = cachetools.LRUCache(64)
         self._changed = threading.Condition()
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "tffrun-slot")
 
@@ -32,51 +41,53 @@ class Slots:
     def running(self) -> int:
         return sum(self._running.values())
 
+    def tally(self, *, finished: int = 0, shards: int = 0) -> None:
+        with self._changed:
+            self.finished += finished
+            self.shards += shards
+
     def submit(self, task: Callable[..., None], *arguments: object) -> None:
         self._pool.submit(task, *arguments)
 
-    def occupy(
-        self, computation: Hashable, job: Callable[[Device], _T], clients: int = 1
-    ) -> _T:
-        """Runs `job` on the least busy device, among fewer if memory runs out.
+    def window(self, model_bytes: int) -> int:
+        """Returns the widest window that the devices' memory is likely to allow."""
+        share = _COPIES * model_bytes + 1
+        rooms = [device.memory for device in self.devices if device.memory]
+        rooms = rooms or [host.available_memory()]
+        affordable = sum(room // share for room in rooms) - 1  # One is for the totals.
+        return max(1, min(2 * self.count, affordable))
 
-        Its `clients` count as finished, unless it returns None.
-        """
-        while True:
-            device, limit = self._acquire(computation)
-            try:
-                result = job(device)
-            except tf.errors.ResourceExhaustedError as error:
-                with self._changed:
-                    if limit == 1:
-                        self._limits.pop(computation, None)
-                        raise tf.errors.ResourceExhaustedError(
-                            None,
-                            None,
-                            f"It does not fit in the memory of {device} even alone. "
-                            f"Use a smaller batch or model. {error.message}",
-                        ) from None
-                    self._lower(computation, limit // 2, device)
-            else:
-                with self._changed:
-                    self.finished += 0 if result is None else clients
-                return result
-            finally:
-                with self._changed:
-                    self._running[device] -= 1
-                    self._changed.notify_all()
-
-    def _acquire(self, computation: Hashable) -> tuple[Device, int]:
+    def narrowed(self, computation: Hashable) -> int | None:
+        """Returns the window of a computation that has run out of memory."""
         with self._changed:
-            while True:
-                device = min(self.devices, key=self._running.__getitem__)
-                limit = self._limits.get(computation, device.slots)
-                if self._running[device] < limit:
-                    self._running[device] += 1
-                    return device, limit
-                self._changed.wait()
+            return self._narrowed.get(computation)
 
-    def _lower(self, computation: Hashable, limit: int, device: Device) -> None:
-        if limit < self._limits.get(computation, device.slots):
-            self._limits[computation] = limit
-            _log.warning("%s ran out of memory: now %d at once.", device, limit)
+    def narrow(self, computation: Hashable, too_wide: int, device: Device) -> None:
+        """Halves a computation's window, unless another thread just has."""
+        window = max(1, min(too_wide, self.count) // 2)
+        with self._changed:
+            if window < self._narrowed.get(computation, too_wide):
+                self._narrowed[computation] = window
+                _log.warning("%s ran out of memory: now %d at once.", device, window)
+
+    def forget(self, computation: Hashable) -> None:
+        """For when a client did not fit alone, which says nothing of the others."""
+        with self._changed:
+            self._narrowed.pop(computation, None)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def occupy(self, computation: Hashable) -> Iterator[Device]:
+        """Waits for a slot on the least busy device."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.running < self._narrowed.get(computation, self.count)
+            )
+            device = min(self.devices, key=self._running.__getitem__)
+            self._running[device] += 1
+        try:
+            yield device
+        finally:
+            with self._changed:
+                self._running[device] -= 1
+                self._changed.notify_all()

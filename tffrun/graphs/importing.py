@@ -6,10 +6,32 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.graphs import state
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Shape
 from tffrun.graphs.ir.library import Library, to_graph
+from tffrun.graphs.rewrites import generators, keyed_draws, resources
+
+# These only serve tracing. Some name other functions by their original names.
+_TRACING_ATTRIBUTES = (
+    "forward_function_name",
+    "backward_function_name",
+    "_gradient_op_type",
+    "_class",
+)
+
+
+def close_traced(graph: GraphDef) -> GraphDef:
+    """Rids a graph of devices and of shared names. It uses `graph` up."""
+    for node in nodes.everywhere(graph):
+        for field in ("device", "experimental_type", "experimental_debug_info"):
+            node.ClearField(field)
+        if "_output_shapes" in node.attr and nodes.function_attributes(node.op):
+            del node.attr["_output_shapes"]  # Rewrites change such a node's outputs.
+    for owner in (*nodes.everywhere(graph), *graph.library.function):
+        for name in _TRACING_ATTRIBUTES:
+            if name in owner.attr:
+                del owner.attr[name]
+    return resources.with_private_resources(generators.one_for_each_name(graph))
 
 
 def close_session_graph(
@@ -36,7 +58,7 @@ def close_session_graph(
 
     # A session runs the initializer, then the fetches, and the two runs share only
     # their feeds and resources. So each run gets its own copy of the other nodes.
-    shared = {node.name for node in graph.node if state.names_a_resource(node)}
+    shared = {node.name for node in graph.node if resources.names_a_resource(node)}
 
     def rename(reference: str, run: str) -> str:
         name, port = nodes.split(reference)
@@ -60,7 +82,7 @@ def close_session_graph(
                 added.input.extend(initialized)
 
     closed = builder.finish([rename(name, "main") for name in fetches], initialized)
-    return state.with_private_resources(closed)
+    return close_traced(closed)
 
 
 def close_function(function: Any, *signature: tf.TensorSpec) -> GraphDef:
@@ -68,11 +90,12 @@ def close_function(function: Any, *signature: tf.TensorSpec) -> GraphDef:
     concrete = function.get_concrete_function(*signature)
     graph = to_graph(concrete.function_def)
     graph.library.CopyFrom(concrete.graph.as_graph_def().library)
-    return state.with_private_resources(graph)
+    return close_traced(graph)
 
 
 def _random_text(builder: Builder) -> str:
     shape, low = builder.constant([], tf.int32), builder.constant(0, tf.int64)
     high = builder.constant(tf.int64.max, tf.int64)
     bits = builder.op("RandomUniformInt", [shape, low, high], T=tf.int32, Tout=tf.int64)
+    builder.by_name[bits].attr[keyed_draws.NEVER_REPEATS].b = True
     return builder.op("AsString", [bits], T=tf.int64)

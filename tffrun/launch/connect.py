@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from tffrun.transport import links
 from tffrun.transport.credentials import TOKEN_VARIABLE
 from tffrun.transport.endpoint import Endpoint
 
+_log = logging.getLogger(__name__)
+
 
 def connect(
     workers: Any = None,
@@ -28,6 +31,7 @@ def connect(
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
     xla: bool = False,
+    seed: int | None = None,
 ) -> Cluster:
     """Waits for running workers, and makes them TFF's default context.
 
@@ -42,6 +46,8 @@ def connect(
         simulate_secure_sums: Whether to compute secure sums, in the clear.
         rewrites: Whether to speed graphs up. Turn it off to rule that out.
         xla: Whether to compile training steps with XLA, which is meant for GPUs.
+        seed: Fixes the clients' unseeded draws, such as dropout. By default it is
+            random. It never applies to the server's draws.
 
     Raises:
         tffrun.Error: If a worker refuses the driver, or is not up in time.
@@ -54,6 +60,7 @@ def connect(
         simulate_secure_sums,
         rewrites,
         xla,
+        seed,
     )
     return open_cluster(discovery.find(workers, token, credentials), settings)
 
@@ -70,8 +77,19 @@ def open_cluster(
         for link in opened:
             resources.callback(link.close)
         links.wait_for_all(opened, settings.timeout)
+        if settings.seed is not None:
+            _warn_of_unseeded(opened)
         startup.load_driver()
         return Cluster(opened, settings, resources, has_workers=owned is not None)
+
+
+def _warn_of_unseeded(workers: Sequence[links.Link]) -> None:
+    for link in workers:
+        if (connection := link.connection) and not connection.description.revision:
+            _log.warning(
+                "The worker %s ignores the seed, as its tffrun is older. Upgrade it.",
+                link.endpoint,
+            )
 
 
 def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]:

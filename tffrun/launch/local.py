@@ -22,6 +22,7 @@ def local(
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
     xla: bool = False,
+    seed: int | None = None,
 ) -> Cluster:
     """Starts workers on loopback, and makes them TFF's default context.
 
@@ -47,6 +48,7 @@ def local(
         simulate_secure_sums,
         rewrites,
         xla,
+        seed,
     )
     token = secrets.token_urlsafe(32)
 

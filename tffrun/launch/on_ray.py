@@ -28,6 +28,7 @@ def on_ray(
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
     xla: bool = False,
+    seed: int | None = None,
 ) -> Cluster:
     """Starts workers on the Ray cluster that `ray.init` joined.
 
@@ -48,6 +49,7 @@ def on_ray(
         simulate_secure_sums,
         rewrites,
         xla,
+        seed,
     )
     if workers < 1 or cpus_per_worker < 1:
         raise errors.Error("workers and cpus_per_worker must be at least 1.")

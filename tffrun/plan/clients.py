@@ -1,18 +1,46 @@
 """What goes into a shard, and what comes out."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
-from tffrun.plan.values import Value
+import numpy as np
+
+from tffrun.plan.values import ResidentDataset, Value
 
 
 @dataclasses.dataclass(frozen=True)
 class Client:
     index: int  # In the cohort.
     values: Sequence[Value]
+    key: bytes = b""  # The worker that runs it derives this.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shared:
+    """The values that all clients get. A worker has one object for a whole round."""
+
+    values: Sequence[Value]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(v.nbytes for v in self.values if isinstance(v, np.ndarray))
+
+    @functools.cached_property
+    def residents(self) -> list[ResidentDataset]:
+        return [value for value in self.values if isinstance(value, ResidentDataset)]
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardOutput:
-    results: Mapping[int, Sequence[Value]]  # By client, if the stage returns any.
+    """A finished shard.
+
+    Attributes:
+    results: By client, if the pass returns any.
+    totals: The accumulators.
+    fallbacks: Why the shard did without one of the ways to speed it up.
+    """
+
+    results: Mapping[int, Sequence[Value]]
     totals: Sequence[Value]
+    fallbacks: Sequence[str] = ()

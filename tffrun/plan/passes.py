@@ -32,11 +32,29 @@ class Options:
     xla: bool = False
 
 
+PLAIN = Options(rewrites=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One pass over the clients. `pb.Shard` says what each routine has at hand."""
+    """One pass over the clients.
+
+    Attributes:
+        work: Has the shared values at hand, then one client's.
+        num_results: How many of its first outputs return to the driver.
+        zero: Has the shared values at hand. None if nothing is aggregated.
+        fold: Has those at hand, then the accumulators, then the outputs of `work`.
+        kept: The results that a worker may keep for a later pass, and only name.
+    """
 
     work: Routine
     num_results: int
     zero: Routine | None = None
     fold: Routine | None = None
+    kept: tuple[int, ...] = ()
+
+    @property
+    def identity(self) -> tuple[bytes, ...]:
+        """What is the same for each round of one computation."""
+        routines = filter(None, (self.work, self.zero, self.fold))
+        return tuple(routine.graph.digest for routine in routines)

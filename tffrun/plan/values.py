@@ -22,12 +22,20 @@ class Dataset:
 
 @dataclasses.dataclass(frozen=True)
 class ResidentDataset:
-    """The dataset of a client that is bound to the worker at `owner`."""
+    """The dataset of a client whose records stay on the worker at `owner`.
+
+    Attributes:
+        transforms: The graphs that make it from the records, each time it is used.
+        name: If it has one, it is made only once, as it would differ a second time.
+        is_kept: Whether a pass made it, so that there is nothing but its name.
+    """
 
     client_id: str
     transforms: tuple[Blob, ...] = ()
     owner: str = ""
     records: int = 0
+    name: bytes = b""
+    is_kept: bool = False
 
 
 Value = np.ndarray | Dataset | ResidentDataset

@@ -25,11 +25,18 @@ _REFUSALS = (
 
 
 class Unreachable(errors.Error):
-    """A worker did not answer. If `is_final`, waiting will not help."""
+    """A worker did not answer.
 
-    def __init__(self, reason: str, *, is_final: bool = False) -> None:
+    Attributes:
+        is_final: Whether waiting will not help.
+        is_full: Whether it is up, and only has too many calls.
+    """
+
+    def __init__(
+        self, reason: str, *, is_final: bool = False, is_full: bool = False
+    ) -> None:
         super().__init__(reason)
-        self.is_final = is_final
+        self.is_final, self.is_full = is_final, is_full
 
 
 class Connection:
@@ -78,6 +85,8 @@ def diagnose(error: grpc.RpcError) -> Unreachable:
     code, details = error.code(), error.details() or ""
     if code in _REFUSALS:
         return Unreachable(details, is_final=True)
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return Unreachable(details, is_full=True)
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return Unreachable("it speaks gRPC, but is no tffrun-worker", is_final=True)
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:

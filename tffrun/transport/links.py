@@ -54,7 +54,8 @@ class Link:
             try:
                 connection.describe(timeout)
             except Unreachable as problem:
-                self.lose(connection, problem)
+                if not problem.is_full:
+                    self.lose(connection, problem)
             except ValueError:
                 pass  # Another thread has just closed the channel.
             finally:

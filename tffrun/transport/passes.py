@@ -19,6 +19,7 @@ def encode(pass_: Pass, options: Options, blobs: Blobs) -> pb.Shard:
         zero=routine(pass_.zero),
         fold=routine(pass_.fold),
         num_results=pass_.num_results,
+        kept=pass_.kept,
         rewrites=options.rewrites,
         xla=options.xla,
     )
@@ -29,7 +30,8 @@ def decode(shard: pb.Shard, blobs: Blobs) -> tuple[Pass, Options]:
         Routine(blobs.resolve(part.graph), tuple(part.inputs))
         for part in routines_of(shard)
     ]
-    pass_ = Pass(routines[0], shard.num_results, *routines[1:])
+    zero, fold = routines[1:] or (None, None)
+    pass_ = Pass(routines[0], shard.num_results, zero, fold, tuple(shard.kept))
     return pass_, Options(shard.rewrites, shard.xla)
 
 

@@ -42,12 +42,16 @@ class Dataset(_message.Message):
     def __init__(self, recipe: _Optional[_Union[BlobRef, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
 
 class ResidentDataset(_message.Message):
-    __slots__ = ("client_id", "transforms")
+    __slots__ = ("client_id", "transforms", "name", "is_kept")
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     client_id: str
     transforms: _containers.RepeatedCompositeFieldContainer[BlobRef]
-    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
+    name: bytes
+    is_kept: bool
+    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("tensor", "dataset", "resident")
@@ -76,7 +80,7 @@ class Client(_message.Message):
     def __init__(self, index: _Optional[int] = ..., values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept")
     WORK_FIELD_NUMBER: _ClassVar[int]
     ZERO_FIELD_NUMBER: _ClassVar[int]
     FOLD_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +90,8 @@ class Shard(_message.Message):
     REWRITES_FIELD_NUMBER: _ClassVar[int]
     XLA_FIELD_NUMBER: _ClassVar[int]
     ONE_AT_A_TIME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
     fold: Routine
@@ -95,7 +101,9 @@ class Shard(_message.Message):
     rewrites: bool
     xla: bool
     one_at_a_time: bool
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ...) -> None: ...
+    key: bytes
+    kept: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")
@@ -110,12 +118,14 @@ class Reply(_message.Message):
         finished: int
         def __init__(self, finished: _Optional[int] = ...) -> None: ...
     class Values(_message.Message):
-        __slots__ = ("values", "blobs")
+        __slots__ = ("values", "blobs", "fallbacks")
         VALUES_FIELD_NUMBER: _ClassVar[int]
         BLOBS_FIELD_NUMBER: _ClassVar[int]
+        FALLBACKS_FIELD_NUMBER: _ClassVar[int]
         values: _containers.RepeatedCompositeFieldContainer[Value]
         blobs: _containers.RepeatedCompositeFieldContainer[BlobRef]
-        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
+        fallbacks: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
     class Failure(_message.Message):
         __slots__ = ("client", "message")
         CLIENT_FIELD_NUMBER: _ClassVar[int]
@@ -136,7 +146,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "revision")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +175,7 @@ class Description(_message.Message):
     CACHE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -177,4 +188,5 @@ class Description(_message.Message):
     cache_budget: int
     columns: _containers.RepeatedCompositeFieldContainer[Description.Column]
     resident_clients: _containers.RepeatedCompositeFieldContainer[Description.ResidentClient]
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ...) -> None: ...
+    revision: int
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ...) -> None: ...

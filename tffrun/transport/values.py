@@ -27,16 +27,19 @@ def encode(value: Value, blobs: Blobs) -> pb.Value:
                     recipe=blobs.refer(recipe), parts=map(blobs.refer, parts)
                 )
             )
-        case ResidentDataset(client_id, transforms):
-            return pb.Value(
-                resident=pb.ResidentDataset(
-                    client_id=client_id, transforms=map(blobs.refer, transforms)
-                )
+        case ResidentDataset():
+            resident = pb.ResidentDataset(
+                client_id=value.client_id,
+                transforms=map(blobs.refer, value.transforms),
+                name=value.name,
+                is_kept=value.is_kept,
             )
+            return pb.Value(resident=resident)
     return pb.Value(tensor=encode_tensor(value, blobs))
 
 
-def decode(message: pb.Value, blobs: Blobs) -> Value:
+def decode(message: pb.Value, blobs: Blobs, owner: str = "") -> Value:
+    """`owner` is the address of the worker that sent it, if one did."""
     match message.WhichOneof("kind"):
         case "tensor":
             return decode_tensor(message.tensor, blobs)
@@ -44,8 +47,14 @@ def decode(message: pb.Value, blobs: Blobs) -> Value:
             parts = tuple(map(blobs.resolve, message.dataset.parts))
             return Dataset(blobs.resolve(message.dataset.recipe), parts)
         case "resident":
-            transforms = tuple(map(blobs.resolve, message.resident.transforms))
-            return ResidentDataset(message.resident.client_id, transforms)
+            resident = message.resident
+            return ResidentDataset(
+                resident.client_id,
+                tuple(map(blobs.resolve, resident.transforms)),
+                owner,
+                name=resident.name,
+                is_kept=resident.is_kept,
+            )
     raise Malformed("A value is empty.")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.devices import HOST, Device
 from tffrun.engines.tensorflow import datasets, eager, trace
 from tffrun.engines.tensorflow.caller import Caller
@@ -24,7 +25,7 @@ _BATCH = tf.TensorSpec([None, 8, 8, 1]), tf.TensorSpec([None], tf.int64)
 
 def report(devices: Sequence[Device]) -> int:
     """Prints what happened on each device, and returns the exit code."""
-    graph, caller = _training_graph(), Caller(Cache(2**24))
+    graph, caller = _training_graph(), Caller(Cache(2**26), Cancellation(), Options())
     random = np.random.default_rng(0)
     examples = random.random((32, 8, 8, 1), np.float32), random.integers(0, 10, 32)
     with tf.device(nodes.HOST):
@@ -32,9 +33,8 @@ def report(devices: Sequence[Device]) -> int:
     dataset, _ = datasets.capture(tf.data.experimental.to_variant(batches))
 
     def train(device: Device) -> np.ndarray:
-        (change,) = caller.run(
-            graph, [dataset], eager.Cancellation(), device, Options()
-        )
+        executable = caller.executable(graph, device, keyed=False)
+        (change,) = caller.call(executable, [dataset])
         return eager.to_array(change)
 
     expected, passed = train(HOST), True

@@ -1,4 +1,4 @@
-"""TFF's `ExecutorGroup` service: a table of values in front of our own runtime."""
+"""TFF's `ExecutorGroup` service: a table of values in front of our own interpreter."""
 
 import dataclasses
 import itertools
@@ -21,13 +21,14 @@ from tffrun.driver.assignment import Assignment
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
 from tffrun.driver.typed import Typed, WrongArgument
-from tffrun.engines.shard_loop import ShardLoop
-from tffrun.engines.tensorflow import eager, failures
-from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.prepared import ClientFailed
-from tffrun.plan.clients import ShardOutput
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.shard_loop import ClientFailed
+from tffrun.engines.tensorflow import failures
+from tffrun.plan import keys
+from tffrun.plan.clients import ShardOutput, Shared
 from tffrun.plan.passes import Options
-from tffrun_worker.worker import Busy, TooLarge, Worker
+from tffrun_worker.client_keys import ClientKeys
+from tffrun_worker.worker import TooLarge, Worker
 
 MAX_CLIENTS = 10_000_000
 _BYTES_TO_HOLD_A_VALUE = 1024
@@ -35,7 +36,7 @@ _BYTES_TO_HOLD_A_VALUE = 1024
 # The statuses of TFF's own service. The first that fits is given.
 _CODES: tuple[tuple[Any, grpc.StatusCode], ...] = (
     (errors.ComputationError | WrongArgument, grpc.StatusCode.INTERNAL),
-    (Busy | TooLarge, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    (errors.Full | TooLarge, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (NotImplementedError, grpc.StatusCode.UNIMPLEMENTED),
     (IndexError, grpc.StatusCode.NOT_FOUND),
     (Exception, grpc.StatusCode.INVALID_ARGUMENT),
@@ -55,7 +56,7 @@ class ExecutorGroup:
 
     def __init__(self, worker: Worker, idle_seconds: float) -> None:
         self._worker = worker
-        self._interpreter = Interpreter(Planner(), worker.caller, self._run_here)
+        self._interpreter = Interpreter(Planner(), worker.cache, self._run_here)
         self._executors: dict[str, _Executor] = {}
         self._ids = itertools.count()
         self._lock = threading.RLock()
@@ -120,7 +121,7 @@ class ExecutorGroup:
                     self._release(executor, names)
                 return {}
             case pb.ComputeRequest():
-                value, caller = find(request.value_ref), self._worker.caller
+                value, caller = find(request.value_ref), self._interpreter.caller()
                 return {"value": messages.write(value, executor.num_clients, caller)}
             case pb.CreateValueRequest():
                 value = messages.read(request.value, executor.num_clients)
@@ -134,10 +135,10 @@ class ExecutorGroup:
                 has_argument = request.HasField("argument_ref")
                 argument = find(request.argument_ref) if has_argument else None
                 call = find(request.function_ref).applied_to(argument)
-                cancel = eager.Cancellation()
+                cancel = Cancellation()
                 context.add_callback(cancel.cancel)
                 leaves = self._interpreter.call(
-                    call, executor.num_clients, cancel, Timing()
+                    call, executor.num_clients, keys.random(), cancel, Timing()
                 )
                 value = Typed(call.signature.result, leaves)
                 size += sum(getattr(x, "nbytes", 0) for x in tf.nest.flatten(leaves))
@@ -179,27 +180,23 @@ class ExecutorGroup:
     def _run_here(
         self, assignment: Assignment, timing: Timing
     ) -> Generator[ShardOutput, None, None]:
-        """The runtime's backend: the whole cohort as one shard, in this process."""
-        worker, count = self._worker, len(assignment.clients)
-        shared = Broadcast(assignment.shared)
-        run = ShardLoop(
-            worker.caller, worker.slots, assignment.pass_, Options(), shared
-        )
+        """The interpreter's backend: the whole cohort as one shard, in this process."""
+        pass_, shared = assignment.pass_, Shared(assignment.shared)
+        client_keys = ClientKeys(assignment.key, pass_, shared, self._worker.cache)
+        count, found = len(assignment.clients), {}
+        loop = self._worker.open_shard(pass_, Options(), shared, count)
         try:
-            run.add(assignment.clients)
-            found = {}
-            while run.finished < count:
-                if assignment.cancel.is_cancelled:
-                    raise errors.Cancelled("The call was cancelled.")
-                found.update(run.wait(count, 0.1))
-            yield ShardOutput(found | run.wait(count, 0), run.totals())
+            loop.add(client_keys.client(c.index, c.values) for c in assignment.clients)
+            while loop.finished < count:
+                assignment.cancel.check()
+                found.update(loop.wait(count, 0.1))
+            yield ShardOutput(found | loop.wait(count, 0), loop.totals)
         except ClientFailed as failed:
-            message = failures.describe(failed.cause)
             raise errors.ComputationError(
-                f"The computation failed at client {failed.index}: {message}"
+                f"The computation failed at client {failed.index}: {failed.message}"
             ) from None
         finally:
-            run.close()
+            loop.close()
 
 
 class _Refusal(Exception):

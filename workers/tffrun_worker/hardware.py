@@ -75,8 +75,9 @@ def claim(request: Request) -> list["Device"]:
     with startup.without_noise():
         import tensorflow as tf
 
-        from tffrun.engines.devices import THREADS_PER_SLOT, Device
+        from tffrun.engines.devices import Device
         from tffrun.engines.tensorflow import eager
+        from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
         gpus = tf.config.list_physical_devices("GPU")
 
@@ -96,7 +97,7 @@ def claim(request: Request) -> list["Device"]:
         slots = request.slots or max(1, _cores() // (siblings * request.threads))
         devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
 
-    threads = THREADS_PER_SLOT * (sum(device.slots for device in devices) + 1)
+    threads = THREADS_PER_GRAPH * (sum(device.slots for device in devices) + 1)
     eager.set_threads(threads, request.threads)
     with startup.without_noise():
         tf.config.list_logical_devices()

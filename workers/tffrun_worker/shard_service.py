@@ -1,28 +1,23 @@
 """The worker's side of `tffrun.Worker`, as `protocol.proto` describes it."""
 
-import collections
 import contextlib
+import itertools
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import grpc
 
-from tffrun.engines.shard_loop import ShardLoop
-from tffrun.engines.tensorflow import failures
-from tffrun.engines.tensorflow.prepared import ClientFailed
-from tffrun.errors import Malformed
-from tffrun.plan.clients import Client
+from tffrun import errors
+from tffrun.engines.shard_loop import ClientFailed, ShardLoop
 from tffrun.plan.values import Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
+from tffrun_worker import deliveries
+from tffrun_worker.client_keys import ClientKeys
+from tffrun_worker.deliveries import Delivery
 from tffrun_worker.server import Method
-from tffrun_worker.worker import Busy, TooLarge, Worker
-
-# Clients are fetched a window at a time, while the window before runs. So memory
-# follows the window, not the shard.
-_WINDOW_BYTES = 8 * 2**20
-_WINDOW_CLIENTS = 512
+from tffrun_worker.worker import TooLarge, Worker
 
 
 def methods(worker: Worker) -> dict[str, Method]:
@@ -33,16 +28,13 @@ def methods(worker: Worker) -> dict[str, Method]:
         requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         try:
-            with (
-                worker.running_a_shard(),
-                contextlib.closing(_Call(worker, requests)) as call,
-            ):
-                yield from call.replies()
-        except Malformed as error:
+            with worker.running_a_shard(), contextlib.ExitStack() as resources:
+                yield from _Call(worker, requests, resources).replies()
+        except errors.Malformed as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except TooLarge as error:
             context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
-        except Busy as error:
+        except errors.Full as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
     return {service.DESCRIBE: describe, service.RUN: run}
@@ -51,75 +43,68 @@ def methods(worker: Worker) -> dict[str, Method]:
 class _Call:
     """One `Run`, on one thread. A call that the driver drops ends at its next yield."""
 
-    _run: ShardLoop | None = None
-
-    def __init__(self, worker: Worker, requests: Iterator[bytes]) -> None:
-        self._worker = worker
+    def __init__(
+        self, worker: Worker, requests: Iterator[bytes], resources: contextlib.ExitStack
+    ) -> None:
+        self._worker, self._resources = worker, resources
         self._reader = framing.Reader(requests)
-        self._held: collections.deque[int] = collections.deque()
         self._spoke = time.monotonic()
 
     def replies(self) -> Iterator[bytes]:
-        shard = self._reader.message(pb.Shard)
-        graphs = [routine.graph for routine in passes.routines_of(shard)]
-        blobs = yield from self._fetch([*graphs, *_references(shard.shared)])
-        worker, (pass_, options) = self._worker, passes.decode(shard, blobs)
-        shared = worker.broadcast(shard.shared, blobs)
-        run = self._run = ShardLoop(worker.caller, worker.slots, pass_, options, shared)
+        worker, shard = self._worker, self._reader.message(pb.Shard)
+        common = {each.graph.digest: each.graph for each in passes.routines_of(shard)}
+        common |= deliveries.references(shard.shared)
+        planned, room = self._reserve(shard, sum(r.size for r in common.values()))
+        blobs = yield from self._fetch(common)
+        pass_, options = passes.decode(shard, blobs)
+        shared = worker.shared(shard.shared, blobs)
+        loop = worker.open_shard(pass_, options, shared, len(shard.clients))
+        self._resources.callback(loop.close)
+        keys = ClientKeys(shard.key, pass_, shared, worker.cache)
         try:
-            yield from self._run_clients(shard, run)
-            yield from _send("done", run.totals())
+            added, at_work = 0, 0
+            for delivery in planned:
+                if shard.one_at_a_time or at_work + delivery.nbytes > room:
+                    yield from self._wait(loop, added)
+                yield from self._deliver(delivery, loop, keys)
+                yield from self._wait(loop, added)
+                added, at_work = added + len(delivery.clients), delivery.nbytes
+            yield from self._wait(loop, added)
+            yield from _send("done", loop.totals, loop.fallbacks)
         except ClientFailed as failed:
-            message = failures.describe(failed.cause)
-            failure = pb.Reply.Failure(client=failed.index, message=message)
+            failure = pb.Reply.Failure(client=failed.index, message=failed.message)
             yield from framing.chunks(pb.Reply(failure=failure))
 
-    def close(self) -> None:
-        if self._run:
-            self._run.close()
-        self._worker.hold(-sum(self._held))
+    def _reserve(self, shard: pb.Shard, common: int) -> tuple[list[Delivery], int]:
+        """Holds all that the shard will need at once, so that it never lacks room.
 
-    def _run_clients(self, shard: pb.Shard, run: ShardLoop) -> Iterator[bytes]:
-        added = 0
-        for window in self._windows(shard):
-            sent = [value for client in window for value in client.values]
-            blobs = yield from self._fetch(_references(sent))
-            if shard.one_at_a_time:
-                yield from self._wait(run, added)
-            yield from self._report(run)
-            run.add(
-                Client(client.index, [values.decode(v, blobs) for v in client.values])
-                for client in window
-            )
-            if added:
-                yield from self._wait(run, added)
-                self._worker.hold(-self._held[1])
-                del self._held[1]
-            added += len(window)
-        yield from self._wait(run, added)
+        Returns:
+            The deliveries, which are smaller on a fuller worker, and their room.
+        """
+        worker = self._worker
+        free = worker.free_bytes - common
+        planned = list(deliveries.cut(shard, worker.slots.count, free))
+        sizes = [0, *(delivery.nbytes for delivery in planned)]
+        wanted = max(map(sum, itertools.pairwise([*sizes, 0])))
+        held = worker.hold(common + max(sizes), common + wanted)
+        self._resources.callback(worker.hold, -held)
+        return planned, held - common
 
-    def _windows(self, shard: pb.Shard) -> Iterator[list[pb.Client]]:
-        window: list[pb.Client] = []
-        size = 0
-        for client in shard.clients:
-            window.append(client)
-            size += sum(reference.size for reference in _references(client.values))
-            full = size >= _WINDOW_BYTES or len(window) >= _WINDOW_CLIENTS
-            if shard.one_at_a_time or (
-                full and len(window) >= self._worker.slots.count
-            ):
-                yield window
-                window, size = [], 0
-        if window:
-            yield window
+    def _deliver(
+        self, delivery: Delivery, loop: ShardLoop, keys: ClientKeys
+    ) -> Iterator[bytes]:
+        blobs = yield from self._fetch(delivery.blobs)
+        yield from self._report(loop)
+        clients = [
+            keys.client(each.index, [values.decode(v, blobs) for v in each.values])
+            for each in delivery.clients
+        ]
+        loop.add(clients)
 
-    def _fetch(self, references: Iterable[pb.BlobRef]) -> Generator[bytes, None, Blobs]:
+    def _fetch(
+        self, wanted: Mapping[bytes, pb.BlobRef]
+    ) -> Generator[bytes, None, Blobs]:
         """Returns these blobs, from the cache or else from the driver."""
-        wanted = {reference.digest: reference for reference in references}
-        size = sum(reference.size for reference in wanted.values())
-        self._worker.hold(size)
-        self._held.append(size)
-
         cache, blobs = self._worker.cache, Blobs()
         for digest in wanted:
             if (blob := cache.get(digest)) is not None:
@@ -131,31 +116,29 @@ class _Call:
             cache.put(digest, blob, len(blob))
         return blobs
 
-    def _wait(self, run: ShardLoop, count: int) -> Iterator[bytes]:
+    def _wait(self, loop: ShardLoop, count: int) -> Iterator[bytes]:
         """Sends results and heartbeats until `count` clients have finished."""
         while True:
-            reached = run.finished >= count
-            for results in run.wait(count, service.HEARTBEAT_SECONDS).values():
+            reached = loop.finished >= count
+            for results in loop.wait(count, service.HEARTBEAT_SECONDS).values():
                 yield from _send("results", results)
             if reached:
                 return
             if time.monotonic() - self._spoke >= service.HEARTBEAT_SECONDS:
-                yield from self._report(run)
+                yield from self._report(loop)
 
-    def _report(self, run: ShardLoop) -> Iterator[bytes]:
+    def _report(self, loop: ShardLoop) -> Iterator[bytes]:
         self._spoke = time.monotonic()
-        return framing.chunks(pb.Reply(progress={"finished": run.finished}))
+        return framing.chunks(pb.Reply(progress={"finished": loop.finished}))
 
 
-def _references(messages: Iterable[pb.Value]) -> Iterator[pb.BlobRef]:
-    for message in messages:
-        yield from values.references(message)
-
-
-def _send(kind: str, sent: Sequence[Value]) -> Iterator[bytes]:
+def _send(
+    kind: str, sent: Sequence[Value], fallbacks: Sequence[str] = ()
+) -> Iterator[bytes]:
     blobs, reply = Blobs(), pb.Reply()
     message = getattr(reply, kind)
     message.SetInParent()
     message.values.extend(values.encode(value, blobs) for value in sent)
     message.blobs.extend(map(blobs.refer, list(blobs.values())))
+    message.fallbacks.extend(fallbacks)
     return framing.chunks(reply, blobs.values())

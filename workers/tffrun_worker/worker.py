@@ -6,29 +6,26 @@ import platform
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 import tffrun
 from tffrun import errors
 from tffrun.engines.cache import Cache
 from tffrun.engines.devices import Device
+from tffrun.engines.fallbacks import Fallbacks
+from tffrun.engines.residents import Columns, Residents
+from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.slots import Slots
-from tffrun.engines.tensorflow.broadcast import Broadcast
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow import engine
+from tffrun.plan.clients import Shared
+from tffrun.plan.passes import Options, Pass
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport import values
+from tffrun.transport import service, values
 from tffrun.transport.blobs import Blobs
-
-Residents = Mapping[str, Mapping[str, np.ndarray]]
 
 
 class TooLarge(errors.Error):
     """A request is over a limit, and would be on an idle worker too."""
-
-
-class Busy(errors.Error):
-    """A request does not fit beside the others."""
 
 
 class Worker:
@@ -38,7 +35,7 @@ class Worker:
         devices: Where clients run.
         cache_bytes: The budget for what is kept between calls.
         max_held_bytes: The most that running calls may hold of what they were sent.
-        residents: The columns of each client whose data lives here.
+        records: The columns of each client whose data lives here.
     """
 
     def __init__(
@@ -46,26 +43,42 @@ class Worker:
         devices: Sequence[Device],
         cache_bytes: int,
         max_held_bytes: int,
-        residents: Residents,
+        records: Mapping[str, Columns],
     ) -> None:
         self.cache = Cache(cache_bytes)
         self.slots = Slots(devices)
-        self.caller = Caller(self.cache, residents, in_one_thread=True)
         self.running_shards = self.held_bytes = 0
-        self._residents = residents
+        self._residents = Residents(self.cache, records)
+        self._fallbacks = Fallbacks()
         self._max_held_bytes = max_held_bytes
-        self._broadcast: tuple[bytes, Broadcast] | None = None
+        self._shared: tuple[bytes, Shared] | None = None
         self._lock = threading.Lock()
 
-    def hold(self, nbytes: int) -> None:
-        """Counts bytes that a call takes in, or, if negative, lets go of."""
+    @property
+    def free_bytes(self) -> int:
+        return self._max_held_bytes - self.held_bytes
+
+    def hold(self, nbytes: int, up_to: int | None = None) -> int:
+        """Counts bytes that a call takes in, or, if negative, lets go of.
+
+        Returns:
+            How many it counted: `nbytes`, or as many as are free `up_to` that.
+        """
         limit = f"--max_held_megabytes={self._max_held_bytes >> 20}"
         with self._lock:
             if nbytes > self._max_held_bytes:
                 raise TooLarge(f"It needs {nbytes >> 20} MB at once, over {limit}.")
-            if self.held_bytes + nbytes > self._max_held_bytes:
-                raise Busy(f"the worker is at its limit of {limit}")
-            self.held_bytes += nbytes
+            if nbytes > self.free_bytes:
+                raise errors.Full(f"the worker is at its limit of {limit}")
+            granted = min(nbytes if up_to is None else up_to, self.free_bytes)
+            self.held_bytes += granted
+            return granted
+
+    def open_shard(
+        self, pass_: Pass, options: Options, shared: Shared, count: int
+    ) -> ShardLoop:
+        engines = engine.ladder(self.cache, self._residents, options)
+        return ShardLoop(engines, self.slots, self._fallbacks, pass_, shared, count)
 
     @contextlib.contextmanager
     def running_a_shard(self) -> Iterator[None]:
@@ -77,16 +90,16 @@ class Worker:
             with self._lock:
                 self.running_shards -= 1
 
-    def broadcast(self, shared: Sequence[pb.Value], blobs: Blobs) -> Broadcast:
+    def shared(self, messages: Sequence[pb.Value], blobs: Blobs) -> Shared:
         """Returns one object for all shards of a round, so devices get one copy."""
-        key = hashlib.sha256(pb.Shard(shared=shared).SerializeToString()).digest()
+        digest = hashlib.sha256(pb.Shard(shared=messages).SerializeToString()).digest()
         with self._lock:
-            if self._broadcast and self._broadcast[0] == key:
-                return self._broadcast[1]
-            broadcast = Broadcast([values.decode(value, blobs) for value in shared])
+            if self._shared and self._shared[0] == digest:
+                return self._shared[1]
+            shared = Shared([values.decode(message, blobs) for message in messages])
             fits = sum(map(len, blobs.values())) <= self.cache.budget
-            self._broadcast = (key, broadcast) if fits else None
-            return broadcast
+            self._shared = (digest, shared) if fits else None
+            return shared
 
     def describe(self) -> pb.Description:
         description = pb.Description(
@@ -100,11 +113,14 @@ class Worker:
             finished_clients=self.slots.finished,
             cache_bytes=self.cache.nbytes,
             cache_budget=self.cache.budget,
+            revision=service.REVISION,
         )
-        for client, columns in self._residents.items():
+        for client, columns in self._residents.columns.items():
             size = len(next(iter(columns.values())))
             description.resident_clients.add(id=client, size=size)
-        for name, column in sorted(next(iter(self._residents.values()), {}).items()):
+        for name, column in sorted(
+            next(iter(self._residents.columns.values()), {}).items()
+        ):
             dtype = tf.as_dtype(column.dtype).as_datatype_enum
             description.columns.add(name=name, dtype=dtype, shape=column.shape[1:])
         return description

@@ -33,7 +33,7 @@ class Attempt:
         finished: How many clients it has finished.
         heard: When bytes last moved.
         advanced: When it last began or finished a client.
-        outcome: The output, or an error. `Unreachable` means that it can be retried.
+        outcome: The output, or an error. After `Unreachable` or `Full`, try again.
     """
 
     def __init__(
@@ -84,7 +84,9 @@ class Attempt:
             self.outcome = error
         except grpc.RpcError as error:
             self.outcome = diagnose(error)
-            if error.code() in _REJECTIONS:
+            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                self.outcome = errors.Full(error.details())
+            elif error.code() in _REJECTIONS:
                 self.outcome = errors.Error(
                     f"The worker {self.link.endpoint} refused {self.shard}: "
                     f"{error.details()}"
@@ -101,7 +103,7 @@ class Attempt:
     def _converse(self) -> ShardOutput:
         reader = framing.Reader(self._replies())
         indices = (client.index for client in self.shard.clients)
-        results = {}
+        results, owner = {}, self.link.endpoint.address
         while True:
             reply = reader.message(pb.Reply)
             match reply.WhichOneof("kind"):
@@ -111,9 +113,10 @@ class Attempt:
                 case "progress":
                     self._note_progress(reply.progress.finished)
                 case "results":
-                    results[next(indices)] = _receive(reply.results, reader)
+                    results[next(indices)] = _receive(reply.results, reader, owner)
                 case "done":
-                    return ShardOutput(results, _receive(reply.done, reader))
+                    totals = _receive(reply.done, reader, owner)
+                    return ShardOutput(results, totals, list(reply.done.fallbacks))
                 case _:
                     raise errors.ComputationError(
                         f"The computation failed at client {reply.failure.client}, on "
@@ -128,6 +131,8 @@ class Attempt:
             self._notify(self)
 
 
-def _receive(message: pb.Reply.Values, reader: framing.Reader) -> list[Value]:
+def _receive(
+    message: pb.Reply.Values, reader: framing.Reader, owner: str
+) -> list[Value]:
     blobs = Blobs((blob.digest, reader.blob(blob)) for blob in message.blobs)
-    return [values.decode(value, blobs) for value in message.values]
+    return [values.decode(value, blobs, owner) for value in message.values]

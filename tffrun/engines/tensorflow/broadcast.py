@@ -1,7 +1,7 @@
-"""The values that all clients share."""
+"""Copies the values that all clients share to each device, once a round."""
 
 import threading
-from collections.abc import Sequence
+import weakref
 
 import numpy as np
 import tensorflow as tf
@@ -9,23 +9,21 @@ import tensorflow as tf
 from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.caller import Operand
+from tffrun.plan.clients import Shared
 from tffrun.plan.values import Value
 
+_copies: weakref.WeakKeyDictionary[Shared, dict[Device, list[Operand]]]
+_copies = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
-class Broadcast:
-    """Shared values, copied once to each device that asks. Any thread may use it."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
-        self.nbytes = sum(v.nbytes for v in values if isinstance(v, np.ndarray))
-        self._values = values
-        self._copies: dict[Device, list[Operand]] = {}
-        self._lock = threading.Lock()
-
-    def on(self, device: Device) -> list[Operand]:
-        with self._lock:
-            if device not in self._copies:
-                self._copies[device] = [_copy(value, device) for value in self._values]
-            return self._copies[device]
+def on(device: Device, shared: Shared) -> list[Operand]:
+    """The copies live for as long as `shared` does. Any thread may ask for them."""
+    with _lock:
+        copies = _copies.setdefault(shared, {})
+        if device not in copies:
+            copies[device] = [_copy(value, device) for value in shared.values]
+        return copies[device]
 
 
 def _copy(value: Value, device: Device) -> Operand:

@@ -5,8 +5,6 @@ for every client and the constants are the same for every round, so a worker loa
 the one once and keeps the others.
 """
 
-import dataclasses
-
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -16,8 +14,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun import errors
 from tffrun.engines.tensorflow import eager
 from tffrun.errors import Malformed
-from tffrun.graphs import state
+from tffrun.graphs import effects, importing
 from tffrun.graphs.ir import nodes
+from tffrun.graphs.rewrites import resources
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import Dataset
 from tffrun.transport import protocol_pb2 as pb
@@ -27,14 +26,6 @@ from tffrun.transport.blobs import Blobs
 _IGNORE_EXTERNAL_STATE = 1
 _INLINE_BYTES = 4096
 _RESOURCE = tf.resource.as_datatype_enum
-
-# TensorFlow marks these as stateful, though they give the same on every run.
-_REPEATABLE = frozenset(
-    {"Assert", "DummyMemoryCache", "DummySeedGenerator", "CacheDatasetV2"}
-    | {"RangeDataset", "SparseTensorSliceDataset", "TensorDataset"}
-    | {"TensorSliceDataset", "HashTableV2", "LookupTableFindV2"}
-    | {"LookupTableImportV2", *nodes.CALLS, *nodes.LOOPS, *nodes.BRANCHES}
-)
 
 
 def capture(variant: tf.Tensor) -> tuple[Dataset, bool]:
@@ -64,10 +55,10 @@ def serialize(variant: tf.Tensor) -> bytes:
 def from_serialized(serialized: bytes) -> tuple[Dataset, bool]:
     """Like `capture`, from what `serialize` gave."""
     graph = GraphDef.FromString(serialized)
-    state.refuse_callbacks(graph)
-    immutable = not any(map(state.names_a_resource, graph.node))
+    effects.refuse_callbacks(graph)
+    immutable = not any(map(resources.names_a_resource, graph.node))
     constants = _lift_constants(graph)
-    graph = state.with_private_resources(graph)
+    graph = importing.close_traced(graph)
 
     blobs = Blobs()
     recipe = pb.Recipe(
@@ -130,33 +121,10 @@ def unpack(dataset: Dataset) -> tuple[Blob, list[np.ndarray]]:
     return blobs.resolve(recipe.graph), constants
 
 
-@dataclasses.dataclass(frozen=True)
-class Randomness:
-    """What can make a dataset graph's elements differ from one run to the next."""
-
-    external: bool
-    seeds: tuple[tuple[int, int], ...] = ()  # The arguments that seed each shuffle.
-
-    @classmethod
-    def of(cls, graph: GraphDef) -> "Randomness":
-        position = {node.name: node.attr["index"].i for node in nodes.arguments(graph)}
-        seeds, others = [], [n for f in graph.library.function for n in f.node_def]
-        for node in graph.node:
-            if node.op == "ShuffleDatasetV3" and set(node.input[2:4]) <= set(position):
-                seeds.append((position[node.input[2]], position[node.input[3]]))
-            else:
-                others.append(node)
-        return cls(any(_varies(node.op) for node in others), tuple(seeds))
-
-    def is_absent(self, constants: list[np.ndarray]) -> bool:
-        """Whether the elements are the same on every run. Seeds of 0 mean unseeded."""
-        seeded = (constants[first] or constants[second] for first, second in self.seeds)
-        return not self.external and all(seeded)
-
-
-def _varies(op: str) -> bool:
-    if op in _REPEATABLE or op.startswith("Stateless"):
-        return False
-    return nodes.is_stateful(op) or any(
-        word in op for word in ("Shuffle", "Random", "Sampling", "File")
+def blanks(constants: list[np.ndarray]) -> tuple[int, ...]:
+    """Returns the positions of the seeds and file names that may be unset."""
+    return tuple(
+        position
+        for position, constant in enumerate(constants)
+        if not constant.ndim and constant.dtype in (np.int64, object) and not constant
     )

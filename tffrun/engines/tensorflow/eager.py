@@ -4,10 +4,9 @@ This goes under `tf.function`, whose own work on each call takes longer than a s
 client does, and which never frees a function by name.
 """
 
-import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,39 +16,11 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
 
-from tffrun import errors
+from tffrun.engines.cancellation import Cancellation
 from tffrun.graphs.ir import library, nodes
 
 _HOST = "/job:localhost/replica:0/task:0" + nodes.HOST
 _loads = itertools.count()
-
-
-class Cancellation:
-    """Stops the calls that were given it. Any thread may use it.
-
-    Each call has a manager of its own, because TensorFlow cancels the manager of a
-    call that fails, and with it every other call that shares it.
-    """
-
-    def __init__(self) -> None:
-        self.is_cancelled = False
-        self._managers: set[cancellation.CancellationManager] = set()
-
-    def cancel(self) -> None:
-        self.is_cancelled = True
-        for manager in self._managers.copy():
-            manager.start_cancel()
-
-    @contextlib.contextmanager
-    def manager(self) -> Iterator[cancellation.CancellationManager]:
-        manager = cancellation.CancellationManager()
-        self._managers.add(manager)
-        try:
-            if self.is_cancelled:
-                raise errors.Cancelled("The computation was cancelled.")
-            yield manager
-        finally:
-            self._managers.remove(manager)
 
 
 class Function:
@@ -90,8 +61,10 @@ class Function:
     def __call__(
         self, inputs: Sequence[tf.Tensor], cancel: Cancellation
     ) -> list[tf.Tensor]:
+        # TensorFlow cancels the manager of a call that fails, so none is shared.
+        manager = cancellation.CancellationManager()
         try:
-            with cancel.manager() as manager:
+            with cancel.calling(manager.start_cancel):
                 outputs = pywrap_tfe.TFE_Py_ExecuteCancelable(
                     self._context._handle,
                     _HOST,

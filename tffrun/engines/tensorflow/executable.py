@@ -1,188 +1,150 @@
-"""Decides which rewrites a graph gets, and keeps the results loaded."""
+"""Keeps graphs rewritten and loaded."""
 
-import enum
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
+import cachetools
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.engines.devices import THREADS_PER_SLOT, Device
-from tffrun.engines.tensorflow import datasets, eager
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.xla import Compilation
 from tffrun.errors import Malformed
-from tffrun.graphs import state
+from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
-from tffrun.graphs.ir.library import Library
-from tffrun.graphs.rewrites import (
-    batches,
-    branches,
-    constants,
-    control_flow,
-    dataset_functions,
-    identities,
-    inlining,
-    loop_state,
-    loops,
-    overwrites,
-    placement,
-    repeats,
-)
-from tffrun.graphs.rewrites.kernels import Kernels
+from tffrun.graphs.pipeline import Draft, Form, Target
+from tffrun.graphs.rewrites import repeats
 from tffrun.plan.blob import Blob
 
-Callee = Callable[[Sequence[tf.Tensor], eager.Cancellation], list[tf.Tensor]]
+Callee = Callable[[Sequence[tf.Tensor], Cancellation], list[tf.Tensor]]
 
-# TensorFlow 1's control flow and variables. Only a scheduled graph can have them.
-_TENSORFLOW_1 = nodes.SWITCHES | {"VariableV2"}
-# TensorFlow swaps in oneDNN's kernels for these, but not within a functional loop.
-_FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
+# TensorFlow does not say what a loaded graph takes, so it is estimated from the size
+# of the serialised one. Kernels take far more than their nodes' text. Constants, which
+# are what makes a graph large, are only copied a few times.
+_BYTES_FOR_A_LOAD = 2**17
+_KERNEL_FACTOR, _MAX_BYTES_OF_NODES = 40, 2**20
+_CONSTANT_FACTOR = 6
+_IN_USE = 16
 
-
-class Form(enum.Enum):
-    """How an executable takes the datasets that are `batchable`."""
-
-    DATASETS = enum.auto()
-    BATCHES = enum.auto()
-    COMPILED = enum.auto()  # As batches, with the step compiled by XLA.
+_T = TypeVar("_T")
 
 
 class Executable:
-    """A graph for one device. Each form loads on first use, from any thread.
+    """A serialised closed graph, for one target.
 
-    Args:
-        graph: A serialised closed graph.
-        device: Where its variables and maths go.
-        rewrites: Whether to speed it up. It is placed either way.
-        in_one_thread: Whether each call on the host should keep to one thread.
+    It does nothing until it is used. Any thread may use it, and waits only for others
+    that need this same graph.
     """
 
-    def __init__(
-        self, graph: Blob, device: Device, *, rewrites: bool, in_one_thread: bool
-    ) -> None:
-        try:
-            self._graph = GraphDef.FromString(bytes(graph.data))
-        except DecodeError:
-            raise Malformed("A graph cannot be read.") from None
-        state.refuse_callbacks(self._graph)
-        results = nodes.results(self._graph)
-        self.gives_datasets = any(r.attr["T"].type == tf.variant for r in results)
-        if not self.gives_datasets:
-            self._graph = state.with_anonymous_tables(self._graph)
-        self._device = device
-        self._rewrites = rewrites
-        self._in_one_thread = in_one_thread
-        self._loaded: dict[Form, Callee] = {}
-        self._repeated: dict[Hashable, Callee | None] = {}
-        self._lock = threading.Lock()
+    def __init__(self, graph: Blob, target: Target) -> None:
+        self.compilation = Compilation()
+        self._graph, self._target = graph, target
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
 
-        if rewrites or not device.is_host:
-            self._graph = inlining.inline_calls(self._graph)
-        self.batchable: dict[int, tuple[int, ...]] = {}
-        if rewrites:
-            self._graph = overwrites.drop_overwritten_assignments(self._graph)
-            self._graph = constants.fill_on_demand(self._graph)
-            # A loop with a seeded random op is loaded anew for each call. That is
-            # worth it to reach a device, but on the host a reduce is quicker.
-            if not (device.is_host and self._has_restarting_reduce()):
-                self.batchable = batches.batchable(self._graph)
-
-    @functools.cached_property
-    def compilation(self) -> Compilation:
-        compilation = Compilation()
-        if any(map(state.is_random, nodes.everywhere(self._graph))):
-            compilation.give_up("XLA would give every worker the same random numbers")
-        return compilation
-
-    @functools.cached_property
-    def randomness(self) -> datasets.Randomness:
-        return datasets.Randomness.of(self._graph)
+    @property
+    def draft(self) -> Draft:
+        return self._once("draft", self._begin)
 
     def load(self, form: Form) -> Callee:
-        if form not in self._loaded:
-            with self._lock:
-                if form not in self._loaded:
-                    self._loaded[form] = self._load(self.final_graph(form))
-        return self._loaded[form]
-
-    def load_repeated(self, times: int, carried: repeats.Carried) -> Callee | None:
-        """Like `load`, for several calls in one, each of which takes ready batches.
-
-        Returns None unless the graph runs op after op, can stay loaded, and is
-        self-contained, so that it waits for nothing and may run again unseen.
-        """
-        with self._lock:
-            if (key := (times, carried)) not in self._repeated:
-                self._repeated[key] = self._load_repeated(times, carried)
-            return self._repeated[key]
-
-    def _load_repeated(self, times: int, carried: repeats.Carried) -> Callee | None:
-        arguments = nodes.arguments(self._graph)
-        datasets = sum(argument.attr["T"].type == tf.variant for argument in arguments)
-        if self._is_scheduled or self.gives_datasets or datasets > len(self.batchable):
-            return None
-        graph = self.final_graph(Form.BATCHES)
-        remembers = state.outlives_a_call(graph.node, Library(graph.library.function))
-        if remembers or not state.is_self_contained(graph):
-            return None
-        return self._load(repeats.repeated(graph, times, carried))
+        return self._once(form, lambda: self._load(self.final_graph(form)))
 
     def final_graph(self, form: Form) -> GraphDef:
-        graph = self._graph
-        is_modern = not any(n.op in _TENSORFLOW_1 for n in nodes.everywhere(graph))
-        if self._rewrites and is_modern:
-            graph = dataset_functions.load_for_host_only(graph)
-        if form is not Form.DATASETS:
-            graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
-        if self._rewrites:
-            graph = loops.reduce_to_loops(graph)
-        if self._in_one_thread and not self._is_scheduled:
-            graph = branches.branches_to_loops(graph)
-        if self._rewrites and is_modern:
-            graph = identities.bypass_identities(graph)
-            graph = loop_state.drop_unread_loop_state(graph)
-        if not self._device.is_host:
-            kernels = Kernels(self._device.type)
-            graph = placement.place(graph, self._device.name, kernels)
-        if self._is_scheduled:
-            return control_flow.lowered(graph)
-        return control_flow.functional(graph)
+        return pipeline.finish(self.draft, form)
 
-    @functools.cached_property
-    def _is_scheduled(self) -> bool:
-        """Whether the graph runs flat, on the executor that schedules op by op."""
-        if not (self._device.is_host and self._rewrites):
-            return True
-        return control_flow.nesting(self._graph) >= THREADS_PER_SLOT or any(
-            node.op in _TENSORFLOW_1 or node.op in _FASTER_WITH_ONEDNN
-            for node in nodes.everywhere(self._graph)
+    def can_repeat(self) -> bool:
+        """Whether one call can stand for several, each of which takes ready batches.
+
+        It must run op after op, wait for nothing, and be able to run again unseen.
+        """
+        return self._once("repeatable", self._can_repeat)
+
+    def load_repeated(self, times: int, carried: repeats.Carried) -> Callee:
+        def load() -> Callee:
+            graph = repeats.repeated(self.final_graph(Form.BATCHES), times, carried)
+            return self._load(graph)
+
+        return self._once((times, carried), load)
+
+    def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._made:
+            with self._lock:
+                if key not in self._made:
+                    self._made[key] = make()
+        return self._made[key]
+
+    def _begin(self) -> Draft:
+        try:
+            graph = GraphDef.FromString(bytes(self._graph.data))
+        except DecodeError:
+            raise Malformed("A graph cannot be read.") from None
+        return pipeline.begin(graph, self._target)
+
+    def _can_repeat(self) -> bool:
+        draft = self.draft
+        datasets = sum(
+            argument.attr["T"].type == tf.variant
+            for argument in nodes.arguments(draft.graph)
+        )
+        found = effects.of(draft.graph)
+        return not (
+            draft.is_scheduled
+            or draft.gives_datasets
+            or datasets > len(draft.batchable)
+            or found.all & effects.OUTSIDE
+            or found.when_called & effects.REMEMBERED
         )
 
     def _load(self, graph: GraphDef) -> Callee:
+        is_scheduled = self.draft.is_scheduled
         # TensorFlow's optimiser pays only for a loop that it can see into.
         has_loop = any(node.op in nodes.LOOPS for node in nodes.everywhere(graph))
         load = functools.partial(
             eager.Function,
             graph,
-            optimize=self._rewrites and self._is_scheduled and has_loop,
-            in_one_thread=self._in_one_thread and not self._is_scheduled,
+            optimize=self._target.rewrites and is_scheduled and has_loop,
+            in_one_thread=not is_scheduled,
         )
-        if state.outlives_a_call(graph.node, Library(graph.library.function)):
+        if effects.of(graph).when_called & effects.REMEMBERED:
             return functools.partial(_call_afresh, load)
         return load()
 
-    def _has_restarting_reduce(self) -> bool:
-        library = Library(self._graph.library.function)
-        return any(
-            node.op == "ReduceDataset" and loops.restarts_state(node, library)
-            for node in self._graph.node
-        )
+
+class Executables:
+    """Finds executables in a cache, and holds the last few even if that cannot.
+
+    Any thread may use it.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._in_use: cachetools.LRUCache[Hashable, Executable]
+        self._in_use = cachetools.LRUCache(_IN_USE)
+        self._lock = threading.Lock()
+
+    def get(self, graph: Blob, target: Target, copy: int = 0) -> Executable:
+        """Each `copy` is loaded apart from the others."""
+        key = graph.digest, target, copy
+        with self._lock:
+            if (found := self._in_use.get(key)) is None:
+                found = self._in_use[key] = self._cache.setdefault(
+                    key, Executable(graph, target), _bytes_when_loaded(graph)
+                )
+            return found
+
+
+def _bytes_when_loaded(graph: Blob) -> int:
+    kernels = _KERNEL_FACTOR * min(len(graph), _MAX_BYTES_OF_NODES)
+    return _BYTES_FOR_A_LOAD + kernels + _CONSTANT_FACTOR * len(graph)
 
 
 def _call_afresh(
-    load: Callable[[], Callee], inputs: Sequence[tf.Tensor], cancel: eager.Cancellation
+    load: Callable[[], Callee], inputs: Sequence[tf.Tensor], cancel: Cancellation
 ) -> list[tf.Tensor]:
     function = load()
     return eager.keep_alive(function, function(inputs, cancel))

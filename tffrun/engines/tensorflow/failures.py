@@ -1,10 +1,17 @@
 """Puts what a graph raised into words."""
 
+import functools
 import re
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.engines.contract import OutOfMemory
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _INTERNAL_NAMES = re.compile(r"\{\{function_node \w+\}\} ?| \[Op:\w+\]( name: )?")
 _MISSING_FILE = (
@@ -14,12 +21,25 @@ _MISSING_FILE = (
 )
 
 
+def in_plain_words(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Has `function` raise tffrun's errors in place of TensorFlow's."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            return function(*arguments, **keywords)
+        except tf.errors.OpError as error:
+            exhausted = isinstance(error, tf.errors.ResourceExhaustedError)
+            failure = (OutOfMemory if exhausted else errors.Error)(describe(error))
+        raise failure  # Out here, it keeps none of the call's tensors alive.
+
+    return wrapper
+
+
 def describe(error: Exception) -> str:
-    if isinstance(error, tf.errors.OpError):
-        message = _INTERNAL_NAMES.sub("", error.message).strip()
-        if isinstance(error, tf.errors.NotFoundError) and "No such file" in message:
-            message += _MISSING_FILE
-        return message
-    if isinstance(error, errors.Error):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+    if not isinstance(error, tf.errors.OpError):
+        return errors.describe(error)
+    message = _INTERNAL_NAMES.sub("", error.message).strip()
+    if isinstance(error, tf.errors.NotFoundError) and "No such file" in message:
+        message += _MISSING_FILE
+    return message

@@ -1,6 +1,5 @@
 """Decides when a training step is worth compiling with XLA."""
 
-import logging
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +9,6 @@ from tffrun.graphs.ir import nodes
 
 MAX_SHAPES = 8
 
-_log = logging.getLogger(__name__)
 
 Shapes = frozenset[tuple[tuple[int, ...], ...]]
 
@@ -20,22 +18,15 @@ class Compilation:
 
     def __init__(self) -> None:
         self._shapes: Shapes = frozenset()
-        self._failed = False
         self._lock = threading.Lock()
 
     def admits(self, shapes: Shapes) -> bool:
         """Whether to compile for these shapes. Each new shape takes seconds."""
         with self._lock:
-            if self._failed or len(self._shapes | shapes) > MAX_SHAPES:
+            if len(self._shapes | shapes) > MAX_SHAPES:
                 return False
             self._shapes |= shapes
             return True
-
-    def give_up(self, reason: str) -> None:
-        with self._lock:
-            if not self._failed:
-                _log.warning("A training step runs without XLA: %s", reason)
-            self._failed = True
 
 
 def shapes_in(count: int, lists: Sequence[tf.Tensor], dtypes: Sequence[int]) -> Shapes:

@@ -30,7 +30,7 @@ class Builder:
     def __init__(self, library: Library | None = None) -> None:
         self.library = library or Library()
         self.graph = GraphDef()
-        self._nodes: dict[str, NodeDef] = {}
+        self.by_name: dict[str, NodeDef] = {}
         self._reserved: set[str] = set()
         self._numbers = itertools.count()
         self._positions = itertools.count()
@@ -42,7 +42,7 @@ class Builder:
         node.name = prefix + original.name
         if node.op in nodes.ENTERS:
             node.attr["frame_name"].s = prefix.encode() + node.attr["frame_name"].s
-        self._nodes[node.name] = node
+        self.by_name[node.name] = node
         return node
 
     def op(
@@ -61,20 +61,32 @@ class Builder:
             node.attr[name].b = flag
         return node.name
 
-    def constant(self, value: Any, dtype: tf.DType, *, device: str = "") -> str:
-        tensor = tf.make_tensor_proto(value, dtype)
+    def constant(self, value: Any, dtype: tf.DType | int, *, device: str = "") -> str:
+        tensor = tf.make_tensor_proto(value, tf.as_dtype(dtype))
         return self.op("Const", value=tensor, dtype=dtype, device=device)
 
     def argument(self, dtype: tf.DType | int, shape: Shape = None) -> str:
         name = self.op("_Arg", T=dtype, index=next(self._positions))
         if shape is not None:
             shapes = _encode("list(shape)", [shape])
-            self._nodes[name].attr["_output_shapes"].CopyFrom(shapes)
+            self.by_name[name].attr["_output_shapes"].CopyFrom(shapes)
         return name
+
+    def add_argument(self, dtype: tf.DType | int, index: int | None = None) -> str:
+        """Gives a graph that is being edited a new argument, by default its last."""
+        arguments = nodes.arguments(self.graph)
+        index = len(arguments) if index is None else index
+        for later in arguments[index:]:
+            later.attr["index"].i += 1
+        return self.op("_Arg", T=dtype, index=index)
+
+    def add_result(self, tensor: str) -> None:
+        index = len(nodes.results(self.graph))
+        self.op("_Retval", [tensor], T=self.dtype(tensor), index=index)
 
     def dtype(self, tensor: str) -> int:
         name, port = nodes.split(tensor)
-        return nodes.outputs(self._nodes[name])[port].dtype
+        return nodes.outputs(self.by_name[name])[port].dtype
 
     def after(self, tensor: str, waits: Iterable[str], *, device: str = "") -> str:
         """Returns a copy of `tensor` that is ready once the nodes `waits` have run."""
@@ -137,6 +149,15 @@ class Builder:
         return self.library.close(self.graph)
 
     @classmethod
+    def editing(cls, graph: GraphDef, library: Library) -> "Builder":
+        """Returns a builder that starts with a copy of the nodes of `graph`."""
+        builder = cls(library)
+        builder._reserved.update(node.name.partition("/")[0] for node in graph.node)
+        for node in graph.node:
+            builder.add(node)
+        return builder
+
+    @classmethod
     def replacing(
         cls,
         graph: GraphDef,
@@ -145,7 +166,7 @@ class Builder:
     ) -> GraphDef:
         """Returns `graph` with each node kept, or swapped for what `replace` builds."""
         builder = cls(library)
-        builder._nodes.update((node.name, node) for node in graph.node)
+        builder.by_name.update((node.name, node) for node in graph.node)
         builder._reserved.update(node.name.partition("/")[0] for node in graph.node)
         replaced = {}
         for node in graph.node:

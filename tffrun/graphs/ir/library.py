@@ -3,18 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterable
 
+from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun.graphs.ir import nodes
-
-# These only serve tracing, and name other functions by their original names.
-_TRACING_ATTRIBUTES = (
-    "forward_function_name",
-    "backward_function_name",
-    "_gradient_op_type",
-)
 
 
 class Library:
@@ -41,6 +35,14 @@ class Library:
         for name, value in flags.items():
             function.attr[name].b = value
         return self.insert(function)
+
+    def replace(self, callee: NameAttrList, graph: GraphDef) -> None:
+        """Has `callee` name `graph`, with the attributes of the function it named."""
+        function = to_function(graph)
+        for name, value in self[callee.name].attr.items():
+            if name != "_input_shapes":
+                function.attr[name].CopyFrom(value)
+        callee.name = self.insert(function)
 
     def insert(self, function: FunctionDef) -> str:
         """Names `function` after its content, keeps it, and returns the name."""
@@ -74,33 +76,20 @@ class Library:
 def renamed(graph: GraphDef) -> GraphDef:
     """Names the functions of a traced or edited graph after their content.
 
-    It also drops devices and other leftovers of tracing. It uses `graph` up.
+    It uses `graph` up.
     """
-    library = Library()
-    originals = {f.signature.name: f for f in graph.library.function}
-    names: dict[str, str] = {}
+    library, names = Library(), dict[str, str]()
 
-    def tidy(node: NodeDef) -> None:
-        for field in ("device", "experimental_type", "experimental_debug_info"):
-            node.ClearField(field)
-        for name in ("_class", *_TRACING_ATTRIBUTES):
-            if name in node.attr:
-                del node.attr[name]
-        for callee in nodes.functions_of(node):
-            if callee.name not in names:
-                names[callee.name] = rename(originals[callee.name])
-            callee.name = names[callee.name]
+    def rename_callees(callers: Iterable[NodeDef]) -> None:
+        for node in callers:
+            for callee in nodes.functions_of(node):
+                callee.name = names[callee.name]
 
-    def rename(function: FunctionDef) -> str:
-        for name in _TRACING_ATTRIBUTES:
-            if name in function.attr:
-                del function.attr[name]
-        for node in function.node_def:
-            tidy(node)
-        return library.insert(function)
-
-    for node in graph.node:
-        tidy(node)
+    for function in Library(graph.library.function).reachable(graph.node):
+        rename_callees(function.node_def)
+        name = function.signature.name
+        names[name] = library.insert(function)
+    rename_callees(graph.node)
     return library.close(graph)
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator, Set
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, op_def_pb2
@@ -69,6 +69,7 @@ def op_def(op: str) -> op_def_pb2.OpDef:
 
 @functools.cache
 def is_stateful(op: str) -> bool:
+    """Whether TensorFlow keeps the op in order. What it does is for `effects`."""
     return op not in ("_Arg", "_Retval") and op_def(op).is_stateful
 
 
@@ -94,14 +95,14 @@ def outputs(node: NodeDef) -> list[Output]:
 
 def functions_of(node: NodeDef) -> Iterator[attr_value_pb2.NameAttrList]:
     """Yields the attributes by which `node` names functions, ready to be edited."""
-    for name in _function_attributes(node.op):
+    for name in function_attributes(node.op):
         if name in node.attr:
             value = node.attr[name]
             yield from [value.func] if value.HasField("func") else value.list.func
 
 
 @functools.cache
-def _function_attributes(op: str) -> tuple[str, ...]:
+def function_attributes(op: str) -> tuple[str, ...]:
     return tuple(a.name for a in op_def(op).attr if "func" in a.type)
 
 
@@ -188,3 +189,44 @@ def copy(graph: GraphDef) -> GraphDef:
     duplicate = GraphDef()
     duplicate.CopyFrom(graph)
     return duplicate
+
+
+def makes_dataset(node: NodeDef) -> bool:
+    """Whether `node` describes a dataset, whose functions run when it is read."""
+    return "Dataset" in node.op and [
+        output.type for output in op_def(node.op).output_arg
+    ] == [tf.variant]
+
+
+def returned_datasets(graph: GraphDef) -> set[str]:
+    """Returns the names of the nodes whose variants flow into the results."""
+    by_name = {node.name: node for node in graph.node}
+    found, pending = set(), results(graph)
+    while pending:
+        for name, port in map(split, data_inputs(pending.pop())):
+            if name not in found and outputs(by_name[name])[port].dtype == tf.variant:
+                found.add(name)
+                pending.append(by_name[name])
+    return found
+
+
+def scalar(reference: str, by_name: Mapping[str, NodeDef]) -> Any:
+    """Returns the value of a constant scalar in a graph or a function, or else None."""
+    node = by_name.get(reference.partition(":")[0])
+    while node is not None and node.op == "Identity":
+        node = by_name.get(node.input[0].partition(":")[0])
+    if node is None or node.op != "Const" or node.attr["value"].tensor.tensor_shape.dim:
+        return None
+    return tf.make_ndarray(node.attr["value"].tensor).item()
+
+
+def change_op(node: NodeDef, op: str, **sources: str) -> None:
+    """Keeps the attributes that `op` has. `sources` name those it calls otherwise."""
+    before = NodeDef(op=node.op, attr=node.attr)
+    known = {each.name for each in op_def(node.op).attr}
+    node.op = op
+    node.ClearField("attr")
+    for name in (each.name for each in op_def(op).attr):
+        source = sources[name] if sources.get(name) in known else name
+        if source in known:
+            node.attr[name].CopyFrom(attribute(before, source))

@@ -8,7 +8,7 @@ from tensorflow.core.framework.kernel_def_pb2 import KernelDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import kernels
 
-from tffrun.graphs import state
+from tffrun.graphs import effects
 from tffrun.graphs.ir import nodes
 
 
@@ -25,12 +25,17 @@ class Kernels:
         return dtype != tf.string
 
     def can_run(self, node: NodeDef) -> bool:
-        if self.device_type.startswith("XLA") and state.is_random(node):
-            return False  # XLA ignores seeds, and draws the same in every process.
+        if self.device_type.startswith("XLA") and _draws(node.op):
+            return False  # XLA draws other numbers, the same in every process.
         return any(
             all(_meets(node, constraint) for constraint in kernel.constraint)
             for kernel in _registered(node.op, self.device_type)
         )
+
+
+def _draws(op: str) -> bool:
+    is_stateless = op.startswith("Stateless") and not nodes.function_attributes(op)
+    return is_stateless or effects.is_sampler(op)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from tffrun.graphs import state
+from tffrun.graphs import effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
@@ -36,7 +36,7 @@ class Source(Protocol):
 def reduce_to_loops(graph: GraphDef) -> GraphDef:
     """Turns each reduce into a loop over an iterator, where that changes nothing.
 
-    A seeded random op starts over with each reduce, so such a reduce stays.
+    A kernel's generator starts over with each reduce, so a reduce that has one stays.
     """
 
     def replace(builder: Builder, node: NodeDef) -> Replacement | None:
@@ -51,8 +51,15 @@ def reduce_to_loops(graph: GraphDef) -> GraphDef:
 
 
 def restarts_state(reduce: NodeDef, library: Library) -> bool:
-    step = library[reduce.attr["f"].func.name]
-    return state.outlives_a_call(step.node_def, library)
+    """Whether the step's kernels hold something that each reduce starts afresh."""
+    step = effects.Analysis(library).of_function(reduce.attr["f"].func.name)
+    return bool(step.when_called & effects.REMEMBERED)
+
+
+def any_restarts(graph: GraphDef) -> bool:
+    library = Library(graph.library.function)
+    reduces = (node for node in graph.node if node.op == "ReduceDataset")
+    return any(restarts_state(reduce, library) for reduce in reduces)
 
 
 def element_dtypes(reduce: NodeDef, library: Library) -> tuple[int, ...]:

@@ -16,43 +16,31 @@ from tests.computations import (
     on_each_client,
     total,
 )
-from tests.in_process import first_assignment
+from tests.in_process import FAST, first_assignment, run_shard
 from tffrun.engines import shard_loop
-from tffrun.engines.cache import Cache
-from tffrun.engines.devices import Device
-from tffrun.engines.slots import Slots
-from tffrun.engines.tensorflow.broadcast import Broadcast
+from tffrun.engines.shard_loop import ClientFailed
 from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.prepared import ClientFailed
 from tffrun.plan.passes import Options
 
 COHORT = 30
 
 
-class CountingCaller(Caller):
-    shared_calls = 0
-
-    def run_together(self, *arguments):
-        outputs = super().run_together(*arguments)
-        self.shared_calls += outputs is not None
-        return outputs
-
-
 @pytest.fixture
 def run(monkeypatch):
     """Returns the results in order, the totals, and how many calls were shared."""
+    call_together, shared_calls = Caller.call_together, []
 
-    def run(assignment, quick_seconds=math.inf, options=Options()):  # noqa: B008
+    def counting(*arguments):
+        outputs = call_together(*arguments)
+        shared_calls.append(outputs is not None)
+        return outputs
+
+    def run(assignment, quick_seconds=math.inf, options=FAST):
         monkeypatch.setattr(shard_loop, "QUICK_SECONDS", quick_seconds)
-        caller, slots = CountingCaller(Cache(2**20)), Slots([Device(slots=2)])
-        shard = shard_loop.ShardLoop(
-            caller, slots, assignment.pass_, options, Broadcast(assignment.shared)
-        )
-        shard.add(assignment.clients)
-        results = shard.wait(len(assignment.clients), timeout=120)
-        assert slots.finished == shard.finished == len(assignment.clients)
-        ordered = [value for index in sorted(results) for value in results[index]]
-        return ordered, shard.totals(), caller.shared_calls
+        monkeypatch.setattr(Caller, "call_together", counting)
+        shared_calls.clear()
+        output = run_shard(assignment, options=options, cache_bytes=2**20)
+        return *output, sum(shared_calls)
 
     return run
 
@@ -80,7 +68,7 @@ def digits_of(numbers):
     return first_assignment(join, numbers)
 
 
-@pytest.mark.parametrize("kind", ["dense", "recurrent"])
+@pytest.mark.parametrize("kind", ["dense", "recurrent", "dropout"])
 def test_fed_avg_is_the_same_to_the_bit(cluster, run, kind):
     process = models.fed_avg(kind, momentum=0.9)
     assignment = first_assignment(
@@ -121,7 +109,8 @@ def test_seeded_random_op_starts_over_for_each_client(run):
 
     results, _, calls = run(on_clients(draw, [2.0] * COHORT, np.float32))
 
-    assert (len(set(map(float, results))), calls) == (1, 0)
+    assert len(set(map(float, results))) == 1
+    assert calls
 
 
 def test_dataset_too_large_to_hold_runs_alone(run):

@@ -1,0 +1,31 @@
+"""Writes the request for each shard of a pass."""
+
+from tffrun.driver.assignment import Assignment
+from tffrun.driver.scheduling.sharding import Shard
+from tffrun.plan.passes import Options
+from tffrun.transport import passes, values
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blobs
+
+
+class Requests:
+    """Encodes what the shards have in common only once.
+
+    Attributes:
+        blobs: All that the requests so far refer to, which a worker may ask for.
+    """
+
+    def __init__(self, assignment: Assignment, options: Options) -> None:
+        self.blobs = Blobs()
+        self._common = passes.encode(assignment.pass_, options, self.blobs)
+        self._common.key = assignment.key
+        for value in assignment.shared:
+            self._common.shared.append(values.encode(value, self.blobs))
+
+    def write(self, shard: Shard, *, one_at_a_time: bool) -> pb.Shard:
+        message = pb.Shard(one_at_a_time=one_at_a_time)
+        message.MergeFrom(self._common)
+        for client in shard.clients:
+            encoded = [values.encode(value, self.blobs) for value in client.values]
+            message.clients.add(index=client.index, values=encoded)
+        return message

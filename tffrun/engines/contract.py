@@ -1,0 +1,70 @@
+"""What the shard loop asks of an engine.
+
+An engine only computes. Order, concurrency, memory, blame and falling back to another
+engine are the loop's. So a method may raise anything, changes nothing that it was
+given, and gives the same when it is called again.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tffrun import errors
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.devices import Device
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import Pass
+from tffrun.plan.values import Value
+
+Work = Any
+"""What a group of clients has computed, in a form that only its engine reads."""
+Totals = Any
+"""The accumulators, likewise. An engine also takes them as another's `export`."""
+
+
+class OutOfMemory(errors.Error):
+    """It might succeed with fewer clients under way."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Declined:
+    """Why an engine cannot run a pass."""
+
+    reason: str
+
+
+class PreparedPass(Protocol):
+    """One shard's pass. Many threads may call `work`, and one at a time the rest.
+
+    It is in two halves so that groups can work at once, and still be folded in order.
+    """
+
+    def group_size(self) -> int:
+        """Returns how many quick clients to give it at once.
+
+        A group gives the same, to the bit, as its clients one by one, and running it
+        again leaves no trace.
+        """
+
+    def zero(self) -> Totals:
+        """Returns the totals before any client."""
+
+    def work(self, group: Sequence[Client], device: Device) -> Work: ...
+
+    def fold(
+        self, totals: Totals, group: Sequence[Client], work: Work
+    ) -> tuple[Totals, list[list[Value]]]:
+        """Returns the totals with the group in them, and each client's results."""
+
+    def export(self, totals: Totals) -> list[Value]: ...
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str:
+        """For warnings, as in "runs without XLA"."""
+
+    def prepare(
+        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+    ) -> PreparedPass | Declined:
+        """`home` is where the totals live. `cancel` stops all that the pass does."""

@@ -1,0 +1,5 @@
+import psutil
+
+
+def available_memory() -> int:
+    return psutil.virtual_memory().available

@@ -1,0 +1,174 @@
+"""Meets the engine contract with a TensorFlow call for each client."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tffrun import errors
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.contract import Declined, PreparedPass
+from tffrun.engines.devices import Device
+from tffrun.engines.residents import Residents
+from tffrun.engines.tensorflow import broadcast
+from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
+from tffrun.engines.tensorflow.executable import Executable
+from tffrun.engines.tensorflow.failures import in_plain_words
+from tffrun.graphs import effects
+from tffrun.plan import keys
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import PLAIN, Options, Pass, Routine
+from tffrun.plan.values import Dataset, ResidentDataset, Value
+
+GROUP = 8  # Quick clients that share a call.
+
+Outputs = list[tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorFlowEngine:
+    cache: Cache
+    residents: Residents
+    options: Options
+
+    @property
+    def name(self) -> str:
+        if self.options.xla:
+            return "XLA"
+        return "the rewrites" if self.options.rewrites else "TensorFlow"
+
+    def prepare(
+        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+    ) -> PreparedPass | Declined:
+        caller = Caller(self.cache, cancel, self.options, self.residents)
+        if self.options.xla:
+            work = caller.executable(pass_.work.graph, home, keyed=True)
+            if work.draft.effects.all & effects.DRAWS:
+                return Declined("XLA would draw other random numbers.")
+        return _Prepared(self, caller, pass_, shared, home)
+
+
+def ladder(
+    cache: Cache, residents: Residents, options: Options
+) -> list[TensorFlowEngine]:
+    """Returns the engines to try in turn, down to the one that rewrites nothing."""
+    steps = dict.fromkeys([options, Options(options.rewrites, xla=False), PLAIN])
+    return [TensorFlowEngine(cache, residents, each) for each in steps]
+
+
+class _Prepared:
+    def __init__(
+        self,
+        engine: TensorFlowEngine,
+        caller: Caller,
+        pass_: Pass,
+        shared: Shared,
+        home: Device,
+    ) -> None:
+        self._engine, self._caller = engine, caller
+        self._pass, self._shared, self._home = pass_, shared, home
+        self._executables: dict[tuple[int, Device], Executable] = {}
+        self._has_resident = False
+
+    def group_size(self) -> int:
+        routines = filter(None, (self._pass.work, self._pass.fold))
+        repeat = (self._executable(each, self._home).can_repeat() for each in routines)
+        return GROUP if not self._engine.options.xla and all(repeat) else 1
+
+    @in_plain_words
+    def zero(self) -> Outputs:
+        zero = self._pass.zero
+        return self._call(zero, self._home, [], keys.random()) if zero else []
+
+    @in_plain_words
+    def work(self, group: Sequence[Client], device: Device) -> list[Outputs]:
+        work, rows = self._pass.work, [client.values for client in group]
+        together = self._call_together(work, device, rows, [c.key for c in group])
+        return together or [self._call(work, device, c.values, c.key) for c in group]
+
+    @in_plain_words
+    def fold(
+        self, totals: list[Operand], group: Sequence[Client], work: list[Outputs]
+    ) -> tuple[list[Operand], list[list[Value]]]:
+        self._has_resident |= any(map(self._resident, group))
+        results = list(map(self._results, group, work))
+        if (fold := self._pass.fold) is None:
+            return totals, results
+        own_keys = [client.key for client in group]
+        if self._executable(fold, self._home).draft.effects.all:
+            own_keys = [keys.derive(key, "fold") for key in own_keys]
+        rows = [totals + outputs for outputs in work]
+        if folded := self._call_together(fold, self._home, rows, own_keys, len(totals)):
+            return folded[-1], results
+        for outputs, key in zip(work, own_keys, strict=True):
+            totals = self._call(fold, self._home, totals + outputs, key)
+        return totals, results
+
+    @in_plain_words
+    def export(self, totals: list[Operand]) -> list[Value]:
+        if self._has_resident and any(map(_is_dataset, totals)):
+            raise _cannot_leave()
+        return list(map(to_value, totals))
+
+    def _results(self, client: Client, outputs: Outputs) -> list[Value]:
+        results = []
+        for position, output in enumerate(outputs[: self._pass.num_results]):
+            resident = self._resident(client) if _is_dataset(output) else None
+            if resident and position not in self._pass.kept:
+                raise _cannot_leave()
+            value = to_value(output)
+            if resident and isinstance(value, Dataset):
+                value = self._engine.residents.keep(resident.client_id, value)
+            results.append(value)
+        return results
+
+    def _resident(self, client: Client) -> ResidentDataset | None:
+        for value in (*client.values, *self._shared.residents):
+            if isinstance(value, ResidentDataset):
+                return value
+        return None
+
+    def _executable(self, routine: Routine, device: Device) -> Executable:
+        if (key := (id(routine), device)) not in self._executables:
+            found = self._caller.executable(routine.graph, device, keyed=True)
+            self._executables[key] = found
+        return self._executables[key]
+
+    def _call(
+        self, routine: Routine, device: Device, own: Sequence[Operand], key: bytes
+    ) -> Outputs:
+        operands = routine.select([*broadcast.on(device, self._shared), *own])
+        return self._caller.call(self._executable(routine, device), operands, key)
+
+    def _call_together(
+        self,
+        routine: Routine,
+        device: Device,
+        rows: Sequence[Sequence[Operand]],
+        own_keys: Sequence[bytes],
+        carried: int = 0,
+    ) -> list[Outputs] | None:
+        """A row's first `carried` values give way to the results of the row before."""
+        executable = self._executable(routine, device)
+        if len(rows) != GROUP or not executable.can_repeat():
+            return None
+        shared = broadcast.on(device, self._shared)
+        pairs = tuple(
+            (argument, position - len(shared))
+            for argument, position in enumerate(routine.inputs)
+            if 0 <= position - len(shared) < carried
+        )
+        rows = [routine.select([*shared, *own]) for own in rows]
+        return self._caller.call_together(executable, rows, own_keys, pairs)
+
+
+def _is_dataset(operand: Operand) -> bool:
+    return isinstance(operand, tf.Tensor) and operand.dtype == tf.variant
+
+
+def _cannot_leave() -> errors.Error:
+    return errors.Error(
+        "A dataset made from a worker's own data cannot leave that worker. Reduce it "
+        "to tensors at the client."
+    )

@@ -1,0 +1,93 @@
+"""Keeps a shard's clients in order: those that wait, and those that have worked."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+
+from tffrun.engines.contract import Engine, Work
+from tffrun.plan.clients import Client
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Turn:
+    """A run of clients that work, and are folded in, together.
+
+    Attributes:
+        position: Of the first, in the shard.
+        failures: What each engine that has failed it said.
+        window: The one that it started under.
+    """
+
+    position: int
+    group: Sequence[Client] = dataclasses.field(compare=False)
+    failures: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    window: int = dataclasses.field(default=0, compare=False)
+
+    def split(self) -> list["Turn"]:
+        return [
+            Turn(position, [client], self.failures)
+            for position, client in enumerate(self.group, self.position)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Worked:
+    turn: Turn
+    engine: Engine
+    work: Work
+
+
+class Turns:
+    """The shard loop's lock guards it.
+
+    Attributes:
+        finished: How many clients are folded in.
+    """
+
+    def __init__(self) -> None:
+        self.finished = self._added = 0
+        self._waiting: list[Turn] = []  # A heap of single clients.
+        self._worked: dict[int, Worked] = {}
+
+    def add(self, clients: Iterable[Client]) -> None:
+        for client in clients:
+            heapq.heappush(self._waiting, Turn(self._added, [client]))
+            self._added += 1
+
+    def put_back(self, turn: Turn) -> None:
+        for single in turn.split():
+            heapq.heappush(self._waiting, single)
+
+    def start(self, window: int, group_size: int) -> Turn | None:
+        """Returns the next turn, unless `window` turns are under way before it."""
+        if not self._waiting:
+            return None
+        first = self._waiting[0]
+        if first.failures or len(self._waiting) < group_size:
+            group_size = 1
+        if first.position >= self.finished + window * group_size:
+            return None
+        group = [*heapq.heappop(self._waiting).group]
+        while len(group) < group_size and self._follows(first.position + len(group)):
+            group += heapq.heappop(self._waiting).group
+        return Turn(first.position, group, first.failures, window)
+
+    def hand_in(self, worked: Worked) -> None:
+        self._worked[worked.turn.position] = worked
+
+    def next_to_fold(self) -> Worked | None:
+        return self._worked.pop(self.finished, None)
+
+    def drop_work_beyond(self, window: int) -> None:
+        """Frees the work that a narrower window has no room for, to be done again."""
+        for position in list(self._worked):
+            if position >= self.finished + window:
+                self.put_back(self._worked.pop(position).turn)
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._worked.clear()
+
+    def _follows(self, position: int) -> bool:
+        turn = self._waiting[0]
+        return turn.position == position and not turn.failures

@@ -1,0 +1,46 @@
+"""Keeps variables and tables from being shared by name, as a fresh session does."""
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.library import renamed
+
+# TensorFlow's reserved name for a resource that is made anew each time its op runs,
+# and freed with its last handle.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+_TABLES = {
+    "HashTableV2": "AnonymousHashTable",
+    "MutableHashTableV2": "AnonymousMutableHashTable",
+    "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
+    "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
+}
+
+
+def names_a_resource(node: NodeDef) -> bool:
+    return "shared_name" in node.attr
+
+
+def with_private_resources(graph: GraphDef) -> GraphDef:
+    """Gives each call its own variables, and each load its own other resources."""
+    graph = nodes.copy(graph)
+    for node in filter(names_a_resource, nodes.everywhere(graph)):
+        node.attr["shared_name"].s = _ANONYMOUS if node.op == "VarHandleOp" else b""
+        if "use_node_name_sharing" in node.attr:
+            node.attr["use_node_name_sharing"].b = False
+    return renamed(graph)
+
+
+def with_anonymous_tables(graph: GraphDef) -> GraphDef:
+    """Gives each call its own tables, so that the graph can stay loaded.
+
+    A dataset that reads such a table cannot be serialised, so must not be returned.
+    """
+    if not any(n.op in _TABLES for n in nodes.everywhere(graph)):
+        return graph
+    graph = nodes.copy(graph)
+    for node in nodes.everywhere(graph):
+        if node.op in _TABLES:
+            nodes.change_op(node, _TABLES[node.op])
+    return renamed(graph)

@@ -1,0 +1,67 @@
+"""Derives the key of each client's unseeded draws."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.engines.cache import Cache
+from tffrun.errors import Malformed
+from tffrun.graphs.ir import outline
+from tffrun.plan import keys
+from tffrun.plan.blob import Blob
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import Pass
+from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.transport import values
+from tffrun.transport.blobs import Blobs
+
+_SECRET = keys.random()  # It is never stored or sent.
+
+
+class ClientKeys:
+    """One shard's. The driver knows `key`, so noise that follows from it hides nothing.
+
+    So a client whose data lives here also gets this process's secret in its key, and
+    all that it is asked. Otherwise two different questions under one key would get
+    the same noise, which their difference would cancel.
+    """
+
+    def __init__(self, key: bytes, pass_: Pass, shared: Shared, cache: Cache) -> None:
+        self._key = key or keys.random()  # An earlier release's driver sends none.
+        self._pass, self._shared, self._cache = pass_, shared, cache
+
+    def client(self, index: int, own: Sequence[Value]) -> Client:
+        key = keys.derive(self._key, index)
+        if self._shared.residents or ResidentDataset in map(type, own):
+            key = keys.derive(key, _SECRET, self._question, self._digests(own))
+        return Client(index, own, key)
+
+    @functools.cached_property
+    def _question(self) -> bytes:
+        routines = filter(None, (self._pass.work, self._pass.fold))
+        graphs = [(self._outline(each.graph), each.inputs) for each in routines]
+        return keys.derive(b"", graphs, self._digests(self._shared.values))
+
+    def _digests(self, given: Iterable[Value]) -> list[object]:
+        return [self._digest(value) for value in given]
+
+    def _digest(self, value: Value) -> object:
+        if isinstance(value, np.ndarray):
+            tensor = values.encode_tensor(value, Blobs())
+            return hashlib.sha256(tensor.SerializeToString()).digest()
+        if isinstance(value, Dataset):
+            return value.recipe.digest
+        return value.client_id, [self._outline(graph) for graph in value.transforms]
+
+    def _outline(self, graph: Blob) -> bytes:
+        if (found := self._cache.get((outline, graph.digest))) is None:
+            try:
+                found = outline.digest(GraphDef.FromString(bytes(graph.data)))
+            except (DecodeError, KeyError):
+                raise Malformed("A graph cannot be read.") from None
+            self._cache.put((outline, graph.digest), found, 0)
+        return found

@@ -1,0 +1,46 @@
+"""Cuts a shard into the runs of clients that a worker fetches at once.
+
+One run is fetched while the one before is at work. So memory follows the runs, not the
+shard.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport import values
+
+_BYTES = 8 * 2**20
+_CLIENTS = 512
+
+
+@dataclasses.dataclass
+class Delivery:
+    """Clients, and the blobs that they need, by digest."""
+
+    clients: list[pb.Client] = dataclasses.field(default_factory=list)
+    blobs: dict[bytes, pb.BlobRef] = dataclasses.field(default_factory=dict)
+    nbytes: int = 0
+
+
+def references(messages: Iterable[pb.Value]) -> dict[bytes, pb.BlobRef]:
+    return {r.digest: r for message in messages for r in values.references(message)}
+
+
+def cut(shard: pb.Shard, slots: int, room: int) -> Iterator[Delivery]:
+    """Gives every slot a client, unless that takes over half of `room` bytes."""
+    delivery = Delivery()
+    for client in shard.clients:
+        needed = references(client.values)
+        more = sum(r.size for d, r in needed.items() if d not in delivery.blobs)
+        count = len(delivery.clients)
+        is_enough = count >= slots and (delivery.nbytes >= _BYTES or count >= _CLIENTS)
+        is_full = delivery.nbytes + more > room // 2
+        if count and (is_enough or is_full or shard.one_at_a_time):
+            yield delivery
+            delivery, more = Delivery(), sum(r.size for r in needed.values())
+        delivery.clients.append(client)
+        delivery.blobs |= needed
+        delivery.nbytes += more
+    if delivery.clients:
+        yield delivery

@@ -15,9 +15,11 @@ import tensorflow_federated as tff
 
 import tffrun
 from tests.cluster.gated import VALUES, GatedRound
-from tests.computations import on_each_client
+from tests.computations import INTEGERS, on_each_client
+from tests.gates import pass_gate
 from tests.workers import is_running, wait_until
 from tffrun.driver.scheduling import board, watchdog
+from tffrun.transport.links import Link
 
 LAST = len(VALUES) - 1
 
@@ -35,6 +37,31 @@ def clean(addresses, tmp_path_factory):
 def no_racing(monkeypatch):
     """A held client would be tried on an idle worker too, which blurs who ran what."""
     monkeypatch.setattr(board, "STRAGGLER_SECONDS", 1e9)
+
+
+@pytest.fixture
+def age(monkeypatch):
+    """Makes the attempts at one address an hour older, so no test waits for time."""
+    attempts, begin = [], board.Board.begin
+
+    def record(self, task, attempt):
+        attempts.append(attempt)
+        begin(self, task, attempt)
+
+    def age(address, field):
+        def at_address():
+            return [a for a in attempts if a.link.endpoint.address == address]
+
+        for attempt in wait_until(at_address):
+            setattr(attempt, field, getattr(attempt, field) - 3600)
+
+    monkeypatch.setattr(board.Board, "begin", record)
+    return age
+
+
+def silence(age, address, caplog):
+    """A heartbeat that is already on its way may undo the first try."""
+    wait_until(lambda: age(address, "heard") or lost(caplog))
 
 
 def warnings(caplog):
@@ -73,33 +100,37 @@ def test_killed_worker_costs_only_its_unfinished_shard_and_is_used_when_back(
 
 
 def test_frozen_worker_is_noticed_and_its_late_work_is_dropped(
-    addresses, start_worker, gated, clean, caplog, no_racing
+    addresses, start_worker, gated, clean, caplog, no_racing, age
 ):
     victim = start_worker()
-    with tffrun.connect([victim.address, addresses[0]], heartbeat_timeout=3) as cluster:
+    with tffrun.connect([victim.address, addresses[0]]) as cluster:
         gated.hold(client=1)
         running = gated.start(cluster)
         gated.wait_for(1)
         victim.process.send_signal(signal.SIGSTOP)
+        silence(age, victim.address, caplog)
         gated.wait_for(1, attempts=2)
         victim.process.send_signal(signal.SIGCONT)
         gated.release()
 
         assert running.result() == clean
-        assert f"{victim.address}: silent for 3 s" in lost(caplog)[0]
+        assert f"{victim.address}: silent for 20 s" in lost(caplog)[0]
 
 
 @pytest.mark.parametrize(
     "directions", [["requests"], ["replies"], ["requests", "replies"]]
 )
 def test_lost_requests_and_replies_are_made_up_for(
-    addresses, proxy, gated, clean, caplog, no_racing, directions
+    addresses, proxy, gated, clean, caplog, no_racing, age, directions
 ):
     link = proxy(addresses[0])
-    with tffrun.connect([link.address, addresses[1]], heartbeat_timeout=2):
+    with tffrun.connect([link.address, addresses[1]]) as cluster:
         link.hold(*directions)
+        running = gated.start(cluster)
+        gated.wait_for(LAST)
+        silence(age, link.address, caplog)
 
-        assert gated.run() == clean
+        assert running.result() == clean
         assert f"{link.address}: silent" in lost(caplog)[0]
 
 
@@ -120,31 +151,39 @@ def test_reply_that_arrives_after_the_retry_began_counts_once(
 
 
 def test_silent_worker_is_noticed_even_if_others_beat_it_to_its_shards(
-    addresses, proxy, gated, clean, caplog
+    addresses, proxy, gated, clean, caplog, monkeypatch
 ):
-    link = proxy(addresses[0])
-    with tffrun.connect([link.address, addresses[1]], heartbeat_timeout=5):
+    link, check = proxy(addresses[0]), Link.check
+    monkeypatch.setattr(Link, "check", lambda self, to, _: check(self, to, 0.1))
+    with tffrun.connect([link.address, addresses[1]]):
         link.hold("requests", "replies")
 
         assert gated.run() == clean
         assert link.address in wait_until(lambda: lost(caplog))[0]
 
 
-def test_only_worker_is_asked_again_after_a_lost_request(addresses, proxy, gated):
+def test_only_worker_is_asked_again_after_a_lost_request(
+    addresses, proxy, gated, caplog, age
+):
     link = proxy(addresses[0])
-    with tffrun.connect(link.address, heartbeat_timeout=2):
-        expected = gated.run()
+    with tffrun.connect(link.address) as cluster:
         link.hold("requests")
+        running = gated.start(cluster)
+        silence(age, link.address, caplog)
 
-        assert gated.run() == expected
+        assert running.result()[2] == VALUES
 
 
-def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, monkeypatch):
-    monkeypatch.setattr(watchdog, "STALL_SECONDS", 5)
-    with tffrun.connect(addresses[0], heartbeat_timeout=3) as cluster:
+def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, age):
+    def is_named():
+        age(addresses[0], "advanced")
+        return any("client 5 " in warning for warning in warnings(caplog))
+
+    with tffrun.connect(addresses[0]) as cluster:
         gated.hold(client=5)
         running = gated.start(cluster)
-        wait_until(lambda: any("client 5 " in w for w in warnings(caplog)))
+        gated.wait_for(5)
+        wait_until(is_named)
         gated.release()
 
         assert running.result()[2] == VALUES
@@ -171,14 +210,24 @@ def test_worker_that_comes_up_after_the_driver_is_waited_for(start_worker, gated
         assert gated.run()[2] == VALUES
 
 
-def test_with_every_worker_gone_the_error_says_what_was_seen(addresses, proxy, gated):
+def test_with_every_worker_gone_the_error_says_what_was_seen(
+    addresses, proxy, gated, monkeypatch
+):
+    check = watchdog.Watchdog.check
+
+    def check_an_hour_later(self, now):
+        check(self, now)
+        if all("refused" in str(link.problem) for link in self._board.links):
+            check(self, now + 3600)
+
+    monkeypatch.setattr(watchdog.Watchdog, "check", check_an_hour_later)
     links = [proxy(address) for address in addresses]
-    with tffrun.connect([link.address for link in links], timeout=2):
+    with tffrun.connect([link.address for link in links]):
         for link in links:
             link.close()
 
         with pytest.raises(
-            tffrun.Error, match="No worker came back within 2 s"
+            tffrun.Error, match="No worker came back within 60 s"
         ) as error:
             gated.run()
 
@@ -263,3 +312,42 @@ def test_client_that_does_not_fit_alone_gets_a_clear_error(addresses):
         with pytest.raises(tffrun.Error, match=r"client 1.*CPU:0 even alone.*OOM"):
             on_each_client(allocate)([1, 2**50])
         assert on_each_client(allocate)([1, 2]) == [True, True]
+
+
+def test_draws_are_the_same_after_a_worker_is_killed(addresses, start_worker, tmp_path):
+    @tff.tensorflow.computation(INTEGERS, np.str_, np.str_)
+    def noisy(shuffled, arrival, gate):
+        drawn = shuffled.reduce(
+            0.0, lambda sum_, x: sum_ / 2 + tf.nn.dropout(tf.cast(x, tf.float32), 0.5)
+        )
+        return tf.where(pass_gate(arrival, gate), drawn, np.nan)
+
+    shuffled = tf.data.Dataset.range(99).shuffle(99)
+    cohort = [(shuffled, f"{tmp_path}/{n}", f"{tmp_path}/open") for n in range(2)]
+    victim = start_worker()
+
+    def kill_and_open():
+        wait_until(lambda: all((tmp_path / str(n)).exists() for n in range(2)))
+        victim.process.kill()
+        (tmp_path / "open").touch()
+
+    with tffrun.connect([victim.address, addresses[0]], seed=1):
+        threading.Thread(target=kill_and_open).start()
+        disturbed = on_each_client(noisy)(cohort)
+    with tffrun.connect(addresses, seed=1):
+        assert on_each_client(noisy)(cohort) == disturbed
+    assert disturbed[0] != disturbed[1]
+
+
+def test_heartbeats_go_on_while_a_client_computes(addresses, gated, proxy):
+    link = proxy(addresses[0])
+    with tffrun.connect(link.address) as cluster:
+        gated.hold(client=0)
+        running = gated.start(cluster)
+        gated.wait_for(0)
+        for _ in range(2):
+            heard = len(link.from_worker)
+            wait_until(lambda: len(link.from_worker) > heard)  # noqa: B023
+        gated.release()
+
+        assert running.result()[2] == VALUES

@@ -44,6 +44,8 @@ def one_for_each_use(graph: GraphDef) -> GraphDef:
         for node in scope:
             for callee in () if nodes.makes_dataset(node) else nodes.functions_of(node):
                 if Effect.SEEDED in analysis.of_function(callee.name).when_called:
+                    if node.op in nodes.LOOPS:  # Turns would race for its numbers.
+                        node.attr["parallel_iterations"].i = 1
                     function = FunctionDef()
                     function.CopyFrom(library[callee.name])
                     function.attr[_NUMBER].i = next(numbers)

@@ -5,6 +5,8 @@ and each turn of a loop adds one to the second. A nested scope gets a hash of th
 Stateless ops scramble their seed, so keys that differ at all give unrelated numbers.
 """
 
+from typing import Any
+
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -141,8 +143,8 @@ def _keys(builder: Builder, key: str) -> str:
     numbers = _dataset(
         builder, "RandomDatasetV2", inputs, [tf.int64], rerandomize_each_iteration=True
     )
-    inputs = [numbers, builder.constant(4, tf.int64)]
-    return _dataset(builder, "BatchDataset", inputs, [tf.int64])
+    inputs = [numbers, builder.constant(4, tf.int64), builder.constant(True, tf.bool)]
+    return _dataset(builder, "BatchDatasetV2", inputs, [tf.int64])
 
 
 def _drop_key(builder: Builder, node: NodeDef, zipped: list[int | tf.DType]) -> None:
@@ -163,7 +165,7 @@ def _dataset(
     op: str,
     inputs: list[str],
     dtypes: list[int | tf.DType],
-    **attributes: int,
+    **attributes: Any,
 ) -> str:
     structure = {"output_types": dtypes, "output_shapes": [None] * len(dtypes)}
-    return builder.op(op, inputs, device="", **structure, **attributes)
+    return builder.op(op, inputs, **structure, **attributes)

@@ -40,7 +40,7 @@ def _for_each_parameter(op: str, **attributes: str) -> Rule:
 
 
 def _truncated_normal(builder: Builder, node: NodeDef, key: str) -> None:
-    """Its parameters go with the first axis, where the stateless op's broadcast."""
+    """Its parameters go with the first axis, and the stateless op's with the last."""
     shape, dtype = node.input[0], builder.dtype(node.input[0])
     ones = builder.op("OnesLike", [shape], T=dtype)
     first, any_size = builder.constant([[0]], tf.int32), builder.constant([-1], dtype)
@@ -48,10 +48,9 @@ def _truncated_normal(builder: Builder, node: NodeDef, key: str) -> None:
         "TensorScatterUpdate", [ones, first, any_size], T=dtype, Tindices=tf.int32
     )
     for at in range(1, 5):
-        value = node.input[at]
-        node.input[at] = builder.op(
-            "Reshape", [value, column], T=builder.dtype(value), Tshape=dtype
-        )
+        kind = builder.dtype(node.input[at])
+        value = builder.op("Reshape", [node.input[at], column], T=kind, Tshape=dtype)
+        node.input[at] = builder.op("BroadcastTo", [value, shape], T=kind, Tidx=dtype)
     _with_seed("StatelessParameterizedTruncatedNormal", S="T")(builder, node, key)
 
 

@@ -1,0 +1,66 @@
+"""A cohort is split by its sizes and the configured workers, and by nothing else."""
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import tffrun
+from tffrun.driver.scheduling import sharding
+from tffrun.plan.clients import Client
+from tffrun.plan.values import ResidentDataset
+
+
+def sized(nbytes):
+    return np.broadcast_to(np.uint8(0), nbytes)
+
+
+def split(values, workers, shared=()):
+    clients = [Client(index, [value]) for index, value in enumerate(values)]
+    return sharding.split(clients, shared, workers)
+
+
+def indices(shards):
+    return [[client.index for client in shard.clients] for shard in shards]
+
+
+@hypothesis.settings(derandomize=True, database=None, deadline=None)
+@hypothesis.given(st.lists(st.integers(0, 10**6), min_size=1), st.integers(1, 9))
+def test_each_client_is_in_one_shard_in_order_and_shards_are_even(sizes, workers):
+    shards = split(map(sized, sizes), workers)
+
+    assert [i for shard in indices(shards) for i in shard] == list(range(len(sizes)))
+    assert len(shards) <= 4 * workers
+    if workers > 1:
+        fair = sum(shard.size for shard in shards) / (4 * workers)
+        assert max(shard.size for shard in shards) <= fair + max(sizes) + 1024
+
+
+def test_one_worker_gets_one_shard():
+    assert indices(split(map(sized, [5] * 9), 1)) == [list(range(9))]
+
+
+def test_large_client_gets_a_shard_to_itself():
+    assert [2] in indices(split(map(sized, [1, 1, 10**6, 1, 1]), 2))
+
+
+def test_large_model_gets_fewer_shards():
+    counts = [len(split(map(sized, [5] * 99), 2, [sized(n)])) for n in (1, 2**30)]
+
+    assert counts == [8, 2]
+
+
+def test_resident_clients_go_to_their_owners():
+    values = [ResidentDataset("id", owner=owner) for owner in "aba"]
+
+    shards = split([*values, sized(1)], 2)
+
+    assert indices(shards) == [[0, 2], [1], [3]]
+    assert [shard.owner for shard in shards] == ["a", "b", None]
+
+
+def test_client_cannot_need_two_owners():
+    here, there = (ResidentDataset("id", owner=owner) for owner in "ab")
+
+    with pytest.raises(tffrun.Error, match="Client 0 needs data from both a and b"):
+        split([here], 2, [there])

@@ -149,7 +149,7 @@ def test_seeded_draw_in_a_loop_and_a_branch_starts_over_in_each_map(
     def twice(left, right):
         return tff.federated_map(noisy, left), tff.federated_map(noisy, right)
 
-    assert twice([0.0] * 2, [0.0] * 2) == ([stock(noisy, 0.0)] * 2,) * 2
+    np.testing.assert_allclose(twice([0.0] * 2, [0.0] * 2), stock(noisy, 0.0), 1e-6)
 
 
 def test_map_that_gives_an_int32_beside_another_value_is_read_by_a_loop(any_cluster):

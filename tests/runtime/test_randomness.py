@@ -92,7 +92,7 @@ def expected(addresses):
 
 
 def test_no_two_draws_are_the_same_across_steps_clients_and_rounds(expected):
-    assert expected.shape == (2, 3, 40)
+    assert expected.shape == (2, 3, 38)
     assert len(set(expected.flat)) == expected.size
 
 

@@ -10,6 +10,7 @@ from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect, Effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import (
+    batch_norms,
     batches,
     blanks,
     branches,
@@ -26,6 +27,7 @@ from tffrun.graphs.rewrites import (
     placement,
     resources,
     seeded_draws,
+    strided_filters,
 )
 from tffrun.graphs.rewrites.kernels import Kernels
 
@@ -152,6 +154,9 @@ def finish(draft: Draft, form: Form) -> GraphDef:
         graph = loop_state.drop_unread_loop_state(graph)
     if not target.is_host:
         graph = placement.place(graph, target.device, Kernels(target.device_type))
+    # Without these two, oneDNN corrupts the heap. So the plain path has them too.
+    graph = batch_norms.normalize_in_five_dimensions(graph)
+    graph = strided_filters.crop_unread_edges(graph)
     if draft.is_scheduled:
         graph = control_flow.lowered(graph)
     else:

@@ -143,6 +143,21 @@ def test_the_scripts_own_exception_is_printed_as_python_prints_it(addresses, tmp
     assert (done.returncode, done.stderr) == (python.returncode, python.stderr)
 
 
+def test_an_old_name_gets_todays_after_the_traceback(addresses, tmp_path):
+    script = tmp_path / "old.py"
+    script.write_text("import tensorflow_federated as tff\ntff.tf_computation(abs)\n")
+
+    done = tffrun(script, cwd=tmp_path, TFFRUN_WORKERS=addresses[0])
+
+    *_, error, hint = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert error.startswith("AttributeError: module 'tensorflow_federated' has no")
+    assert hint == (
+        "tffrun: tff.tf_computation is from an older TFF. "
+        "Use tff.tensorflow.computation."
+    )
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [

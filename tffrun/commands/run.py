@@ -13,7 +13,7 @@ import sys
 from absl import flags
 
 from tffrun import errors
-from tffrun.commands import cluster_flags, entry
+from tffrun.commands import cluster_flags, entry, hints
 
 
 def main() -> None:
@@ -60,6 +60,8 @@ def _run(argv: list[str], values: flags.FlagValues) -> int:
                 runpy.run_path(program, run_name="__main__")
         except Exception as error:
             _report(error)
+            if hint := hints.for_error(error):
+                print(f"tffrun: {hint}", file=sys.stderr)
             return 1
     return 0
 

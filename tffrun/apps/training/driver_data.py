@@ -35,9 +35,11 @@ def federate(source: Source, settings: Settings) -> Federation:
 
     train = _gathered(records, rows)
     specs = survey.specs(train)
-    test_fold = survey.fold_records(test) if len(test) else None
+    folds = {"training": survey.fold_records(train)}
+    if len(test):
+        folds["held-out"] = survey.fold_records(test)
     fitted = encoding.fit(
-        specs, label, settings.task, survey.fold_records(train), test_fold
+        specs, label, settings.task, folds["training"], folds.get("held-out")
     )
     return Federation(
         settings=federation.settle(settings, fitted, len(rows)),
@@ -46,6 +48,7 @@ def federate(source: Source, settings: Settings) -> Federation:
         train=_clients(records, rows, fitted),
         held_out=pooled(test, fitted),
         held_out_by_client=_clients(test, test.rows_by_owner(), fitted),
+        folds=folds,
         digests={"data": digest(records), "eval_data": digest(source.test)},
     )
 

@@ -63,11 +63,6 @@ class Encoding:
 
     def encode(self, batch: survey.Batch) -> collections.OrderedDict:
         """A batch as `x` and `y`, still compact: the model expands and scales `x`."""
-        labels = batch[self.label]
-        if self.label_scale:
-            y = _standardised(labels, self.label_scale)[:, None]
-        else:
-            y = _positions(labels, self.classes or []) - 1
         x = collections.OrderedDict()
         if self.array:
             x["array"] = batch[self.array.name]
@@ -78,7 +73,14 @@ class Encoding:
             x["numbers"] = tf.stack(columns, axis=1)
         for index, (name, values) in enumerate(self.categories.items()):
             x[f"category_{index}"] = _positions(batch[name], values)
-        return collections.OrderedDict(x=x, y=y)
+        return collections.OrderedDict(x=x, y=self.targets(batch))
+
+    def targets(self, batch: survey.Batch) -> tf.Tensor:
+        """Standardised labels, or places in `classes`: -1 for a label not in it."""
+        labels = batch[self.label]
+        if self.label_scale:
+            return _standardised(labels, self.label_scale)[:, None]
+        return _positions(labels, self.classes or []) - 1
 
 
 def fit(

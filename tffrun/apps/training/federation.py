@@ -12,6 +12,7 @@ import tensorflow as tf
 from tffrun import errors
 from tffrun.apps.training.encoding import Encoding
 from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.survey import Fold
 
 Pipeline = Callable[[tf.data.Dataset], tf.data.Dataset]
 
@@ -61,6 +62,7 @@ class Federation:
         batch_spec: Of the datasets, once they are batched.
         held_out: All held-out records, in groups that need not be clients.
         held_out_by_client: Those that belong to a client.
+        folds: Over the raw "training" records, and the "held-out" ones if any.
         digests: By setting, to tell whether a resumed run has the same data.
     """
 
@@ -70,6 +72,7 @@ class Federation:
     train: Clients
     held_out: Clients
     held_out_by_client: Clients
+    folds: dict[str, Fold]
     digests: dict[str, str]
 
     def cohort(self, round_: int) -> list[str]:

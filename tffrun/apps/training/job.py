@@ -113,6 +113,7 @@ def _run_on(
         learner,
         networks,
         predictor,
+        ranges,
         rounds,
         run_folder,
         worker_data,
@@ -137,8 +138,9 @@ def _run_on(
     )
     identity = networks.identity(settings.model, network)
     digests = data.digests | {"model": federation.digest(identity)}
+    model = predictor.Predictor(network, encoding, data.batch_spec)
+    ranges.check(data, model)
     with run_folder.claim(out, data.settings, digests) as folder:
-        model = predictor.Predictor(network, encoding, data.batch_spec)
         trainer = learner.Learner(data, model)
         training = rounds.Run(trainer, folder)
         trained = training.finish(progress)

@@ -177,7 +177,9 @@ def _check_fit(network: keras.Model, shape: Shape, outputs: int, where: str) -> 
     gives = tuple(network.outputs[0].shape[1:])
     if gives != (outputs,) and (gives, outputs) != ((1,), 2):
         raise errors.Error(
-            f"{where} gives shape {gives}, but the labels need ({outputs},)."
+            f"{where} gives shape {gives}, but the labels need ({outputs},): an output "
+            "for each class in the training and held-out records, or one for a number. "
+            "Change the last layer's size, or check --label_column and --task."
         )
     if not network.trainable_weights:
         raise errors.Error(f"{where} has no trainable weights.")

@@ -9,14 +9,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow import keras
 
-from tffrun.apps.training import networks
+from tffrun.apps.training import lookups, networks
 from tffrun.apps.training.encoding import Encoding, Scale
 
-_LAYERS_FOR_RAW_VALUES = (
-    keras.layers.Embedding,
-    keras.layers.Normalization,
-    keras.layers.Rescaling,
-)
+_LAYERS_THAT_SCALE = (keras.layers.Normalization, keras.layers.Rescaling)
 
 
 class Predictor:
@@ -27,6 +23,7 @@ class Predictor:
 
     Attributes:
         score: The name of the metric that goes with the loss.
+        lookups: Where the network looks up rows by id.
     """
 
     def __init__(
@@ -41,7 +38,17 @@ class Predictor:
         self._network = network
         self._batch_spec = batch_spec
         self._one_output = network.outputs[0].shape[-1] == 1
-        self._logits = _gives_logits(network, encoding.input_shape)
+        takes = network.inputs[0].shape[1:]
+        shape = tuple(takes) if takes.is_fully_defined() else encoding.input_shape
+        zeros = tf.zeros([1, *shape])
+        try:
+            self._logits, failure = _gives_logits(network, zeros), None
+        except tf.errors.InvalidArgumentError as error:
+            self._logits, failure = not _ends_in_softmax(network), error
+        self.lookups = lookups.find(network, shape)
+        # A network whose ids do not start at 0 may refuse zeros. No other should.
+        if failure and not np.any(self.lookups.strays(zeros)):
+            raise failure
 
     def model_fn(self) -> tff.learning.models.VariableModel:
         inputs = tf.nest.map_structure(
@@ -50,15 +57,18 @@ class Predictor:
         )
         # Bare ops on Keras tensors would make Keras run a session in TFF's graph.
         features = keras.layers.Lambda(self._features)(inputs)
-        model = keras.Model(
-            inputs, self._apply(networks.clone(self._network), features)
-        )
+        network = networks.clone(self._network)
+        model = keras.Model(inputs, network(self._network_input(features)))
         loss, metric = self._loss_and_metric()
         with warnings.catch_warnings():  # `networks.load` says it once.
             warnings.filterwarnings("ignore", "Batch Normalization")
             return tff.learning.models.from_keras_model(
                 model, loss, self._batch_spec, metrics=[metric]
             )
+
+    def stray_ids(self, compact: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """`Lookups.strays` for the `x` of an encoded batch."""
+        return self.lookups.strays(self._network_input(self._features(dict(compact))))
 
     def report(self, metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
         """The loss and the score from TFF's metrics, in the label's own unit."""
@@ -73,7 +83,7 @@ class Predictor:
         network = networks.clone(self._network)
         weights.assign_weights_to(network)
         raw, compact = self._raw_inputs()
-        output = self._apply(network, self._features(compact))
+        output = network(self._network_input(self._features(compact)))
         if scale := self.encoding.label_scale:
             output = keras.layers.Rescaling(scale.deviation, scale.mean)(output)
         elif self._logits:
@@ -109,14 +119,15 @@ class Predictor:
             parts.append(tf.one_hot(compact[f"category_{index}"] - 1, len(values)))
         return _side_by_side(parts)
 
-    def _apply(self, network: keras.Model, x: Any) -> Any:
-        wants_raw = isinstance(networks.layers(network)[0], _LAYERS_FOR_RAW_VALUES)
-        if self.encoding.array and not wants_raw:
+    def _network_input(self, x: Any) -> Any:
+        network = self._network
+        scales = isinstance(networks.layers(network)[0], _LAYERS_THAT_SCALE)
+        if self.encoding.array and not scales and not self.lookups.takes_integers:
             x = _scaling(self.encoding.array.scale, "float32")(x)
         takes = network.inputs[0].shape[1:]
         if not takes.is_compatible_with(x.shape[1:]):
             x = keras.layers.Reshape(takes.as_list())(x)
-        return network(x)
+        return x
 
     def _loss_and_metric(self) -> tuple[keras.losses.Loss, keras.metrics.Metric]:
         if not self.encoding.classes:
@@ -131,14 +142,19 @@ class Predictor:
         return keras.losses.SparseCategoricalCrossentropy(from_logits=logits), metric
 
 
-def _gives_logits(network: keras.Model, shape: tuple[int, ...]) -> bool:
+def _gives_logits(network: keras.Model, x: tf.Tensor) -> bool:
     """As against probabilities, from a softmax or a sigmoid."""
     if network.outputs[0].shape[-1] == 1:
         last = networks.layers(network)[-1]
         return getattr(last, "activation", None) is not keras.activations.sigmoid
-    takes = network.inputs[0].shape[1:]
-    output = network(tf.zeros([1, *(takes if takes.is_fully_defined() else shape)]))
+    output = network(x)
     return not (np.min(output) >= 0 and np.isclose(np.sum(output), 1, atol=1e-3))
+
+
+def _ends_in_softmax(network: keras.Model) -> bool:
+    last = networks.layers(network)[-1]
+    activation = getattr(last, "activation", None)
+    return activation is keras.activations.softmax or type(last) is keras.layers.Softmax
 
 
 def _side_by_side(parts: list[Any]) -> Any:

@@ -39,13 +39,8 @@ def federate(data: Any, settings: Settings) -> Federation:
         _Part(data.preprocess(_selection(label, largest, settings, side)))
         for side in (False, True)
     )
-    fitted = encoding.fit(
-        specs,
-        label,
-        settings.task,
-        train.fold,
-        survey.fold_records(test) if test else held_out.fold,
-    )
+    test_fold = survey.fold_records(test) if test else held_out.fold
+    fitted = encoding.fit(specs, label, settings.task, train.fold, test_fold)
     clients, own_held_out = train.clients(fitted), held_out.clients(fitted)
     labelled = sum(clients.sizes.values()) + sum(own_held_out.sizes.values())
     if unlabelled := sum(data.sizes.values()) - labelled:
@@ -57,6 +52,7 @@ def federate(data: Any, settings: Settings) -> Federation:
         train=clients,
         held_out=driver_data.pooled(test, fitted) if test else own_held_out,
         held_out_by_client=own_held_out,
+        folds={"training": train.fold, "held-out": test_fold},
         digests={
             "data": _digest(data.sizes, fitted),
             "eval_data": driver_data.digest(test),

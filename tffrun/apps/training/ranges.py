@@ -1,0 +1,86 @@
+"""Refuses labels and ids that the model has no place for, before any round.
+
+TensorFlow raises an error for them on a CPU. A GPU goes on with zeros or NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun import errors
+from tffrun.apps.data.records import listing
+from tffrun.apps.training import survey
+from tffrun.apps.training.encoding import Encoding
+from tffrun.apps.training.federation import Federation
+from tffrun.apps.training.lookups import Lookup
+from tffrun.apps.training.predictor import Predictor
+
+
+def check(federation: Federation, predictor: Predictor) -> None:
+    """Reads every record once, where it is. Only values out of range come back."""
+    encoding, lookups = federation.encoding, predictor.lookups.found
+    if not encoding.classes and not lookups:
+        return
+
+    def measure(batch: survey.Batch) -> list[tf.Tensor]:
+        labels = batch[encoding.label]
+        unknown, no_ids = labels[:0], tf.zeros([len(lookups), 2], tf.int64)
+        if encoding.classes:
+            unknown = tf.boolean_mask(labels, encoding.targets(batch) < 0)[:1]
+        if not lookups:
+            return [unknown, no_ids]
+        ids = tf.cond(  # Not every layer takes an empty batch.
+            tf.size(labels) > 0,
+            lambda: predictor.stray_ids(encoding.encode(batch)["x"]),
+            lambda: no_ids,
+        )
+        return [unknown, ids]
+
+    for part, fold in federation.folds.items():
+        labels, ids = (np.asarray(each).tolist() for each in fold(measure, _merge))
+        if labels:
+            raise _no_class(encoding, part, labels[0])
+        for lookup, (lowest, highest) in zip(lookups, ids, strict=True):
+            if lowest or highest:
+                raise _no_row(encoding, part, lookup, lowest, highest)
+
+
+def _merge(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
+    labels, ids = zip(a, b, strict=True)
+    lowest, highest = tf.minimum(*ids)[:, 0], tf.maximum(*ids)[:, 1]
+    return [tf.concat(labels, 0)[:1], tf.stack([lowest, highest], axis=1)]
+
+
+def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
+    classes = encoding.classes or []
+    remedy = "Correct the record, or leave it out."
+    if isinstance(label, bytes) and label.decode(errors="replace").encode() != label:
+        remedy = "It is not UTF-8: save the labels as that."
+    return errors.Error(
+        f"A {part} record has the label {label!r}, which is none of the model's "
+        f"{len(classes)} classes ({listing(classes)}). {remedy}"
+    )
+
+
+def _no_row(
+    encoding: Encoding, part: str, lookup: Lookup, lowest: int, highest: int
+) -> errors.Error:
+    if not encoding.array:
+        remedy = (
+            "A table's numbers reach the model standardised, so they cannot be ids. "
+            "Name the column in --text_columns and use a Dense layer, or give the ids "
+            "as an array in an .npz file."
+        )
+    elif lowest:
+        remedy = "Number the ids from 0, the one for padding too."
+    else:
+        remedy = (
+            f"Give it at least {highest + 1} rows (an Embedding's input_dim), or map "
+            "the higher ids to one for unknown values."
+        )
+    return errors.Error(
+        f"A {part} record makes the model look up the id {lowest or highest} in "
+        f"{lookup.op!r}, which has {lookup.rows} rows, for ids 0 to {lookup.rows - 1}. "
+        f"{remedy}"
+    )

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tffrun
 from tffrun.apps.training import checkpoints, run_folder
@@ -113,3 +114,31 @@ def test_the_default_folder_is_the_same_for_a_run_that_can_resume():
     assert path.parent.name == "runs" and path.name.startswith("a_b-")
     assert path == run_folder.default_path(Settings(data="../a b.csv", rounds=7))
     assert path != run_folder.default_path(Settings(data="../a b.csv", seed=7))
+
+
+@pytest.mark.parametrize("data", ["driver's", "worker's"])
+def test_seed_repeats_and_resumes_a_model_that_draws_to_the_bit(
+    addresses, start_worker, on_visits, tmp_path, data
+):
+    def model(shape, outputs):
+        noise = tf.keras.layers.Dropout(0.3)
+        hidden = [tf.keras.layers.Dense(8), noise, tf.keras.layers.GaussianNoise(0.1)]
+        return tf.keras.Sequential([*hidden, tf.keras.layers.Dense(outputs)])
+
+    settings = on_visits | {"model": model, "seed": 3, "compression": True}
+    if data == "worker's":
+        flags = (
+            f"--data={settings['data']}",
+            f"--client_column={settings.pop('client_column')}",
+        )
+        addresses, settings["data"] = start_worker(*flags).address, "workers"
+
+    def train(folder, rounds):
+        with tffrun.connect(addresses) as cluster:
+            out = {"out": tmp_path / folder, "rounds": rounds}
+            return tffrun.train(cluster, **settings | out).model.get_weights()
+
+    unbroken = train("unbroken", 2)
+    train("broken", 1)
+
+    np.testing.assert_equal(train("broken", 2), unbroken)

@@ -16,7 +16,7 @@ def graph_of(proto: Any) -> GraphDef:
     if proto.WhichOneof("computation") != "tensorflow":
         raise errors.Error(
             "tffrun runs TensorFlow only, and this is a tff.jax computation. Write it "
-            "with tff.tensorflow.computation, or run it on tff.backends.xla."
+            "with tff.tensorflow.computation."
         )
     return _graph_of(proto.SerializeToString())
 

@@ -28,6 +28,9 @@ class Draw(enum.IntEnum):
     WEIGHTS = 3
     COHORT = 4
     SHUFFLE = 5
+    LAYERS = 6
+    TRAINING = 7
+    EVALUATION = 8
 
     def rng(self, seed: int, round_: int = 0) -> np.random.Generator:
         return np.random.default_rng([int(self), round_, seed])

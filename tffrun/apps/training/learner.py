@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import tffrun
 from tffrun import errors
-from tffrun.apps.training import algorithms, privacy
+from tffrun.apps.training import algorithms, networks, privacy
 from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.federation import Federation
+from tffrun.apps.training.federation import Draw, Federation
 from tffrun.apps.training.predictor import Predictor
 
 
@@ -27,7 +28,7 @@ class Learner:
         self.settings = federation.settings
         private = self.settings.dp_noise_multiplier
         self.budget = privacy.Budget(self.settings) if private else None
-        self._process = algorithms.build(predictor.model_fn, self.settings)
+        self._process = algorithms.build(self._model, self.settings)
         self._held_out = federation.held_out.for_evaluation()
 
     def first_state(self) -> Any:
@@ -38,7 +39,9 @@ class Learner:
         """The state after that round, and its metrics."""
         start = time.perf_counter()
         cohort = self.federation.cohort(round_)
-        output = self._process.next(state, self.federation.datasets(cohort, round_))
+        datasets = self.federation.datasets(cohort, round_)
+        with tffrun.seeded(Draw.TRAINING.seed(self.settings.seed, round_)):
+            output = self._process.next(state, datasets)
         seconds = time.perf_counter() - start
 
         metrics = output.metrics["client_work"]["train"]
@@ -81,15 +84,20 @@ class Learner:
                 row |= self._measure(state, [dataset], part)
         return rows
 
+    def _model(self) -> tff.learning.models.VariableModel:
+        with networks.seeded_layers(Draw.LAYERS.seed(self.settings.seed)):
+            return self.predictor.model_fn()
+
     @functools.cached_property
     def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any]:
-        process = tff.learning.algorithms.build_fed_eval(self.predictor.model_fn)
+        process = tff.learning.algorithms.build_fed_eval(self._model)
         return process, process.initialize()
 
     def _measure(self, state: Any, datasets: list[Any], part: str) -> Row:
         process, blank = self._evaluation
         start = blank._replace(global_model_weights=state.global_model_weights)
-        metrics = process.next(start, datasets).metrics["client_work"]["eval"]
+        with tffrun.seeded(Draw.EVALUATION.seed(self.settings.seed)):
+            metrics = process.next(start, datasets).metrics["client_work"]["eval"]
         return self.predictor.report(metrics["current_round_metrics"], part)
 
 

@@ -63,7 +63,7 @@ _BUILT_INS = {"logreg": _logreg, "2nn": _2nn, "cnn": _cnn}
 def load(model: Any, shape: Shape, outputs: int, seed: int) -> keras.Model:
     """Builds the network with its first weights, and checks that it fits the data."""
     where = f"--model={user_code.describe(model)}"
-    with _seeded_initializers(seed):
+    with seeded_layers(seed):
         network = _create(model, shape, outputs, where)
         if not isinstance(network, keras.Model):
             kind = type(network).__name__
@@ -150,10 +150,11 @@ def _call(function: Callable[..., Any], shape: Shape, outputs: int, where: str) 
 
 
 @contextlib.contextmanager
-def _seeded_initializers(seed: int) -> Iterator[None]:
-    """Keras draws their seeds from `random`.
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Keras draws the seeds of initialisers and of augmenting layers from `random`.
 
-    TensorFlow's global seed stays unset: it would fix dropout masks and DP noise.
+    TensorFlow's global seed stays unset: it would fix DP noise, and give every client
+    and round the same dropout masks.
     """
     state = random.getstate()
     random.seed(seed)

@@ -4,6 +4,8 @@
         state = process.next(process.initialize(), client_datasets).state
 
 The names in `__all__` are the public interface. Importing them loads no TensorFlow.
+It does hide the GPUs from this process's TensorFlow, which would take all their memory
+with its first tensor and leave none to workers.
 """
 
 import importlib
@@ -12,6 +14,7 @@ from typing import Any
 from tffrun.driver.cluster import Cluster
 from tffrun.driver.seeds import seeded
 from tffrun.errors import Error
+from tffrun.launch import import_hook, startup
 from tffrun.launch.connect import connect
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
@@ -20,6 +23,8 @@ __version__ = "0.1.0"
 __all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "seeded", "train"]
 
 _LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
+
+import_hook.after_import("tensorflow", startup.hide_gpus)
 
 
 def __getattr__(name: str) -> Any:

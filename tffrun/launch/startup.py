@@ -33,7 +33,8 @@ def without_noise() -> Iterator[None]:
     TensorFlow logs some of them as errors, so no log level hides them and leaves
     real warnings.
     """
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    if "tensorflow" not in sys.modules:  # It reads the level once.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held:
         original = os.dup(2)
@@ -59,18 +60,30 @@ def require_driver_python() -> None:
         )
 
 
-def load_driver() -> None:
-    """Imports TensorFlow and TFF for a driver, which leaves the GPUs to workers."""
-    require_driver_python()
+def hide_gpus() -> bool:
+    """Hides the GPUs from this process's TensorFlow. Returns False if it has them.
+
+    It sets no variable, so child processes and other libraries still see them.
+    """
     with without_noise():
         import tensorflow as tf
 
         try:
             tf.config.set_visible_devices([], "GPU")
         except RuntimeError:
+            return False
+    return True
+
+
+def load_driver() -> None:
+    """Imports TensorFlow and TFF for a driver, which leaves the GPUs to workers."""
+    require_driver_python()
+    with without_noise():
+        if not hide_gpus():
             print(
                 "tffrun: TensorFlow already holds this host's GPUs, so workers here "
-                "may run out of memory. Connect before you make any tensor or dataset.",
+                "may run out of memory. Import tffrun before you make any tensor or "
+                "dataset.",
                 file=sys.stderr,
             )
         import tensorflow_federated  # noqa: F401

@@ -9,6 +9,7 @@ import tensorflow as tf
 import tffrun
 from tests import models
 from tests.in_process import first_assignment, run_shard
+from tffrun.engines import host
 from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import eager, trace
 from tffrun.launch import startup
@@ -41,6 +42,8 @@ def config(monkeypatch):
     fake.list_physical_devices.return_value = ["a", "b", "c"]
     monkeypatch.setattr(tf, "config", fake)
     monkeypatch.setattr(eager, "set_threads", fake.set_threads)
+    monkeypatch.setattr(hardware, "_memory_limits", dict)
+    monkeypatch.setattr(hardware, "_cuda_error", lambda: None)
     with mock.patch.dict(os.environ):
         yield fake
 
@@ -62,10 +65,40 @@ def test_local_workers_take_a_gpu_each_in_turn(config):
     ]
 
 
-def test_driver_hides_the_gpus_from_itself(config):
+@pytest.mark.parametrize("error", [None, RuntimeError("after being initialized")])
+def test_driver_warns_only_if_it_is_too_late_to_hide_the_gpus(config, capfd, error):
+    config.set_visible_devices.side_effect = error
+
     startup.load_driver()
 
-    config.set_visible_devices.assert_called_once_with([], "GPU")
+    assert ("Import tffrun before" in capfd.readouterr().err) is bool(error)
+
+
+def test_workers_on_a_host_share_the_cores_that_it_allows(config, monkeypatch):
+    config.list_physical_devices.return_value = []
+    monkeypatch.setattr(host, "cores", lambda: 36)
+
+    (device,) = hardware.claim(hardware.Request("cpu", share=(0, 2), threads=3))
+
+    assert (device.slots, device.memory) == (6, None)
+
+
+@pytest.mark.parametrize(
+    "has_header, expected", [(True, "CUDA 12.5."), (False, "CUDA.")]
+)
+def test_tensorflow_that_names_no_cuda_version_is_explained(
+    config, monkeypatch, tmp_path, has_header, expected
+):
+    monkeypatch.setattr(hardware, "has_nvidia_card", lambda: True)
+    monkeypatch.setattr(hardware, "_has_driver", lambda: True)
+    monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: True)
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", dict)
+    monkeypatch.setattr(tf.sysconfig, "get_include", lambda: str(tmp_path))
+    if has_header:
+        (folder := tmp_path / "third_party/gpus/cuda").mkdir(parents=True)
+        (folder / "cuda_config.h").write_text('#define TF_CUDA_VERSION "12.5"\n')
+
+    assert f"cannot load {expected} Install" in hardware.why_no_gpu()
 
 
 @pytest.mark.parametrize("has_card", [True, False])
@@ -78,6 +111,15 @@ def test_auto_warns_only_of_a_card_that_it_cannot_use(
 
     assert list(map(str, hardware.claim(hardware.Request("auto")))) == ["CPU:0"]
     assert ("idle GPU" in caplog.text and "CUDA" in caplog.text) is has_card
+
+
+def test_auto_warns_of_a_driver_that_does_not_start(config, monkeypatch, caplog):
+    config.list_physical_devices.return_value = []
+    monkeypatch.setattr(hardware, "has_nvidia_card", lambda: False)
+    monkeypatch.setattr(hardware, "_cuda_error", lambda: "CUDA_ERROR_UNKNOWN")
+
+    assert list(map(str, hardware.claim(hardware.Request("auto")))) == ["CPU:0"]
+    assert "cuInit gives CUDA_ERROR_UNKNOWN" in caplog.text
 
 
 def test_clients_spread_over_logical_devices_and_give_the_same_sums(cluster):

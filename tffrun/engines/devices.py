@@ -7,7 +7,11 @@ from tffrun.graphs.ir import nodes
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """A TensorFlow device, and how many clients it runs at once."""
+    """A TensorFlow device, and how many clients it runs at once.
+
+    Attributes:
+        memory: The bytes that TensorFlow may allocate on it, if it is a GPU.
+    """
 
     type: str = "CPU"
     index: int = 0

@@ -66,7 +66,7 @@ def define_flags() -> flags.FlagValues:
     number(
         "max_concurrent_computation_calls",
         -1,
-        "Clients to run at once on each device. By default one a core, or 4 a GPU.",
+        "Clients to run at once on each device. By default one a core, or 2 a GPU.",
     )
     number("threads_per_client", 1, "CPU threads that one op may use.", 1)
     number("cache_megabytes", 2048, "For graphs and data kept between rounds.", 0)

@@ -5,18 +5,23 @@ import dataclasses
 import logging
 import os
 import platform
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tffrun import errors
+from tffrun.engines import host
 from tffrun.launch import startup
 
 if TYPE_CHECKING:
     from tffrun.engines.devices import Device
 
-_SLOTS_PER_GPU = 4
+# TensorFlow runs a GPU's kernels on one stream, one after another. A second client
+# does its host's work meanwhile, and each further one takes more of the GPU's memory.
+_SLOTS_PER_GPU = 2
+_CUDA_ERROR_NO_DEVICE = 100
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +89,7 @@ def claim(request: Request) -> list["Device"]:
     index, siblings = request.share
     if gpus:
         gpus = gpus if siblings == 1 else [gpus[index % len(gpus)]]
-        tf.config.set_visible_devices(gpus, "GPU")
+        tf.config.set_visible_devices(gpus, "GPU")  # Importing tffrun hid them.
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
         slots = request.slots or _SLOTS_PER_GPU
@@ -92,16 +97,42 @@ def claim(request: Request) -> list["Device"]:
     elif request.kind == "gpu":
         raise errors.Error(f"There is no usable GPU. {why_no_gpu()}")
     else:
-        if request.kind == "auto" and has_nvidia_card():
+        if request.kind == "auto" and (has_nvidia_card() or _cuda_error()):
             _log.warning("Running on the CPU, beside an idle GPU. %s", why_no_gpu())
-        slots = request.slots or max(1, _cores() // (siblings * request.threads))
+        slots = request.slots or max(1, host.cores() // (siblings * request.threads))
         devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
 
     threads = THREADS_PER_GRAPH * (sum(device.slots for device in devices) + 1)
     eager.set_threads(threads, request.threads)
     with startup.without_noise():
+        _start_tensorflow(has_gpus=bool(gpus))
+        limits = _memory_limits() if gpus else {}
+    return [dataclasses.replace(each, memory=limits.get(each.name)) for each in devices]
+
+
+def _start_tensorflow(*, has_gpus: bool) -> None:
+    import tensorflow as tf
+
+    try:
         tf.config.list_logical_devices()
-    return devices
+    except (RuntimeError, tf.errors.OpError) as error:
+        if not has_gpus:
+            raise
+        reason = str(error).partition("\n")[0].rstrip(". ")
+        raise errors.Error(
+            f"TensorFlow cannot start on a GPU: {reason}. See with nvidia-smi whether "
+            "another process holds it, or choose another with --device."
+        ) from None
+
+
+def _memory_limits() -> dict[str, int]:
+    """Returns what TensorFlow's allocators may take, by the name of their device."""
+    from tensorflow.python.client import device_lib
+    from tensorflow.python.eager import context
+
+    # With other settings, this would open every GPU and take all its memory.
+    found = device_lib.list_local_devices(context.context().config)
+    return {each.name: each.memory_limit for each in found if each.device_type == "GPU"}
 
 
 def _keep_freed_memory() -> None:
@@ -125,9 +156,45 @@ def _has_driver() -> bool:
     return shutil.which("nvidia-smi") is not None
 
 
+def _cuda_error() -> str | None:
+    """Returns why NVIDIA's driver does not start, which TensorFlow only logs.
+
+    It is None if the driver starts, is not installed, or merely finds no card.
+    """
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    if (code := cuda.cuInit(0)) in (0, _CUDA_ERROR_NO_DEVICE):
+        return None
+    name, text = ctypes.c_char_p(), ctypes.c_char_p()
+    cuda.cuGetErrorName(code, ctypes.byref(name))
+    cuda.cuGetErrorString(code, ctypes.byref(text))
+    if not (name.value and text.value):
+        return f"error {code}"
+    return f"{name.value.decode()} ({text.value.decode()})"
+
+
+def _cuda_version() -> str | None:
+    """Returns the version of CUDA that TensorFlow was built for, if it says."""
+    import tensorflow as tf
+
+    if version := tf.sysconfig.get_build_info().get("cuda_version"):
+        return str(version)
+    header = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/cuda_config.h")
+    text = header.read_text() if header.exists() else ""
+    found = re.search(r'#define TF_CUDA_VERSION "(.+)"', text)
+    return found[1] if found else None
+
+
 def why_no_gpu() -> str:
     import tensorflow as tf
 
+    if error := _cuda_error():
+        return (
+            f"NVIDIA's driver does not start: cuInit gives {error}. Check that "
+            "nvidia-smi works. After an upgrade of the driver, restart the host."
+        )
     if not has_nvidia_card():
         return "No NVIDIA card is visible here. In a container, pass --gpus=all."
     if not tf.test.is_built_with_cuda():
@@ -137,14 +204,8 @@ def why_no_gpu() -> str:
     hidden = ""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         hidden = f"CUDA_VISIBLE_DEVICES={listed!r} may name no card. Otherwise, "
+    cuda = f"CUDA {version}" if (version := _cuda_version()) else "CUDA"
     return (
-        f"{hidden}TensorFlow {tf.__version__} cannot load CUDA "
-        f"{tf.sysconfig.get_build_info().get('cuda_version')}. Install tffrun with its "
-        "`cuda` extra, and check that nvidia-smi works."
+        f"{hidden}TensorFlow {tf.__version__} cannot load {cuda}. Install tffrun with "
+        "its `cuda` extra, and check that nvidia-smi works."
     )
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -9,15 +9,17 @@ from tensorflow.python.framework import kernels
 import tffrun
 from tests import models
 from tests.computations import INTEGERS, integers, on_each_client
-from tests.in_process import first_assignment, work
+from tests.in_process import call, first_assignment, work
 from tests.models import Loop
 from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import broadcast, trace
 from tffrun.engines.tensorflow.executable import Executable
+from tffrun.graphs import importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library, to_graph
 from tffrun.graphs.pipeline import Form, Target
-from tffrun.graphs.rewrites import placement
+from tffrun.graphs.rewrites import host_steps, inlining, placement
+from tffrun.graphs.rewrites.kernels import Kernels
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Options
 
@@ -165,10 +167,16 @@ def audit(assignment, heavy_ops):
                 if "Dataset" in node.op or "Iterator" in node.op:
                     assert node.device == nodes.HOST, node
                     assert_handles_stay_on_host(node, by_name)
-                if node.op in heavy_ops:
+                if "TensorList" in node.op and holds_int32(node):
+                    assert node.device == nodes.HOST, node
+                elif node.op in heavy_ops:
                     assert on_gpu, node
                     seen.add(node.op)
         assert seen == heavy_ops
+
+
+def holds_int32(node):
+    return "element_dtype" in node.attr and node.attr["element_dtype"].type == tf.int32
 
 
 def assert_handles_stay_on_host(node, by_name):
@@ -215,3 +223,62 @@ def test_awkward_graph_is_sound_for_a_gpu_and_runs_on_the_stand_in(program):
         work(assignment, device=STAND_IN), work(assignment), strict=True
     ):
         np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("loop", Loop)
+def test_maths_reaches_the_device_without_rewrites(assignment_of, loop):
+    assignment = assignment_of(models.fed_avg("dense", loop))
+    plain = Options(rewrites=False)
+
+    with trace.placed_nodes() as placed:
+        outputs = work(assignment, device=STAND_IN, options=plain)
+
+    variables = {node.device[-9:] for node in placed if node.op == "VarHandleOp"}
+    assert variables == {"XLA_CPU:0"}
+    models.assert_close(outputs, work(assignment))
+
+
+def closed(function, *specs):
+    return inlining.inline_calls(
+        importing.close_function(tf.function(function), *specs)
+    )
+
+
+@needs_cuda_build
+def test_value_that_a_pinned_node_reads_stays_on_the_host_through_loops():
+    def epochs(key, weights):
+        for _ in tf.range(2):
+            for _ in tf.range(3):
+                seed = tf.bitwise.invert(key)
+                weights = tf.tanh(weights + tf.random.stateless_normal([2], seed))
+        return weights
+
+    graph = closed(epochs, tf.TensorSpec([2], tf.int64), tf.TensorSpec([2]))
+    for node in nodes.everywhere(graph):
+        if node.op == "Invert":
+            node.device = nodes.HOST
+
+    placed = list(nodes.everywhere(placement.place(graph, GPU.name, Kernels("GPU"))))
+
+    def homes(dtype, *ops):
+        return {n.device for n in placed if n.op in ops and n.attr["T"].type == dtype}
+
+    assert homes(tf.int64, "Identity", "Invert") == {nodes.HOST}
+    assert homes(tf.float32, "Identity", "Tanh") == {GPU.name}
+
+
+def test_pinning_a_step_changes_no_result_and_no_other_node():
+    def total(count):
+        sums = tf.data.Dataset.range(count).map(
+            lambda n: tf.data.Dataset.range(n).reduce(np.int64(0), lambda s, x: s + x)
+        )
+        return -tf.data.Dataset.get_single_element(sums.skip(count - 1))
+
+    graph = closed(total, tf.TensorSpec([], tf.int64))
+
+    pinned = host_steps.pin_unplaced_steps(graph)
+
+    devices = {n.op: n.device for n in nodes.everywhere(pinned)}
+    assert (devices["AddV2"], devices["Neg"]) == (nodes.HOST, "")
+    count = tf.constant(5, tf.int64)
+    assert call(pinned, count) == call(graph, count) == [-6]

@@ -1,0 +1,118 @@
+"""What crosses between the host and a GPU, and which GPU does the work."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tffrun
+from tests import models
+from tests.computations import Dataset, on_each_client
+from tests.gates import count_files
+
+STEPS = 50
+WEIGHTS = np.ones([64, 64], np.float32)
+BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
+
+
+@pytest.mark.parametrize(
+    "kind, rewrites, uploads, downloads",
+    [
+        ("dense", True, 7, 0),
+        ("recurrent", True, 7, 0),
+        ("dense", False, 10, 2),  # A reduce's own state returns to the host.
+    ],
+)
+def test_only_the_batch_and_scalars_cross_on_each_step(
+    gpu_worker, kind, rewrites, uploads, downloads
+):
+    process = models.fed_avg(kind)
+    with tffrun.connect([gpu_worker.address], rewrites=rewrites):
+        state = process.initialize()
+        _, short, long = (
+            gpu_worker.measure(process.next, state, models.clients([4 * steps]))[0]
+            for steps in (2, 2, 2 + STEPS)
+        )
+
+    more = long - short
+    assert more.kernels > 10 * STEPS
+    assert more.uploads <= uploads * STEPS
+    assert more.downloads <= downloads * STEPS
+    assert 0 <= (more.uploaded + more.downloaded) / STEPS - BATCH_BYTES <= 64
+
+
+def train(weights, dataset, noise=lambda: 1.0):
+    def step(count, _):
+        weights.assign(tf.tanh(weights * noise()))
+        return count + 1
+
+    return dataset.reduce(0, step)
+
+
+def once(weights):
+    return train(weights, Dataset.range(STEPS))
+
+
+def with_a_seeded_draw(weights):
+    return train(weights, Dataset.range(STEPS), lambda: tf.random.uniform([], seed=1))
+
+
+def nested(weights):
+    inner = Dataset.range(STEPS // 2)
+    return Dataset.range(2).reduce(0, lambda count, _: count + train(weights, inner))
+
+
+def within_a_map(_):
+    def prepare(_):
+        return Dataset.range(STEPS).reduce(WEIGHTS, lambda x, _: tf.tanh(x))
+
+    return Dataset.range(1).map(prepare).reduce(0, lambda n, x: n + tf.size(x))
+
+
+def measure_two_at_once(gpu_worker, folder, work, rewrites):
+    """Each of two clients waits until the other has begun, so they take a GPU each."""
+
+    @tff.tensorflow.computation(np.str_)
+    def client(name):
+        weights = tf.Variable(WEIGHTS)
+
+        @tf.function
+        def meet_and_work(name):
+            tf.io.write_file(name, "")
+            everyone = tf.strings.regex_replace(name, ".$", "*")
+            arrived = tf.constant(0)
+            while arrived < 2:
+                arrived = count_files(everyone)
+            return work(weights)
+
+        return meet_and_work(name)
+
+    names = [str(folder / name) for name in "ab"]
+    with tffrun.connect([gpu_worker.address], rewrites=rewrites):
+        return gpu_worker.measure(on_each_client(client), names)
+
+
+@pytest.mark.parametrize("rewrites", [True, False])
+@pytest.mark.parametrize("work", [once, with_a_seeded_draw, nested])
+def test_reduce_runs_on_its_clients_gpu_and_leaves_the_weights_there(
+    gpu_worker, tmp_path, work, rewrites
+):
+    for counts in measure_two_at_once(gpu_worker, tmp_path, work, rewrites):
+        assert counts.kernels >= STEPS
+        assert counts.uploaded + counts.downloaded < 3 * WEIGHTS.nbytes
+        assert counts.peer_copies == 0
+
+
+def test_reduce_within_a_pipeline_stays_on_the_host(gpu_worker, tmp_path):
+    for counts in measure_two_at_once(gpu_worker, tmp_path, within_a_map, True):
+        assert counts.kernels < STEPS
+
+
+def test_clients_on_a_gpu_share_one_stream(gpu_worker):
+    process = models.fed_avg()
+    with tffrun.connect([gpu_worker.address]) as cluster:
+        process.next(process.initialize(), models.clients([40] * 8))
+        (status,) = cluster.status()
+
+    assert gpu_worker.counts().streams == 1
+    assert (status.devices, status.slots) == (("GPU:0", "GPU:1"), 2 * 2)

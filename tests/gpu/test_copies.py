@@ -20,6 +20,7 @@ BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
     [
         ("dense", True, 7, 0),
         ("recurrent", True, 7, 0),
+        ("dropout", True, 7, 0),  # Its keys stay on the host.
         ("dense", False, 10, 2),  # A reduce's own state returns to the host.
     ],
 )

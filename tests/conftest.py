@@ -10,12 +10,16 @@ import pytest
 import tffrun
 from tests.workers import FALLBACK, Worker, is_running
 from tffrun.launch import startup
+from tffrun_worker import hardware
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)
 
 # This process gets the stand-in device and extra CPUs, for tests of placement.
-with mock.patch.dict(os.environ, TF_XLA_FLAGS="--tf_xla_enable_xla_devices"):
+# Otherwise it has a worker's settings, for the tests that run graphs in it.
+with mock.patch.dict(
+    os.environ, hardware.kernel_settings(), TF_XLA_FLAGS="--tf_xla_enable_xla_devices"
+):
     startup.load_driver()
     import tensorflow as tf
     import tensorflow_federated as tff

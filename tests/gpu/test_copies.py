@@ -117,3 +117,26 @@ def test_clients_on_a_gpu_share_one_stream(gpu_worker):
 
     assert gpu_worker.counts().streams == 1
     assert (status.devices, status.slots) == (("GPU:0", "GPU:1"), 2 * 2)
+
+
+def test_graph_with_seeded_dropout_is_loaded_once(gpu_worker):
+    """Each load uploads the graph's constants, so a later client would show it."""
+
+    @tff.tensorflow.computation(tff.SequenceType(np.int64))
+    def drop(steps):
+        weights = tf.constant(np.arange(WEIGHTS.size, dtype="f4"))
+        return steps.reduce(
+            0.0, lambda s, _: s + tf.reduce_sum(tf.nn.dropout(weights, 0.5, seed=1))
+        )
+
+    cohort, one_round = [Dataset.range(2)] * 8, on_each_client(drop)
+    with tffrun.connect([gpu_worker.address]):
+        first, later = (
+            sum(
+                gpu.uploaded for gpu in gpu_worker.measure(one_round, cohort)
+            )
+            for _ in range(2)
+        )
+
+    assert first >= WEIGHTS.nbytes
+    assert later < 2 * WEIGHTS.nbytes  # The second GPU may only now get a client.

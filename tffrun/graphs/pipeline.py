@@ -18,6 +18,7 @@ from tffrun.graphs.rewrites import (
     control_flow,
     dataset_functions,
     generators,
+    host_steps,
     identities,
     inlining,
     keyed_draws,
@@ -154,6 +155,8 @@ def finish(draft: Draft, form: Form) -> GraphDef:
         graph = loop_state.drop_unread_loop_state(graph)
     if not target.is_host:
         graph = placement.place(graph, target.device, Kernels(target.device_type))
+    else:
+        graph = host_steps.pin_unplaced_steps(graph)
     # Without these two, oneDNN corrupts the heap. So the plain path has them too.
     graph = batch_norms.normalize_in_five_dimensions(graph)
     graph = strided_filters.crop_unread_edges(graph)

@@ -68,14 +68,19 @@ def environment(request: Request, current: Mapping[str, str]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": visible[request.gpu]}
 
 
+def kernel_settings() -> dict[str, str]:
+    """Returns the defaults of the variables that choose TensorFlow's CPU kernels."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return {}
+    # TensorFlow turns oneDNN on for some Intel processors only, though it helps on
+    # AMD's too. Its own allocator for oneDNN never gives memory back.
+    return {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "1"}
+
+
 def claim(request: Request) -> list["Device"]:
     """Imports TensorFlow, and returns the devices to run clients on."""
     os.environ.update(environment(request, os.environ))
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        # TensorFlow turns it on for some Intel processors only. It helps on AMD's too.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-        # Its own allocator never gives memory back.
-        os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
+    os.environ.update(kernel_settings() | dict(os.environ))
     _keep_freed_memory()
     with startup.without_noise():
         import tensorflow as tf

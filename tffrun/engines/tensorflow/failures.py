@@ -14,6 +14,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _INTERNAL_NAMES = re.compile(r"\{\{function_node \w+\}\} ?| \[Op:\w+\]( name: )?")
+# A copy to a full device is an internal error, not one of exhausted resources.
+_NO_ROOM_FOR_A_COPY = "Dst tensor is not initialized"
 _MISSING_FILE = (
     "\nA dataset opens its files where it runs. Put them at the same path on every "
     "worker, or read them on the driver and pass the records to "
@@ -30,6 +32,7 @@ def in_plain_words(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return function(*arguments, **keywords)
         except tf.errors.OpError as error:
             exhausted = isinstance(error, tf.errors.ResourceExhaustedError)
+            exhausted |= _NO_ROOM_FOR_A_COPY in error.message
             failure = (OutOfMemory if exhausted else errors.Error)(describe(error))
         raise failure  # Out here, it keeps none of the call's tensors alive.
 

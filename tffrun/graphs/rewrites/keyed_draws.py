@@ -168,4 +168,4 @@ def _dataset(
     **attributes: Any,
 ) -> str:
     structure = {"output_types": dtypes, "output_shapes": [None] * len(dtypes)}
-    return builder.op(op, inputs, **structure, **attributes)
+    return builder.op(op, inputs, device="", **structure, **attributes)

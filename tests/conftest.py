@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import tffrun
+from tests.stock import package
 from tests.workers import FALLBACK, Worker, is_running
 from tffrun.launch import startup
 from tffrun_worker import hardware
@@ -23,6 +24,7 @@ with mock.patch.dict(
     startup.load_driver()
     import tensorflow as tf
     import tensorflow_federated as tff
+    from tensorflow_federated.python.core.impl.executor_stacks import executor_factory
 
     from tffrun.engines.tensorflow import eager
     from tffrun.graphs.pipeline import THREADS_PER_GRAPH
@@ -87,10 +89,16 @@ def stand_in_address(start_lasting_worker):
 
 
 @pytest.fixture(scope="session")
-def new_tensorflow_address(start_lasting_worker):
-    if not (python := os.environ.get("TFFRUN_TEST_WORKER_PYTHON")):
-        pytest.skip("Set TFFRUN_TEST_WORKER_PYTHON to a Python 3.12 that has tffrun.")
-    return start_lasting_worker("--device=cpu", python=python).address
+def other_python():
+    """A Python that has tffrun on the other TensorFlow: 2.14, or a current one."""
+    if not (python := os.environ.get("TFFRUN_TEST_OTHER_PYTHON")):
+        pytest.skip("Set TFFRUN_TEST_OTHER_PYTHON to another Python that has tffrun.")
+    return python
+
+
+@pytest.fixture(scope="session")
+def other_tensorflow_address(start_lasting_worker, other_python):
+    return start_lasting_worker("--device=cpu", python=other_python).address
 
 
 @pytest.fixture(scope="session")
@@ -107,7 +115,7 @@ def gpu_address(start_lasting_worker):
         "two",
         "plain",
         "stand_in",
-        "new_tensorflow",
+        "other_tensorflow",
         pytest.param("gpu", marks=pytest.mark.gpu),
     ]
 )
@@ -124,7 +132,10 @@ def any_cluster(request, addresses):
 def stock():
     """Calls a function on TFF's own runtime, the oracle."""
     before = set(psutil.Process().children())
-    context = tff.backends.native.create_sync_local_cpp_execution_context()
+    # The bundled TFF would start a tffrun-worker, so it is shown the official binary.
+    official = package() / "python/core/impl/executor_stacks/executor_factory.py"
+    with mock.patch.object(executor_factory, "__file__", str(official)):
+        context = tff.backends.native.create_sync_local_cpp_execution_context()
 
     def call(function, *arguments):
         with tff.framework.get_context_stack().install(context):

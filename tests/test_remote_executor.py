@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import subprocess
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tests import stock
 from tests.workers import wait_until
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import tensorflow_computation, value_serialization
@@ -24,7 +24,7 @@ INTS = tff.FederatedType(np.int32, tff.CLIENTS)
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    binary = Path(tff.__file__).parent / "data" / "worker_binary"
+    binary = stock.package() / "data" / "worker_binary"
     port = portpicker.pick_unused_port()
     with (tmp_path_factory.mktemp("stock") / "log").open("w") as log:
         process = subprocess.Popen([binary, f"--port={port}"], stdout=log, stderr=log)

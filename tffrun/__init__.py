@@ -24,6 +24,7 @@ __all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "seeded", 
 
 _LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
 
+startup.finish_installing()
 import_hook.after_import("tensorflow", startup.hide_gpus)
 
 

@@ -4,7 +4,6 @@ The workers run under glibc's checker, which aborts on a write past an allocatio
 """
 
 import ctypes.util
-import os
 import sys
 
 import numpy as np
@@ -22,13 +21,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module", params=["this_tensorflow", "new_tensorflow"])
+@pytest.fixture(scope="module", params=["this_tensorflow", "other_tensorflow"])
 def address(request):
     python = sys.executable
-    if request.param == "new_tensorflow":
-        python = os.environ.get("TFFRUN_TEST_WORKER_PYTHON") or pytest.skip(
-            "Set TFFRUN_TEST_WORKER_PYTHON to a Python 3.12 that has tffrun."
-        )
+    if request.param == "other_tensorflow":
+        python = request.getfixturevalue("other_python")
     flags = "--port=0", "--device=cpu", "--max_concurrent_computation_calls=4"
     worker = Worker(*flags, env=CHECKED, python=python)
     try:

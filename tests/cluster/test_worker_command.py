@@ -10,6 +10,7 @@ import urllib.request
 import portpicker
 import psutil
 import pytest
+import tensorflow as tf
 
 import tffrun
 from tests.cluster.gated import VALUES
@@ -158,7 +159,12 @@ def test_status_shows_workers_and_why_one_does_not_answer(addresses):
     ] == [(address, ["CPU:0"], 2) for address in addresses]
     assert unwell.returncode == 1
     _, first, second = unwell.stdout.splitlines()
-    assert first.split()[:4] == [addresses[0], "CPU:0", tffrun.__version__, "2.14.1"]
+    assert first.split()[:4] == [
+        addresses[0],
+        "CPU:0",
+        tffrun.__version__,
+        tf.__version__,
+    ]
     assert second.split()[:3] == [closed, "connection", "refused:"]
 
 

@@ -1,7 +1,6 @@
 """Real processes on the mock CUDA driver. The values that they compute mean nothing."""
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
@@ -36,13 +35,11 @@ def mock_cuda(mock_cuda_for):
     return mock_cuda_for(sys.executable)
 
 
-@pytest.fixture(params=["own_tensorflow", "new_tensorflow"])
+@pytest.fixture(params=["own_tensorflow", "other_tensorflow"])
 def any_python(request):
     if request.param == "own_tensorflow":
         return sys.executable
-    if not (python := os.environ.get("TFFRUN_TEST_WORKER_PYTHON")):
-        pytest.skip("Set TFFRUN_TEST_WORKER_PYTHON to a Python 3.12 that has tffrun.")
-    return python
+    return request.getfixturevalue("other_python")
 
 
 def _starter(mock, start):

@@ -132,9 +132,7 @@ def test_graph_with_seeded_dropout_is_loaded_once(gpu_worker):
     cohort, one_round = [Dataset.range(2)] * 8, on_each_client(drop)
     with tffrun.connect([gpu_worker.address]):
         first, later = (
-            sum(
-                gpu.uploaded for gpu in gpu_worker.measure(one_round, cohort)
-            )
+            sum(gpu.uploaded for gpu in gpu_worker.measure(one_round, cohort))
             for _ in range(2)
         )
 

@@ -105,7 +105,7 @@ def test_seed_fixes_every_draw_whoever_runs_it_and_however(
     np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("other", ["stand_in_address", "new_tensorflow_address"])
+@pytest.mark.parametrize("other", ["stand_in_address", "other_tensorflow_address"])
 def test_other_devices_and_versions_draw_the_same(request, expected, other):
     actual = two_rounds(request.getfixturevalue(other), seed=7)
 

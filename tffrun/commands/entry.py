@@ -9,6 +9,7 @@ from typing import NoReturn
 from absl import flags
 
 from tffrun import errors
+from tffrun.launch import startup
 
 _MARK = "\N{BYTE ORDER MARK}"
 
@@ -48,6 +49,7 @@ def run(
 
     _log_to_standard_error(name)
     try:
+        startup.check_platform()
         sys.exit(body(arguments))
     except errors.Error as error:
         sys.exit(f"{name}: {error}")

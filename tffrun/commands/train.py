@@ -12,7 +12,6 @@ import functools
 from absl import flags
 
 from tffrun.commands import cluster_flags, entry, train_flags
-from tffrun.launch import startup
 
 
 def main() -> None:
@@ -24,7 +23,6 @@ def main() -> None:
 
 def _train(flag_values: flags.FlagValues) -> None:
     settings = train_flags.settings(flag_values)
-    startup.require_driver_python()
     from tffrun.apps.training import job
 
     open_cluster = functools.partial(cluster_flags.open_cluster, flag_values)

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun.graphs import versions
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Shape
 from tffrun.graphs.ir.library import Library, to_graph
@@ -31,6 +32,7 @@ def close_traced(graph: GraphDef) -> GraphDef:
         for name in _TRACING_ATTRIBUTES:
             if name in owner.attr:
                 del owner.attr[name]
+    versions.shed_later_attributes(graph)
     return resources.with_private_resources(generators.one_for_each_name(graph))
 
 

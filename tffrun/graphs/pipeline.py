@@ -6,7 +6,7 @@ import enum
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.graphs import effects
+from tffrun.graphs import effects, versions
 from tffrun.graphs.effects import Effect, Effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import (
@@ -105,6 +105,7 @@ class Draft:
 
 def begin(graph: GraphDef, target: Target) -> Draft:
     effects.refuse_callbacks(graph)
+    versions.refuse_unknown_attributes(graph)
     graph = blanks.with_blanks(graph, target.blanks)
     found, upstream = effects.of(graph), nodes.returned_datasets(graph)
     returned = (i for i, a in enumerate(nodes.arguments(graph)) if a.name in upstream)

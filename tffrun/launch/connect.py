@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +53,6 @@ def connect(
     Raises:
         tffrun.Error: If a worker refuses the driver, or is not up in time.
     """
-    startup.require_driver_python()
     settings = Settings(
         timeout,
         heartbeat_timeout,
@@ -107,6 +107,8 @@ def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]
 
 def is_connected() -> bool:
     """Whether this thread's TFF context is a cluster's."""
+    if "tffrun.driver.contexts" not in sys.modules:
+        return False
     import tensorflow_federated as tff
 
     from tffrun.driver import contexts

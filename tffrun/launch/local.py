@@ -39,7 +39,6 @@ def local(
             f"workers must be a positive number, not {workers!r}. For workers that "
             "are running already, use tffrun.connect."
         )
-    startup.require_driver_python()
     startup.parse_device(device)
     settings = Settings(
         timeout,

@@ -41,7 +41,6 @@ def on_ray(
 
     The other arguments are those of `connect`.
     """
-    startup.require_driver_python()
     settings = Settings(
         timeout,
         heartbeat_timeout,

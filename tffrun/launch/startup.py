@@ -1,13 +1,20 @@
 """Imports TensorFlow without the lines that it prints on every start."""
 
 import contextlib
+import functools
+import logging
 import os
 import re
+import site
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from tffrun import errors
+from tffrun.launch import keras_2
+
+_log = logging.getLogger(__name__)
 
 _NOISE = re.compile(
     "Unable to register cu[A-Za-z]+ factory"
@@ -50,14 +57,29 @@ def without_noise() -> Iterator[None]:
             sys.stderr.writelines(line for line in lines if not _NOISE.search(line))
 
 
-def require_driver_python() -> None:
-    """Raises where the install is for a worker only."""
-    if sys.version_info[:2] != (3, 11):
+def check_platform() -> None:
+    if sys.platform == "win32":
         raise errors.Error(
-            "A driver needs Python 3.11, because TensorFlow Federated does. This is "
-            f"Python {sys.version_info[0]}.{sys.version_info[1]}, which runs "
-            "tffrun-worker and tffrun-status only."
+            "tffrun does not run on Windows itself. Install it in WSL 2."
         )
+    if sys.platform != "linux":
+        _warn_of_platform()
+
+
+@functools.cache
+def _warn_of_platform() -> None:
+    _log.warning("tffrun is tested on Linux only, and this is %s.", sys.platform)
+
+
+def finish_installing() -> None:
+    """Does what Python does at its start, for one that was running during the install.
+
+    That is usual in a notebook.
+    """
+    folder = Path(__file__).parents[2]
+    bundle = folder / "_tffrun_bundled"
+    if bundle.is_dir() and str(bundle) not in sys.path:
+        site.addpackage(str(folder), "_tffrun.pth", None)
 
 
 def hide_gpus() -> bool:
@@ -77,7 +99,7 @@ def hide_gpus() -> bool:
 
 def load_driver() -> None:
     """Imports TensorFlow and TFF for a driver, which leaves the GPUs to workers."""
-    require_driver_python()
+    check_platform()
     with without_noise():
         if not hide_gpus():
             print(
@@ -86,6 +108,7 @@ def load_driver() -> None:
                 "dataset.",
                 file=sys.stderr,
             )
+        keras_2.check_tensorflow()
         import tensorflow_federated  # noqa: F401
 
 

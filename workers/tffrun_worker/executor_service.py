@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import grpc
 
 from tffrun import errors
-from tffrun.launch import startup
 from tffrun_worker.server import Method
 from tffrun_worker.worker import Worker
 
@@ -37,7 +36,6 @@ def methods(worker: Worker, idle_seconds: float = IDLE_SECONDS) -> dict[str, Met
 
     @functools.cache
     def load() -> "ExecutorGroup":
-        startup.require_driver_python()
         from tffrun_worker.executor_group import ExecutorGroup
 
         return ExecutorGroup(worker, idle_seconds)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from tffrun import errors
+from tffrun.apps import progress
 from tffrun.apps.data.records import ReadOptions, Records, Source, from_arrays
 
 _RECORDS_A_READ = 4096
@@ -41,7 +41,7 @@ def _records(data: Any, options: ReadOptions, where: str) -> Records:
             )
     chunks: dict[str, list[np.ndarray]] = {}
     owners: list[str] = []
-    clients = tqdm(data.client_ids, "Reading", unit="client", delay=2, disable=None)
+    clients = progress.bar(data.client_ids, "Reading", unit="client", delay=2)
     for client in clients:
         dataset = data.create_tf_dataset_for_client(client)
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:

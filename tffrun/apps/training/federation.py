@@ -134,7 +134,8 @@ def digest(parts: Iterable[Any]) -> str:
     sha = hashlib.sha256()
     for part in parts:
         if not isinstance(part, np.ndarray):
-            sha.update(repr(part).encode())
+            with np.printoptions(legacy="1.21"):  # NumPy 2 writes scalars otherwise.
+                sha.update(repr(part).encode())
         elif part.dtype == object:
             sha.update(repr(part.tolist()).encode())
         else:

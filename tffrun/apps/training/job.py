@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import tffrun
 from tffrun import errors
 from tffrun.apps.data.records import Source, listing
+from tffrun.apps.progress import reporting
 from tffrun.apps.training import sources
 from tffrun.apps.training.settings import Settings, refuse_unknown
-from tffrun.launch import connect, startup
+from tffrun.launch import connect
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -77,18 +78,24 @@ def run(
     *,
     progress: bool,
 ) -> Result:
-    """Reads the data before it loads TensorFlow, so that a bad file fails at once."""
-    startup.require_driver_python()
-    source = None if settings.data == "workers" else sources.read(settings)
-    startup.load_driver()
-    import tensorflow_federated as tff
+    """Reads a file before all else, so that a bad one fails at once.
 
-    stack = tff.framework.get_context_stack()
-    with (
-        open_cluster() as cluster,
-        stack.install(cluster.context if cluster else stack.current),
-    ):
-        return _run_on(cluster, source, settings, progress)
+    Other data needs TensorFlow, which the cluster loads while its workers start.
+    """
+
+    def read() -> Source:
+        with reporting("Reading the data", enabled=progress):
+            return sources.read(settings)
+
+    source = read() if sources.is_file(settings.data) else None
+    with open_cluster() as cluster:
+        import tensorflow_federated as tff
+
+        stack = tff.framework.get_context_stack()
+        with stack.install(cluster.context if cluster else stack.current):
+            if source is None and settings.data != "workers":
+                source = read()
+            return _run_on(cluster, source, settings, progress)
 
 
 @contextlib.contextmanager

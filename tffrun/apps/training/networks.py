@@ -16,10 +16,14 @@ from tensorflow import keras
 
 from tffrun import errors
 from tffrun.apps.training import user_code
+from tffrun.launch import keras_2
 
 _log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
+
+# Keras 2.14 has no such settings, and a run that it began must still be recognised.
+_LATER_DEFAULTS = {("rng_type", "stateful"), ("softmax_robust_masking", False)}
 
 
 def _logreg(shape: Shape, outputs: int) -> keras.Model:
@@ -65,6 +69,7 @@ def load(model: Any, shape: Shape, outputs: int, seed: int) -> keras.Model:
     where = f"--model={user_code.describe(model)}"
     with seeded_layers(seed):
         network = _create(model, shape, outputs, where)
+        keras_2.check(network)
         if not isinstance(network, keras.Model):
             kind = type(network).__name__
             raise errors.Error(f"{where} must return a tf.keras.Model, not {kind}.")
@@ -109,7 +114,9 @@ def identity(model: Any, network: keras.Model) -> list[Any]:
             sorted(
                 (key, value)
                 for key, value in layer.get_config().items()
-                if isinstance(value, str | int | float) and key != "name"
+                if isinstance(value, str | int | float)
+                and key != "name"
+                and (key, value) not in _LATER_DEFAULTS
             ),
         ]
         for layer in layers(network)
@@ -134,7 +141,7 @@ def _create(model: Any, shape: Shape, outputs: int, where: str) -> Any:
         return keras.models.load_model(path, compile=False)
     except (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
         raise errors.Error(
-            f"{where}: Keras 2.14 cannot load it: {str(error)[:300]}\nFor a model "
+            f"{where}: Keras 2 cannot load it: {str(error)[:300]}\nFor a model "
             "from Keras 3 or with layers of your own, use module:function."
         ) from None
 

@@ -4,9 +4,9 @@ import dataclasses
 import logging
 
 import tensorflow as tf
-from tqdm import tqdm
 
 from tffrun import errors
+from tffrun.apps import progress
 from tffrun.apps.training import atomic, checkpoints, reports, run_folder
 from tffrun.apps.training.checkpoints import Row
 from tffrun.apps.training.learner import Diverged, Learner
@@ -29,12 +29,12 @@ class Run:
             _log.info("Resuming %s after round %d.", folder.path, len(self.history))
         self._saved = len(self.history)
 
-    def finish(self, progress: bool) -> tf.keras.Model:
+    def finish(self, shows_progress: bool) -> tf.keras.Model:
         """Trains the remaining rounds. Returns the model, as it is saved."""
         if len(self.history) < self._settings.rounds:
             self._withdraw_client_report()
         try:
-            self._train(progress)
+            self._train(shows_progress)
         except Diverged as error:
             self._save()
             if self.history:
@@ -54,15 +54,18 @@ class Run:
             )
         return self._publish()
 
-    def _train(self, progress: bool) -> None:
+    def _train(self, shows_progress: bool) -> None:
         settings, learner = self._settings, self._learner
         done = len(self.history)
         if done == settings.rounds and "eval_loss" not in self.history[-1]:
             self.history[-1] |= learner.evaluate(self._state, done)
         score = learner.predictor.score
         columns = reports.metric_columns(score, private=bool(learner.budget))
-        bar = tqdm(
-            total=settings.rounds, initial=done, unit="round", disable=not progress
+        bar = progress.bar(
+            total=settings.rounds,
+            initial=done,
+            unit="round",
+            disable=not shows_progress,
         )
         with bar, reports.live_metrics(self._folder.path, columns, self.history) as add:
             for round_ in range(done + 1, settings.rounds + 1):

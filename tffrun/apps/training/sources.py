@@ -32,6 +32,11 @@ def label_column(settings: Settings, names: Collection[str]) -> str:
     )
 
 
+def is_file(data: Any) -> bool:
+    """As against a function, a well-known data set or the workers' own."""
+    return not (user_code.is_function(data) or data in ("workers", *named.NAMES))
+
+
 def read(settings: Settings) -> Source:
     """Reads the labelled records, with the held-out ones in the same form."""
     source = _read(settings.data, read_options(settings))

@@ -36,7 +36,6 @@ def play(search: Search, open_pool: OpenPool, timeout: float) -> result.Result:
         open_pool: Called where tuners run, once the search has been checked.
         timeout: Seconds for which a chief and tuners in TF_CONFIG wait for each other.
     """
-    startup.require_driver_python()
     if not all(map(importlib.util.find_spec, ["keras_tuner", "cloudpickle"])):
         raise errors.Error("A search needs KerasTuner: pip install 'tffrun[tune]'.")
     config = tf_config.from_environment() or tf_config.TfConfig(())

@@ -61,8 +61,9 @@ def op_def(op: str) -> op_def_pb2.OpDef:
     definition = op_def_registry.get(op)
     if definition is None:
         raise errors.Error(
-            f"TensorFlow {tf.__version__} has no op named {op!r}. Workers load no "
-            "custom op libraries, so express it in TensorFlow's own ops."
+            f"TensorFlow {tf.__version__} has no op named {op!r}. If it is from a "
+            "custom op library, which workers do not load, express it in "
+            "TensorFlow's own ops."
         )
     return definition
 

@@ -1,0 +1,60 @@
+"""The copy of TFF that the build bundles."""
+
+import os
+import runpy
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import tffrun
+from tffrun.launch import startup
+
+BUNDLE = Path(sysconfig.get_path("purelib"), "_tffrun_bundled")
+
+PACKAGING = Path(__file__).parents[2] / "packaging"
+
+PROGRAM = """
+import sys, tensorflow
+before = set(sys.modules)
+import numpy as np, tensorflow_federated as tff
+numbers = tff.FederatedType(np.int32, tff.CLIENTS)
+add_up = tff.federated_computation(lambda values: tff.federated_sum(values), numbers)
+assert not {'jax', 'vizier'} & set(sys.modules) - before
+print(tff.__file__, add_up([1, 2, 3]))
+"""
+
+
+def test_bundled_tff_runs_a_program_that_sets_no_context():
+    result = subprocess.run(
+        [sys.executable, "-c", PROGRAM],
+        env={**os.environ, "TFFRUN_TOKEN": "ignored"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert result.stdout.split()[-2:] == [
+        f"{BUNDLE}/tensorflow_federated/__init__.py",
+        "6",
+    ], result.stderr
+    assert "Apache License" in (BUNDLE / "tensorflow_federated/LICENSE").read_text()
+
+
+def test_change_that_no_longer_applies_fails_the_build(tmp_path):
+    apply = runpy.run_path(str(PACKAGING / "bundle.py"))["apply"]
+
+    for change in tomllib.loads((PACKAGING / "bundle.toml").read_text())["change"]:
+        assert change["why"] in (BUNDLE / change["file"]).read_text()
+        (tmp_path / "module.py").write_text("import other\n")
+        with pytest.raises(RuntimeError, match=r"module\.py no longer applies"):
+            apply(change | {"file": "module.py"}, tmp_path)
+
+
+def test_windows_is_refused_with_the_way_out(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+
+    with pytest.raises(tffrun.Error, match="WSL 2"):
+        startup.load_driver()

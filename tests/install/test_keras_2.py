@@ -1,0 +1,63 @@
+"""A TFF script gets Keras 2, and Keras 3 gets one message that says what to do."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import tensorflow_federated as tff
+
+import tffrun
+from tests import models
+
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="It has no Keras 3.")
+
+
+def run(script, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(
+        command, env=environment | variables, capture_output=True, text=True
+    )
+    return (done.stdout or done.stderr).splitlines()[-1]
+
+
+@pytest.mark.parametrize("first", ["tensorflow", "tensorflow_federated", "tffrun"])
+def test_tf_keras_is_keras_2_whatever_is_imported_first(first):
+    script = "from tensorflow.keras.layers import Dense; print(Dense.__module__)"
+
+    assert run(f"import {first}; {script}").startswith("tf_keras.")
+
+
+def test_keras_3_that_the_user_asked_for_is_named_with_its_variable():
+    last = run("import tffrun; tffrun.local()", TF_USE_LEGACY_KERAS="0")
+
+    assert last.endswith("needs Keras 2. Set TF_USE_LEGACY_KERAS=1, or leave it unset.")
+
+
+def keras_3_model():
+    import keras
+
+    return keras.Sequential([keras.Input((6, 6)), keras.layers.Dense(3)])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: tff.learning.models.from_keras_model(
+            keras_3_model(), models.loss(), models.BATCH
+        ),
+        lambda: tff.learning.models.functional_model_from_keras(
+            keras_3_model(), models.loss(), models.BATCH
+        ),
+        lambda: tff.learning.models.functional_model_from_keras(
+            keras_3_model, models.loss(), models.BATCH
+        ),
+        lambda: tffrun.train(model=keras_3_model),
+    ],
+)
+def test_keras_3_model_is_refused_with_the_way_out(cluster, use):
+    with pytest.raises(
+        tffrun.Error, match=r"Keras 3 model.*from tensorflow import keras"
+    ):
+        use()

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 import tffrun
-from tests.stock import package
 from tests.workers import FALLBACK, Worker, is_running
 from tffrun.launch import startup
 from tffrun_worker import hardware
@@ -24,8 +23,8 @@ with mock.patch.dict(
     startup.load_driver()
     import tensorflow as tf
     import tensorflow_federated as tff
-    from tensorflow_federated.python.core.impl.executor_stacks import executor_factory
 
+    from benchmarks.stock import create_context
     from tffrun.engines.tensorflow import eager
     from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
@@ -132,10 +131,7 @@ def any_cluster(request, addresses):
 def stock():
     """Calls a function on TFF's own runtime, the oracle."""
     before = set(psutil.Process().children())
-    # The bundled TFF would start a tffrun-worker, so it is shown the official binary.
-    official = package() / "python/core/impl/executor_stacks/executor_factory.py"
-    with mock.patch.object(executor_factory, "__file__", str(official)):
-        context = tff.backends.native.create_sync_local_cpp_execution_context()
+    context = create_context()
 
     def call(function, *arguments):
         with tff.framework.get_context_stack().install(context):

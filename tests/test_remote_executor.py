@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tests import stock
+from benchmarks import stock
 from tests.workers import wait_until
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import tensorflow_computation, value_serialization

@@ -1,6 +1,4 @@
-# Python 3.12 gives a worker on current TensorFlow. 3.11 gives a driver as well, on
-# TensorFlow 2.14. CUDA comes from pip, so the host needs only NVIDIA's driver and
-# container toolkit.
+# CUDA comes from pip, so the host needs only NVIDIA's driver and container toolkit.
 ARG PYTHON=3.12
 
 FROM python:${PYTHON}-slim AS build

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import tensorflow_federated as tff
 
+from benchmarks import stock
 from benchmarks.speed import tff_program
 from benchmarks.speed.job import Job, Measurement
 
@@ -14,11 +15,5 @@ _LOOPS = {
 
 
 def measure(job: Job) -> Iterator[Measurement]:
-    # The bundled copy of TFF has no runtime of its own: it would start tffrun-worker.
-    if "_tffrun_bundled" in tff.__file__:
-        raise SystemExit(
-            "Stock TFF's runtime is not installed. Run: "
-            "pip install --no-deps tensorflow-federated==0.87.0"
-        )
-    tff.backends.native.set_sync_local_cpp_execution_context()
+    tff.framework.set_default_context(stock.create_context())
     return tff_program.measure(job, _LOOPS[job.entry])

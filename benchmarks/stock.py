@@ -1,6 +1,6 @@
 """TFF's own runtime, for tests and benchmarks to compare with.
 
-It is a program in the official wheel, which `scripts/test` installs apart from all else.
+It is a program in the official wheel, which `scripts/test` installs on its own.
 """
 
 import sys

@@ -127,7 +127,13 @@ class IteratorSource:
     def start(self, builder: Builder, reduce: NodeDef) -> list[str]:
         waits = dict.fromkeys(map(nodes.control, reduce.input))
         iterator = self._op(builder, "AnonymousIteratorV3", *waits)
-        made = builder.op("MakeIterator", [reduce.input[0], iterator])
+        # A reduce optimises its pipeline anew, and that starts some seeded shuffles
+        # over. Iterators would share one optimised pipeline, so each gets a wrapper.
+        # The wait keeps TensorFlow from merging the wrappers.
+        wait = nodes.control(iterator)
+        own = self._op(builder, "OptionsDataset", reduce.input[0], wait)
+        builder.by_name[own].attr["serialized_options"].s = b""
+        made = builder.op("MakeIterator", [own, iterator])
         return self.advance(builder, [iterator], made)
 
     def has_element(self, builder: Builder, cursor: Sequence[str]) -> str:

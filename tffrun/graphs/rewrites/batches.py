@@ -14,7 +14,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library
-from tffrun.graphs.rewrites import loops
+from tffrun.graphs.rewrites import generators, loops
 
 
 def batchable(graph: GraphDef) -> dict[int, tuple[int, ...]]:
@@ -57,7 +57,9 @@ def take_batches(graph: GraphDef, *, compiled: bool = False) -> GraphDef:
 
 
 def _sole_reduces(graph: GraphDef, library: Library) -> dict[int, NodeDef]:
-    found = {}
+    found: dict[int, NodeDef] = {}
+    if any(map(generators.is_shared, graph.library.function)):
+        return found
     for position, argument in enumerate(nodes.arguments(graph)):
         if argument.attr["T"].type == tf.variant and (chain := _chain(graph, argument)):
             *_, source, reader = argument, *chain

@@ -6,10 +6,11 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
+from tffrun.graphs.rewrites import generators
 
 
 def inline_calls(graph: GraphDef) -> GraphDef:
-    """Inlines every call, except of functions that XLA must compile."""
+    """Inlines every call, unless XLA must compile it or it shares a generator."""
     return rewrite_scopes(graph, inline_scope)
 
 
@@ -23,6 +24,8 @@ def inline_scope(scope: GraphDef, library: Library) -> GraphDef:
             return None
         function = library[node.attr["f"].func.name]
         if "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b:
+            return None
+        if generators.is_shared(function):
             return None
         callee = inline_scope(to_graph(function), library)
         return builder.inline(

@@ -16,6 +16,7 @@ from tffrun.graphs.effects import Effect
 from tffrun.graphs.ir import carrying, nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, to_graph
+from tffrun.graphs.rewrites import inlining
 
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
@@ -69,8 +70,17 @@ class _Counting:
             elif node.op in nodes.LOOPS:
                 left += self._loop(builder, node, counter)
             elif node.op == "ReduceDataset":
+                self._inline_step(node)
                 self._loop(builder, node, lambda seed2: _first(builder, seed2))
         return left
+
+    def _inline_step(self, reduce: NodeDef) -> None:
+        """A model's dropout is a call away from the step."""
+        step = reduce.attr["f"].func
+        graph = self._library.close(to_graph(self._library[step.name]))
+        graph = inlining.inline_calls(graph)
+        self._library.include(graph.library.function)
+        self._library.replace(step, graph)
 
     def _loop(self, builder: Builder, node: NodeDef, counter: _Counter) -> list[str]:
         loop, left = carrying.Loop(builder, node), []

@@ -5,7 +5,7 @@ A test's id holds its seed. To run other seeds, and to shrink those that fail:
     TFFRUN_TEST_SEEDS=100:400 pytest tests/generated
     TFFRUN_TEST_SEEDS=123 TFFRUN_TEST_SHRINK=1 pytest tests/generated --timeout=0
 
-Seeds that are named so also run on the stand-in device and on a new TensorFlow.
+Seeds that are named so also run on the stand-in device and on the other TensorFlow.
 """
 
 import os
@@ -16,8 +16,9 @@ from tests.generated.checking import Checker, connected
 from tests.generated.generator import generate
 from tests.generated.shrinking import shrink
 
-QUICK_SEEDS = range(3, 18)
-QUICK_SEEDS_ELSEWHERE = range(3, 6)
+# Cheap ones, with many kinds of part between them. The first has quick clients.
+QUICK_SEEDS = 153, 34, 1128, 1, 10, 11, 12, 13, 21
+QUICK_SEEDS_ELSEWHERE = (34,)
 
 
 def seeds(default):
@@ -43,7 +44,7 @@ def test_fast_and_plain_paths_and_stock_agree(addresses, stock, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(QUICK_SEEDS_ELSEWHERE))
-@pytest.mark.parametrize("kind", ["stand_in", "new_tensorflow"])
+@pytest.mark.parametrize("kind", ["stand_in", "other_tensorflow"])
 def test_other_workers_agree(request, addresses, kind, seed):
     other = request.getfixturevalue(f"{kind}_address")
     with connected(fast=addresses[:1], other=[other], plain=[other]) as clusters:

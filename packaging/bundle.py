@@ -53,25 +53,32 @@ def apply(change: dict[str, str], folder: Path) -> None:
 
 def _fetch(wheels: list[dict[str, Any]], folder: Path) -> list[Path]:
     """Returns the official file of each wheel."""
-    wanted = [wheel["requirement"] for wheel in wheels]
-    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--quiet"]
-    command += ["--only-binary=:all:", "--python-version=3.11", f"--dest={folder}"]
-    command += ["--platform=manylinux_2_31_x86_64"]
-    found = {}
-    if local := os.environ.get("TFFRUN_TFF_WHEEL"):
-        found[wanted.pop(0)] = Path(local)
-        command.append(f"--find-links={Path(local).absolute().parent}")
-    subprocess.run([*command, *wanted], check=True)
-    for requirement in wanted:
-        found[requirement] = next(folder.glob(re.sub(r"\W+", "?", requirement) + "-*"))
-
+    local = os.environ.get("TFFRUN_TFF_WHEEL")
+    files = []
     for wheel in wheels:
-        file = found[wheel["requirement"]]
+        requirement = wheel["requirement"]
+        pattern = re.sub(r"\W+", "?", requirement) + "-*.whl"
+        if local and wheel is wheels[0]:
+            file = Path(local)
+        else:
+            beside = local and next(Path(local).parent.glob(pattern), None)
+            file = beside or next(_download(requirement, folder).glob(pattern))
         if hashlib.sha256(file.read_bytes()).hexdigest() != wheel["sha256"]:
-            raise RuntimeError(
-                f"{file} is not the official wheel of {wheel['requirement']}."
-            )
-    return list(found.values())
+            raise RuntimeError(f"{file} is not the official wheel of {requirement}.")
+        files.append(file)
+    return files
+
+
+def _download(requirement: str, folder: Path) -> Path:
+    command = [sys.executable, "-m", "pip", "download", requirement, "--no-deps"]
+    command += ["--only-binary=:all:", "--python-version=3.11", "--quiet"]
+    command += ["--platform=manylinux_2_31_x86_64", f"--dest={folder}"]
+    if subprocess.run(command).returncode:
+        raise RuntimeError(
+            f"Cannot download {requirement}. For an offline build, put its wheel "
+            "beside the one that TFFRUN_TFF_WHEEL names."
+        )
+    return folder
 
 
 def _unpack(wheels: list[dict[str, Any]], files: list[Path], folder: Path) -> None:

@@ -88,7 +88,7 @@ def test_dataset_op_that_is_not_listed_is_unknown():
 def test_only_a_call_that_reads_and_draws_nothing_can_run_again():
     def again(function):
         computation = tff.tensorflow.computation(function, INTEGERS)
-        return effects.can_run_again(graph_of(computation))
+        return effects.of(graph_of(computation)).can_run_again()
 
     assert again(lambda d: d.shuffle(9).map(lambda _: tf.timestamp()))
     assert not again(lambda d: Dataset.range(total(d)))

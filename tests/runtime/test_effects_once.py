@@ -181,3 +181,61 @@ def test_dataset_is_not_read_before_its_reader_has_written_its_file(cluster, tmp
             return dataset.reduce(np.int64(0), lambda _, number: number)
 
     assert on_each_client(write_then_read)([Dataset.range(1).map(read)]) == [2]
+
+
+def test_what_is_the_same_each_time_needs_no_cache(start_worker, table):
+    def less_the_first(dataset):
+        offset = dataset.take(1).get_single_element()
+        return dataset.map(lambda value: value - offset)
+
+    make = tff.tensorflow.computation(less_the_first, NUMBERS)
+    forgetful = start_worker(f"--data={table}", "--cache_megabytes=0")
+    with tffrun.connect(forgetful.address) as cluster:
+        plain, drawn, timed = (
+            column(cluster).preprocess(each).create_tf_dataset_for_client("site")
+            for each in (lambda d: d, shifted_by("draw"), shifted_by("clock"))
+        )
+
+        assert in_two_passes(make)([plain]) == [[0], [0], [0]]
+        assert len({*np.ravel([in_two_passes(None)([drawn]) for _ in range(2)])}) == 1
+        with pytest.raises(tffrun.Error, match="would not come out the same"):
+            in_two_passes(None)([timed])
+
+
+def test_noise_on_a_kept_dataset_differs_with_how_it_was_made(site):
+    @tff.tensorflow.computation(NUMBERS, np.float64)
+    def below(dataset, bar):
+        blurred = bar + 0 * SOURCES["draw"](dataset)
+        return dataset.filter(lambda value: value < blurred)
+
+    noise = tff.tensorflow.computation(
+        lambda d, _: first(d, _) * 0 + SOURCES["draw"](d), NUMBERS, np.float64
+    )
+
+    @tff.federated_computation(at_clients(NUMBERS), at_clients(np.float64))
+    def ask(datasets, bars):
+        kept = tff.federated_map(below, (datasets, bars))
+        same = tff.federated_sum(tff.federated_map(first, (kept, bars)))
+        return tff.federated_map(noise, (kept, tff.federated_broadcast(same)))
+
+    def answer(bar):
+        with tffrun.connect(site, seed=1) as cluster:
+            return ask([column(cluster).create_tf_dataset_for_client("site")], [bar])
+
+    assert answer(9.0) == answer(9.0) != answer(10.0)
+
+
+def test_table_that_a_loop_makes_and_fills_is_one_table(cluster, stock):
+    @tff.tensorflow.computation(np.int64)
+    def size(count):
+        def step(i, _):
+            table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+            with tf.control_dependencies([table.insert(i, i)]):
+                return i + 1, table.size()
+
+        start = np.int64(0), np.int64(0)
+        return tf.while_loop(
+            lambda i, _: i < count, step, start, parallel_iterations=1
+        )[1]
+
+    assert on_each_client(size)([3, 3]) == [stock(size, 3)] * 2

@@ -75,8 +75,8 @@ class Call(Operation):
         self.graph = graph
 
     @functools.cached_property
-    def can_run_again(self) -> bool:
-        return effects.can_run_again(self.graph)
+    def effects(self) -> effects.Effects:
+        return effects.of(self.graph)
 
 
 class Aggregate(Operation):

@@ -59,4 +59,7 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
 
 def _only_builds(call: flow.Call) -> bool:
     """Whether a call just describes pipelines, so that repeating it changes nothing."""
-    return all(symbol.spec.is_dataset for symbol in call.outputs) and call.can_run_again
+    return (
+        all(symbol.spec.is_dataset for symbol in call.outputs)
+        and call.effects.can_run_again()
+    )

@@ -8,20 +8,27 @@ from collections.abc import Callable, Sequence
 from tffrun.compiler import flow, fusion
 from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Symbol
 from tffrun.compiler.plans import ClientWork, Plan, ServerWork
+from tffrun.graphs import effects
 from tffrun.plan.passes import Pass
 
 
 def layer(
-    parameters: Sequence[Symbol], results: Sequence[Symbol], *, datasets_stay: bool
+    parameters: Sequence[Symbol],
+    results: Sequence[Symbol],
+    *,
+    datasets_stay: bool,
+    steady: bool,
 ) -> Plan:
     """Returns the plan that computes `results`.
 
     A client's dataset that a later pass needs returns to the driver, as tensors do.
     With `datasets_stay`, it is made again in that pass instead, or, where that could
-    give another, its worker keeps it.
+    give another, its worker keeps it. `steady` says whether the parameters' datasets
+    give the same elements each time that they are read.
     """
     operations, _ = flow.upstream(results, lambda _: True)
     ticks = _schedule(operations)
+    again = _remakable(operations, steady=steady) if datasets_stay else set()
     needed = dict.fromkeys(results)
     phases: list[ServerWork | ClientWork] = []
 
@@ -32,8 +39,7 @@ def layer(
             return symbol.producer is not None and ticks.get(symbol.producer) == tick
 
         def is_inside(symbol: Symbol) -> bool:
-            again = datasets_stay and _can_be_made_again(symbol)
-            return symbol.scope is CLIENTS and (is_due(symbol) or again)
+            return symbol.scope is CLIENTS and (is_due(symbol) or symbol in again)
 
         if not (outputs := tuple(filter(is_due, needed))):
             continue
@@ -115,9 +121,21 @@ def _client_work(
 def _is_constant(symbol: Symbol) -> bool:
     """Whether a worker can make this value itself, and save its being sent."""
     call = symbol.producer
-    return isinstance(call, Call) and not call.inputs and call.can_run_again
+    return isinstance(call, Call) and not call.inputs and call.effects.can_run_again()
 
 
-def _can_be_made_again(symbol: Symbol) -> bool:
-    call = symbol.producer
-    return symbol.spec.is_dataset and isinstance(call, Call) and call.can_run_again
+def _remakable(operations: Sequence[Operation], *, steady: bool) -> set[Symbol]:
+    """Returns the datasets that would come out the same if they were made again."""
+    found: set[Symbol] = set()
+    is_steady: dict[Symbol, bool] = {}
+    for operation in operations:
+        inputs = (symbol for symbol in operation.inputs if symbol.spec.is_dataset)
+        on_steady = all(is_steady.get(symbol, steady) for symbol in inputs)
+        made = [symbol for symbol in operation.outputs if symbol.spec.is_dataset]
+        is_steady |= dict.fromkeys(made, False)
+        if made and isinstance(operation, Call):
+            if operation.effects.can_run_again(on_steady_data=on_steady):
+                found.update(made)
+            varies = operation.effects.all & effects.VARYING
+            is_steady |= dict.fromkeys(made, on_steady and not varies)
+    return found

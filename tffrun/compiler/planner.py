@@ -65,16 +65,18 @@ class Planner:
         self._plans: cachetools.LRUCache[Hashable, Plan] = cachetools.LRUCache(64)
         self._lock = threading.Lock()
 
-    def plan(self, call: Application, *, datasets_stay: bool = False) -> Plan:
+    def plan(
+        self, call: Application, *, datasets_stay: bool = False, steady: bool = False
+    ) -> Plan:
         """Returns the plan for the leaves of the result that are no functions."""
-        key = datasets_stay, *map(_identity, call.walk())
+        key = datasets_stay, steady, *map(_identity, call.walk())
         with self._lock:
             if key not in self._plans:
                 parameters: list[Symbol] = []
                 leaves = structs.flatten(self._trace_call(call, parameters))
                 results = [leaf for leaf in leaves if isinstance(leaf, Symbol)]
                 self._plans[key] = layering.layer(
-                    parameters, results, datasets_stay=datasets_stay
+                    parameters, results, datasets_stay=datasets_stay, steady=steady
                 )
             return self._plans[key]
 

@@ -77,15 +77,20 @@ class WorkerClientData:
             raise TypeError(f"preprocess_fn must return a dataset, not a {result}.")
         graph = computations.graph_of(tff.framework.serialize_computation(traced))
         transform = Blob(graph.SerializeToString(deterministic=True))
+        found = effects.of(graph)
+        varies = bool(found.all & effects.VARYING)
+        steady = not any(resident.varies for resident in self._clients.values())
         clients = {
             name: dataclasses.replace(
-                resident, transforms=(*resident.transforms, transform)
+                resident,
+                transforms=(*resident.transforms, transform),
+                varies=resident.varies or varies,
             )
             for name, resident in self._clients.items()
         }
         # As with a `ClientData`, what making a dataset draws is drawn once for it.
-        varies = not effects.can_run_again(graph)
-        return WorkerClientData(clients, result.element, self._is_made_once or varies)
+        once = not found.can_run_again(on_steady_data=steady)
+        return WorkerClientData(clients, result.element, self._is_made_once or once)
 
 
 def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:

@@ -22,7 +22,7 @@ from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
 from tffrun.plan.passes import Routine
-from tffrun.plan.values import ResidentDataset, Value
+from tffrun.plan.values import Dataset, ResidentDataset, Value
 
 
 class Backend(Protocol):
@@ -60,7 +60,8 @@ class Interpreter:
         data, caller = call.data(), self.caller(cancel)
         has_residents = any(map(_is_resident, data))
         with measure(timing, "planning"):
-            plan = self._planner.plan(call, datasets_stay=has_residents)
+            steady = has_residents and all(map(_is_steady, data))
+            plan = self._planner.plan(call, datasets_stay=has_residents, steady=steady)
 
         def spread(leaf: Any, per_client: bool) -> Any:
             one_for_all = per_client and not isinstance(leaf, list)
@@ -149,3 +150,13 @@ def _at_server(
 
 def _is_resident(leaf: Any) -> bool:
     return ResidentDataset in map(type, leaf if isinstance(leaf, list) else [leaf])
+
+
+def _is_steady(leaf: Any) -> bool:
+    """Whether it is known to hold no dataset that differs from reading to reading."""
+    return not any(
+        value.varies
+        if isinstance(value, ResidentDataset)
+        else isinstance(value, Dataset)
+        for value in (leaf if isinstance(leaf, list) else [leaf])
+    )

@@ -1,15 +1,23 @@
 """The clients whose data stays in this process, and what is derived from it here."""
 
-import secrets
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 
+import cachetools
 import numpy as np
 
 from tffrun import errors
 from tffrun.engines.cache import Cache
+from tffrun.plan import keys
+from tffrun.plan.clients import Client
 from tffrun.plan.values import Dataset, ResidentDataset
 
 Columns = Mapping[str, np.ndarray]
+
+SECRET = keys.random()
+"""Goes into the key of whatever is drawn on this process's data. It never leaves."""
+
+_NAMES_KEPT = 2**16
 
 
 class Residents:
@@ -22,30 +30,40 @@ class Residents:
     def __init__(self, cache: Cache, columns: Mapping[str, Columns]) -> None:
         self.columns = columns
         self._cache = cache
+        self._digests: cachetools.LRUCache[bytes, bytes]  # Of what each name first was.
+        self._digests = cachetools.LRUCache(_NAMES_KEPT)
+        self._lock = threading.Lock()
 
     def records(self, client_id: str) -> Columns:
         if client_id not in self.columns:
             raise errors.Error(f"This worker has no client {client_id!r}.")
         return self.columns[client_id]
 
-    def keep(self, client_id: str, dataset: Dataset) -> ResidentDataset:
-        """Keeps a dataset that cannot be made again, under a name nobody can guess."""
-        name = secrets.token_bytes(16)
+    def keep(self, client: Client, client_id: str, dataset: Dataset) -> ResidentDataset:
+        """Keeps a dataset that cannot be made again, under a name nobody can guess.
+
+        The name follows from the content, so a later pass's key does too.
+        """
+        name = keys.derive(client.key, dataset.recipe.digest)
         self._cache.put((Residents, name), dataset, dataset.nbytes)
         return ResidentDataset(client_id, name=name, is_kept=True)
 
-    def find(self, resident: ResidentDataset) -> Dataset | None:
-        """Returns the dataset of that name, or None if it is yet to be made."""
-        found = self._cache.get((Residents, resident.name))
-        if found is None and resident.is_kept:
-            raise errors.Error(
-                f"A dataset that this call made earlier from the records of "
-                f"{resident.client_id!r} is gone, and would not come out the same "
-                "again. The worker was restarted, or needs more --cache_megabytes."
-            )
-        return found
-
-    def settle(self, resident: ResidentDataset, dataset: Dataset) -> Dataset:
-        """Returns the first dataset that was made under this name."""
-        key = Residents, resident.name
-        return self._cache.setdefault(key, dataset, dataset.nbytes)
+    def named(
+        self, resident: ResidentDataset, make: Callable[[bytes], Dataset]
+    ) -> Dataset:
+        """Returns the one dataset of that name. `make` takes the key for its draws."""
+        name = resident.name
+        if (found := self._cache.get((Residents, name))) is not None:
+            return found
+        if not resident.is_kept:
+            made = make(keys.derive(SECRET, name))
+            with self._lock:
+                found = self._cache.get((Residents, name))  # Another thread's.
+                digest = (found or made).recipe.digest
+                if self._digests.setdefault(name, digest) == digest:
+                    return self._cache.setdefault((Residents, name), made, made.nbytes)
+        raise errors.Error(
+            f"A dataset that was made earlier from the records of "
+            f"{resident.client_id!r} is gone, and would not come out the same again. "
+            "The worker was restarted, or needs more --cache_megabytes."
+        )

@@ -1,5 +1,6 @@
 """Shares a worker's devices among the clients that run at once."""
 
+import collections
 import concurrent.futures
 import contextlib
 import logging
@@ -12,6 +13,7 @@ from tffrun.engines import host
 from tffrun.engines.devices import Device
 
 _COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
+_NARROWED_SECONDS = 1800  # What took the memory may be gone by then.
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +35,9 @@ class Slots:
         self.finished = self.shards = 0
         self._running = dict.fromkeys(devices, 0)
         # The windows of the computations that ran out of memory.
-        self._narrowed: cachetools.LRUCache[Hashable, int] = cachetools.LRUCache(64)
+        self._narrowed: cachetools.TTLCache[Hashable, int]
+        self._narrowed = cachetools.TTLCache(64, _NARROWED_SECONDS)
+        self._running_of: collections.Counter[Hashable] = collections.Counter()
         self._changed = threading.Condition()
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "tffrun-slot")
 
@@ -81,13 +85,18 @@ class Slots:
         """Waits for a slot on the least busy device."""
         with self._changed:
             self._changed.wait_for(
-                lambda: self.running < self._narrowed.get(computation, self.count)
+                lambda: (
+                    self._running_of[computation]
+                    < self._narrowed.get(computation, self.count)
+                )
             )
             device = min(self.devices, key=self._running.__getitem__)
             self._running[device] += 1
+            self._running_of[computation] += 1
         try:
             yield device
         finally:
             with self._changed:
                 self._running[device] -= 1
+                self._running_of -= collections.Counter([computation])
                 self._changed.notify_all()

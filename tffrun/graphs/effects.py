@@ -1,8 +1,11 @@
 """Says what a graph does besides computing its results from its arguments.
 
-Whatever moves, repeats, drops or caches a graph's work asks here first. An op that
-TensorFlow marks as stateful, or that makes a dataset, must be listed below. If it is
-not, its effect is `UNKNOWN`, which rules every such change out.
+Whatever repeats a graph's work, does it early or keeps its result asks here first. An
+op that TensorFlow marks as stateful, or that makes a dataset, must be listed below. If
+it is not, its effect is `UNKNOWN`, which rules every such change out.
+
+The order of the ops within one call is another question, which TensorFlow answers: a
+rewrite keeps every stateful op, and every wait between them.
 """
 
 import dataclasses
@@ -115,6 +118,16 @@ class Effects:
     def all(self) -> Effect:
         return self.when_called | self.when_read
 
+    def can_run_again(self, *, on_steady_data: bool = False) -> bool:
+        """Whether a second call on the same values gives the same, and goes unseen.
+
+        Args:
+            on_steady_data: Whether its datasets give the same elements each time.
+        """
+        if Effect.READS not in self.when_called:
+            return not self.when_called & VARYING
+        return on_steady_data and not self.all & VARYING
+
     def __or__(self, other: "Effects") -> "Effects":
         return Effects(
             self.when_called | other.when_called, self.when_read | other.when_read
@@ -123,11 +136,6 @@ class Effects:
 
 def of(graph: GraphDef) -> Effects:
     return Analysis(Library(graph.library.function)).of_scope(graph.node)
-
-
-def can_run_again(graph: GraphDef) -> bool:
-    """Whether a second call on the same values gives the same, and goes unseen."""
-    return not of(graph).when_called & (VARYING | Effect.READS)
 
 
 class Analysis:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tffrun import errors
 from tffrun.launch import keras_2
@@ -57,6 +58,22 @@ def without_noise() -> Iterator[None]:
             sys.stderr.writelines(line for line in lines if not _NOISE.search(line))
 
 
+def import_tensorflow(*, with_keras: bool = True) -> None:
+    """Leaves out what TensorFlow imports only if it is there. Each loads when needed.
+
+    That is JAX, for one of TensorFlow Lite's converters, and Keras's optimisers.
+    """
+    keras = ["keras.optimizers", "keras.src.optimizers", "tf_keras.src.optimizers"]
+    absent = {"jax", *([] if with_keras else keras)} - set(sys.modules)
+    modules: dict[str, Any] = sys.modules
+    modules.update(dict.fromkeys(absent))  # None makes an import fail at once.
+    try:
+        import tensorflow  # noqa: F401
+    finally:
+        for name in absent:
+            del modules[name]
+
+
 def check_platform() -> None:
     if sys.platform == "win32":
         raise errors.Error(
@@ -101,6 +118,7 @@ def load_driver() -> None:
     """Imports TensorFlow and TFF for a driver, which leaves the GPUs to workers."""
     check_platform()
     with without_noise():
+        import_tensorflow()
         if not hide_gpus():
             print(
                 "tffrun: TensorFlow already holds this host's GPUs, so workers here "

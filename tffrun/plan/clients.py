@@ -36,9 +36,9 @@ class ShardOutput:
     """A finished shard.
 
     Attributes:
-    results: By client, if the pass returns any.
-    totals: The accumulators.
-    fallbacks: Why the shard did without one of the ways to speed it up.
+        results: By client, if the pass returns any.
+        totals: The accumulators.
+        fallbacks: Why the shard did without one of the ways to speed it up.
     """
 
     results: Mapping[int, Sequence[Value]]

@@ -28,6 +28,7 @@ class ResidentDataset:
         transforms: The graphs that make it from the records, each time it is used.
         name: If it has one, it is made only once, as it would differ a second time.
         is_kept: Whether a pass made it, so that there is nothing but its name.
+        varies: Whether two readings may give different elements.
     """
 
     client_id: str
@@ -36,6 +37,7 @@ class ResidentDataset:
     records: int = 0
     name: bytes = b""
     is_kept: bool = False
+    varies: bool = False
 
 
 Value = np.ndarray | Dataset | ResidentDataset

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.engines.cache import Cache
+from tffrun.engines.residents import SECRET
 from tffrun.errors import Malformed
 from tffrun.graphs.ir import outline
 from tffrun.plan import keys
@@ -18,8 +19,6 @@ from tffrun.plan.passes import Pass
 from tffrun.plan.values import Dataset, ResidentDataset, Value
 from tffrun.transport import values
 from tffrun.transport.blobs import Blobs
-
-_SECRET = keys.random()  # It is never stored or sent.
 
 
 class ClientKeys:
@@ -37,7 +36,7 @@ class ClientKeys:
     def client(self, index: int, own: Sequence[Value]) -> Client:
         key = keys.derive(self._key, index)
         if self._shared.residents or ResidentDataset in map(type, own):
-            key = keys.derive(key, _SECRET, self._question, self._digests(own))
+            key = keys.derive(key, SECRET, self._question, self._digests(own))
         return Client(index, own, key)
 
     @functools.cached_property
@@ -55,7 +54,7 @@ class ClientKeys:
             return hashlib.sha256(tensor.SerializeToString()).digest()
         if isinstance(value, Dataset):
             return value.recipe.digest
-        return value.client_id, [self._outline(graph) for graph in value.transforms]
+        return value.client_id, value.name, list(map(self._outline, value.transforms))
 
     def _outline(self, graph: Blob) -> bytes:
         if (found := self._cache.get((outline, graph.digest))) is None:

@@ -83,6 +83,7 @@ def claim(request: Request) -> list["Device"]:
     os.environ.update(kernel_settings() | dict(os.environ))
     _keep_freed_memory()
     with startup.without_noise():
+        startup.import_tensorflow(with_keras=False)
         import tensorflow as tf
 
         from tffrun.engines.devices import Device

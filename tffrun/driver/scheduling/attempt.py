@@ -53,13 +53,13 @@ class Attempt:
         self.link, self.connection, self.shard = link, connection, shard
         self.accepted = self.begun = False
         self.finished = self.bytes_sent = self.bytes_received = 0
-        self.departed = self.heard = self.advanced = time.monotonic()
+        self.started = self.heard = self.advanced = time.monotonic()
         self.outcome: ShardOutput | Exception | None = None
         self._blobs, self._notify = blobs, notify
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         self._outbox.put(framing.chunks(message))
         self._call = connection.run(self._requests())
-        threading.Thread(target=self._fly, name="tffrun-attempt", daemon=True).start()
+        threading.Thread(target=self._run, name="tffrun-attempt", daemon=True).start()
 
     @property
     def current_client(self) -> int:
@@ -82,20 +82,13 @@ class Attempt:
             self.bytes_received += len(chunk)
             yield chunk
 
-    def _fly(self) -> None:
+    def _run(self) -> None:
         try:
             self.outcome = self._converse()
         except errors.ComputationError as error:
             self.outcome = error
         except grpc.RpcError as error:
-            self.outcome = diagnose(error)
-            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
-                self.outcome = errors.Full(error.details())
-            elif error.code() in _REJECTIONS:
-                self.outcome = errors.Error(
-                    f"The worker {self.link.endpoint} refused {self.shard}: "
-                    f"{error.details()}"
-                )
+            self.outcome = self._explain(error)
         except Malformed as error:
             self.outcome = Unreachable(f"its reply was damaged ({error})")
         except Exception as error:
@@ -104,6 +97,15 @@ class Attempt:
             self._outbox.put(None)
             self._call.cancel()
             self._notify(self)
+
+    def _explain(self, error: grpc.RpcError) -> Exception:
+        if error.code() in _REJECTIONS:
+            return errors.Error(
+                f"The worker {self.link.endpoint} refused {self.shard}: "
+                f"{error.details()}"
+            )
+        problem = diagnose(error)
+        return errors.Full(str(problem)) if problem.is_full else problem
 
     def _converse(self) -> ShardOutput:
         reader = framing.Reader(self._replies())

@@ -122,7 +122,7 @@ class Board:
             alone = len(task.attempts) == 1 and not (task.losses or task.shard.owner)
             if (
                 alone
-                and now - attempt.departed > expected
+                and now - attempt.started > expected
                 and (free := next(idle, None))
             ):
                 yield task, *free

@@ -3,6 +3,7 @@
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling.sharding import Shard
 from tffrun.plan.passes import Options
+from tffrun.plan.values import ResidentDataset
 from tffrun.transport import passes, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
@@ -16,11 +17,20 @@ class Requests:
     """
 
     def __init__(self, assignment: Assignment, options: Options) -> None:
-        self.blobs = Blobs()
+        self.blobs, self._assignment = Blobs(), assignment
         self._common = passes.encode(assignment.pass_, options, self.blobs)
         self._common.key = assignment.key
         for value in assignment.shared:
             self._common.shared.append(values.encode(value, self.blobs))
+
+    def needs_revision(self, shard: Shard) -> int:
+        """Returns the first revision of the protocol that runs `shard` rightly."""
+        if not shard.owner:
+            return 0
+        own = (value for client in shard.clients for value in client.values)
+        given = (*self._assignment.shared, *own)
+        named = any(isinstance(v, ResidentDataset) and v.name for v in given)
+        return int(named or bool(self._assignment.pass_.kept))
 
     def write(self, shard: Shard, *, one_at_a_time: bool) -> pb.Shard:
         message = pb.Shard(one_at_a_time=one_at_a_time)

@@ -108,6 +108,13 @@ class _Dispatcher:
     def _launch(self, deals: Iterable[Deal]) -> bool:
         launched = False
         for task, link, connection in deals:
+            if connection.description.revision < self._requests.needs_revision(
+                task.shard
+            ):
+                raise errors.Error(
+                    f"Upgrade tffrun on the worker {link.endpoint}. It would make a "
+                    "dataset that must stay the same anew, with other draws."
+                )
             with measure(self._timing, "sending"):
                 shard, blobs = task.shard, self._requests.blobs
                 request = self._requests.write(shard, one_at_a_time=task.is_suspect)
@@ -141,7 +148,7 @@ class _Dispatcher:
             return self._retry(task, attempt)
         if isinstance(outcome, Exception):
             raise outcome
-        self._board.complete(task, outcome, now - attempt.departed)
+        self._board.complete(task, outcome, now - attempt.started)
         self._warn_once(outcome.fallbacks, attempt.link)
         for rival in list(task.attempts):
             self._retire(rival)

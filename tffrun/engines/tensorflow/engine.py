@@ -119,7 +119,7 @@ class _Prepared:
                 raise _cannot_leave()
             value = to_value(output)
             if resident and isinstance(value, Dataset):
-                value = self._engine.residents.keep(resident.client_id, value)
+                value = self._engine.residents.keep(client, resident.client_id, value)
             results.append(value)
         return results
 

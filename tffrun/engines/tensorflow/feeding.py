@@ -72,11 +72,12 @@ class Feeder:
             return self._make(graph, inputs, use, cancel, datasets.blanks(constants))
         if not value.name:
             return self._from_records(value, use, cancel)
-        if (made := self.residents.find(value)) is None:
-            once = dataclasses.replace(use, is_returned=True)
-            made, _ = datasets.capture(self._from_records(value, once, cancel)[0])
-            made = self.residents.settle(value, made)
-        return self.dataset(made, use, cancel)
+
+        def make(key: bytes) -> Dataset:
+            once = Use(key=key, is_returned=True)
+            return datasets.capture(self._from_records(value, once, cancel)[0])[0]
+
+        return self.dataset(self.residents.named(value, make), use, cancel)
 
     def batches(
         self,

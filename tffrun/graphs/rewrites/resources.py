@@ -40,7 +40,9 @@ def with_anonymous_tables(graph: GraphDef) -> GraphDef:
     if not any(n.op in _TABLES for n in nodes.everywhere(graph)):
         return graph
     graph = nodes.copy(graph)
-    for node in nodes.everywhere(graph):
-        if node.op in _TABLES:
+    for position, node in enumerate(nodes.everywhere(graph)):
+        # A function may run many times in a call, and fill the one table each time.
+        is_nested = position >= len(graph.node) and node.op.startswith("Mutable")
+        if node.op in _TABLES and not is_nested:
             nodes.change_op(node, _TABLES[node.op])
     return renamed(graph)

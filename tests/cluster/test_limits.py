@@ -204,7 +204,7 @@ def test_blobs_survive_any_chunk_size(contents, chunk_bytes):
 def test_loaded_graphs_count_against_the_budget_and_free_their_functions():
     shared, counts = Cache(2**21), []
 
-    for n in range(16):
+    for n in range(24):
         shifted = tff.tensorflow.computation(lambda d: total(d) + n, INTEGERS)  # noqa: B023
         assert work(
             first_assignment(on_each_client(shifted), [integers(1)]), shared
@@ -216,7 +216,7 @@ def test_loaded_graphs_count_against_the_budget_and_free_their_functions():
             )
         )
 
-    assert counts[-1] <= counts[8]
+    assert counts[-1] <= counts[15]
     assert counts[0] < counts[2]
     assert shared.budget / 2 < shared.nbytes <= shared.budget
 

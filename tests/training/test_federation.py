@@ -37,7 +37,10 @@ def test_eval_data_adds_classes_and_nothing_else(
     assert data.encoding.classes == ["leaves", "moved", "stays"]
     assert "Only held-out records have the labels 'moved'" in caplog.text
     ((batch,),) = data.held_out.for_evaluation()
-    assert (int(batch["y"]), int(batch["x"]["category_0"])) == (1, 0)
+    assert (batch["y"].numpy().item(), batch["x"]["category_0"].numpy().item()) == (
+        1,
+        0,
+    )
 
 
 def test_cohorts_and_orders_follow_the_seed_round_and_epoch(federate, on_visits):

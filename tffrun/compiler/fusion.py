@@ -7,6 +7,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler import flow
 from tffrun.compiler.flow import Symbol
+from tffrun.graphs import versions
 from tffrun.graphs.ir.builder import Builder
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Routine
@@ -54,7 +55,9 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
         assert isinstance(call, flow.Call)
         if not _only_builds(call):
             tensors.update((s, tensor) for s, tensor in run(call).items() if inside(s))
-    return Fused(builder.finish([read(symbol) for symbol in outputs]), tuple(inputs))
+    graph = builder.finish([read(symbol) for symbol in outputs])
+    versions.shed_later_attributes(graph)  # Those of the nodes that we built.
+    return Fused(graph, tuple(inputs))
 
 
 def _only_builds(call: flow.Call) -> bool:

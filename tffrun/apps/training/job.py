@@ -78,16 +78,16 @@ def run(
     *,
     progress: bool,
 ) -> Result:
-    """Reads a file before all else, so that a bad one fails at once.
+    """Reads the user's data before all else, so that bad data fails at once.
 
-    Other data needs TensorFlow, which the cluster loads while its workers start.
+    A well-known set needs TensorFlow, which the cluster loads while its workers start.
     """
 
     def read() -> Source:
         with reporting("Reading the data", enabled=progress):
             return sources.read(settings)
 
-    source = read() if sources.is_file(settings.data) else None
+    source = read() if sources.is_the_users(settings.data) else None
     with open_cluster() as cluster:
         import tensorflow_federated as tff
 

@@ -32,9 +32,9 @@ def label_column(settings: Settings, names: Collection[str]) -> str:
     )
 
 
-def is_file(data: Any) -> bool:
-    """As against a function, a well-known data set or the workers' own."""
-    return not (user_code.is_function(data) or data in ("workers", *named.NAMES))
+def is_the_users(data: Any) -> bool:
+    """Whether it is a file or a function, and no well-known set or the workers' own."""
+    return user_code.is_function(data) or data not in ("workers", *named.NAMES)
 
 
 def read(settings: Settings) -> Source:

@@ -123,7 +123,8 @@ def test_a_module_that_fails_on_a_local_worker_keeps_its_traceback(tmp_path):
     done = tffrun("--device=cpu", "-m", "package.failing", "1", "-x", cwd=tmp_path)
 
     assert (done.returncode, done.stdout) == (1, f"{module}\n")
-    assert done.stderr.splitlines()[:3] == [
+    # A later TensorFlow first logs the failure on the worker.
+    assert done.stderr[done.stderr.index("Traceback") :].splitlines()[:3] == [
         "Traceback (most recent call last):",
         f'  File "{module}", line 10, in <module>',
         "    parse(sys.argv[1:])",

@@ -17,12 +17,11 @@ from tffrun.apps.data.records import ReadOptions
 
 @pytest.fixture(autouse=True)
 def offline_home(tmp_path, monkeypatch):
+    loaders = tf.keras.utils.get_file.__module__
     offline = mock.Mock(side_effect=urllib.error.URLError("no route"))
-    monkeypatch.setattr("keras.src.utils.data_utils.urlretrieve", offline)
+    monkeypatch.setattr(f"{loaders}.urlretrieve", offline)
     monkeypatch.setattr("urllib.request.urlopen", offline)
-    monkeypatch.setattr(
-        "keras.src.utils.data_utils.validate_file", lambda *a, **k: True
-    )
+    monkeypatch.setattr(f"{loaders}.validate_file", lambda *a, **k: True)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("KERAS_HOME", raising=False)
     (tmp_path / ".keras/datasets").mkdir(parents=True)

@@ -32,6 +32,8 @@ def mock_cuda_for(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def mock_cuda(mock_cuda_for):
+    if not tf.__version__.startswith("2.14."):
+        pytest.skip("Later TensorFlows start on the mock, but cannot run an op on it.")
     return mock_cuda_for(sys.executable)
 
 

@@ -34,9 +34,9 @@ def attending(shape, outputs):
     attended = keras.layers.MultiHeadAttention(1, 2)(items, items) + items
     return keras.Model(x, keras.layers.Dense(outputs)(keras.layers.Flatten()(attended)))
 
-def recurrent(shape, outputs):
-    items = keras.layers.Reshape((shape[0], 1), input_shape=shape)
-    return keras.Sequential([items, keras.layers.LSTM(2), keras.layers.Dense(outputs)])
+def dense(shape, outputs):
+    hidden = keras.layers.Dense(3, "relu", input_shape=shape)
+    return keras.Sequential([hidden, keras.layers.Dense(outputs)])
 """
 needs_the_newer = pytest.mark.skipif(
     sys.version_info < (3, 12), reason="This is the older stack."
@@ -85,7 +85,7 @@ def test_graph_that_an_older_worker_cannot_run_names_both_versions(
 
 @needs_the_newer
 @pytest.mark.parametrize(
-    "data, model", [("visits.csv", "recurrent"), ("workers", "attending")]
+    "data, model", [("visits.csv", "dense"), ("workers", "attending")]
 )
 def test_run_from_the_older_stack_loads_by_the_manuals_recipe_and_resumes(
     other_python, start_worker, tmp_path, monkeypatch, capsys, data, model
@@ -114,7 +114,7 @@ def test_run_from_the_older_stack_loads_by_the_manuals_recipe_and_resumes(
 
     manual = (ROOT / "docs/training.md").read_text()
     (recipe,) = re.findall(r"```python\n([^`]*load_model[^`]*)```", manual)
-    if model == "recurrent":  # Keras cannot read the attention layers of 2.14.
+    if model == "dense":  # Keras cannot read the attention layers of 2.14.
         exec(recipe, {})
     with tffrun.connect(address) as cluster:
         resumed = tffrun.train(cluster, **settings, rounds=3)

@@ -42,7 +42,7 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
     archive = io.BytesIO()  # `savez` does not clean up after a failed write.
     np.savez(archive, metric_names=columns, metrics=metrics, **state)
     with atomic.replacing(path) as draft:
-        draft.write_bytes(archive.getbuffer())
+        draft.write_bytes(archive.getvalue())
     for old in [each for each in paths(folder) if each <= path][:-_KEPT]:
         old.unlink()
 

@@ -1,6 +1,5 @@
 """Shares a worker's devices among the clients that run at once."""
 
-import collections
 import concurrent.futures
 import contextlib
 import logging
@@ -37,7 +36,8 @@ class Slots:
         # The windows of the computations that ran out of memory.
         self._narrowed: cachetools.TTLCache[Hashable, int]
         self._narrowed = cachetools.TTLCache(64, _NARROWED_SECONDS)
-        self._running_of: collections.Counter[Hashable] = collections.Counter()
+        self._ever_narrowed = False  # Spares quick clients the look-ups.
+        self._computations: list[Hashable] = []  # One for each running client.
         self._changed = threading.Condition()
         self._pool = concurrent.futures.ThreadPoolExecutor(self.count, "tffrun-slot")
 
@@ -63,6 +63,8 @@ class Slots:
 
     def narrowed(self, computation: Hashable) -> int | None:
         """Returns the window of a computation that has run out of memory."""
+        if not self._ever_narrowed:
+            return None
         with self._changed:
             return self._narrowed.get(computation)
 
@@ -71,7 +73,7 @@ class Slots:
         window = max(1, min(too_wide, self.count) // 2)
         with self._changed:
             if window < self._narrowed.get(computation, too_wide):
-                self._narrowed[computation] = window
+                self._narrowed[computation], self._ever_narrowed = window, True
                 _log.warning("%s ran out of memory: now %d at once.", device, window)
 
     def forget(self, computation: Hashable) -> None:
@@ -84,19 +86,17 @@ class Slots:
     def occupy(self, computation: Hashable) -> Iterator[Device]:
         """Waits for a slot on the least busy device."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: (
-                    self._running_of[computation]
-                    < self._narrowed.get(computation, self.count)
-                )
-            )
+            while (window := self.narrowed(computation)) and (
+                self._computations.count(computation) >= window
+            ):
+                self._changed.wait()
             device = min(self.devices, key=self._running.__getitem__)
             self._running[device] += 1
-            self._running_of[computation] += 1
+            self._computations.append(computation)
         try:
             yield device
         finally:
             with self._changed:
                 self._running[device] -= 1
-                self._running_of -= collections.Counter([computation])
+                self._computations.remove(computation)
                 self._changed.notify_all()

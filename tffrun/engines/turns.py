@@ -8,7 +8,7 @@ from tffrun.engines.contract import Engine, Work
 from tffrun.plan.clients import Client
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Turn:
     """A run of clients that work, and are folded in, together.
 
@@ -19,15 +19,9 @@ class Turn:
     """
 
     position: int
-    group: Sequence[Client] = dataclasses.field(compare=False)
-    failures: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
-    window: int = dataclasses.field(default=0, compare=False)
-
-    def split(self) -> list["Turn"]:
-        return [
-            Turn(position, [client], self.failures)
-            for position, client in enumerate(self.group, self.position)
-        ]
+    group: Sequence[Client]
+    failures: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    window: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,31 +40,32 @@ class Turns:
 
     def __init__(self) -> None:
         self.finished = self._added = 0
-        self._waiting: list[Turn] = []  # A heap of single clients.
+        # A heap of each client's position, the client, and its failures.
+        self._waiting: list[tuple[int, Client, Mapping[str, str]]] = []
         self._worked: dict[int, Worked] = {}
 
     def add(self, clients: Iterable[Client]) -> None:
         for client in clients:
-            heapq.heappush(self._waiting, Turn(self._added, [client]))
+            heapq.heappush(self._waiting, (self._added, client, {}))
             self._added += 1
 
     def put_back(self, turn: Turn) -> None:
-        for single in turn.split():
-            heapq.heappush(self._waiting, single)
+        for position, client in enumerate(turn.group, turn.position):
+            heapq.heappush(self._waiting, (position, client, turn.failures))
 
     def start(self, window: int, group_size: int) -> Turn | None:
         """Returns the next turn, unless `window` turns are under way before it."""
         if not self._waiting:
             return None
-        first = self._waiting[0]
-        if first.failures or len(self._waiting) < group_size:
+        position, _, failures = self._waiting[0]
+        if failures or len(self._waiting) < group_size:
             group_size = 1
-        if first.position >= self.finished + window * group_size:
+        if position >= self.finished + window * group_size:
             return None
-        group = [*heapq.heappop(self._waiting).group]
-        while len(group) < group_size and self._follows(first.position + len(group)):
-            group += heapq.heappop(self._waiting).group
-        return Turn(first.position, group, first.failures, window)
+        group = [heapq.heappop(self._waiting)[1]]
+        while len(group) < group_size and self._follows(position + len(group)):
+            group.append(heapq.heappop(self._waiting)[1])
+        return Turn(position, group, failures, window)
 
     def hand_in(self, worked: Worked) -> None:
         self._worked[worked.turn.position] = worked
@@ -89,5 +84,5 @@ class Turns:
         self._worked.clear()
 
     def _follows(self, position: int) -> bool:
-        turn = self._waiting[0]
-        return turn.position == position and not turn.failures
+        first, _, failures = self._waiting[0]
+        return first == position and not failures

@@ -114,7 +114,7 @@ class Effects:
     when_called: Effect = Effect.NONE
     when_read: Effect = Effect.NONE
 
-    @property
+    @functools.cached_property
     def all(self) -> Effect:
         return self.when_called | self.when_read
 

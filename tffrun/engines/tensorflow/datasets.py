@@ -25,7 +25,8 @@ from tffrun.transport.blobs import Blobs
 
 _IGNORE_EXTERNAL_STATE = 1
 _INLINE_BYTES = 4096
-_RESOURCE = tf.resource.as_datatype_enum
+_RESOURCE, _VARIANT = tf.resource.as_datatype_enum, tf.variant.as_datatype_enum
+_INT64 = tf.int64.as_datatype_enum
 
 
 def capture(variant: tf.Tensor) -> tuple[Dataset, bool]:
@@ -84,7 +85,7 @@ def _lift_constants(graph: GraphDef) -> list[np.ndarray]:
             cached = any("Cache" in n.op for n in nodes.consumers(graph, node.name))
             node.op = "DummyMemoryCache" if cached else "DummySeedGenerator"
             node.ClearField("attr")
-        elif dtype != tf.variant:
+        elif dtype != _VARIANT:
             constants.append(_to_array(node))
             node.op = "_Arg"
             node.ClearField("attr")
@@ -100,8 +101,10 @@ def _lift_constants(graph: GraphDef) -> list[np.ndarray]:
 
 def _to_array(constant: NodeDef) -> np.ndarray:
     tensor = constant.attr["value"].tensor
+    if tensor.dtype == _INT64 and tensor.int64_val and not tensor.tensor_shape.dim:
+        return np.array(tensor.int64_val[0], np.int64)  # Most are, and this is quick.
     dtype = tf.as_dtype(tensor.dtype)
-    if dtype == tf.string:  # NumPy cannot read TensorFlow's packed strings.
+    if dtype is tf.string:  # NumPy cannot read TensorFlow's packed strings.
         with tf.device(nodes.HOST):
             return eager.to_array(tf.io.parse_tensor(tensor.SerializeToString(), dtype))
     if content := tensor.tensor_content:

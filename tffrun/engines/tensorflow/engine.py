@@ -92,7 +92,9 @@ class _Prepared:
         self, totals: list[Operand], group: Sequence[Client], work: list[Outputs]
     ) -> tuple[list[Operand], list[list[Value]]]:
         self._has_resident |= any(map(self._resident, group))
-        results = list(map(self._results, group, work))
+        results: list[list[Value]] = [[] for _ in group]
+        if self._pass.num_results:
+            results = list(map(self._results, group, work))
         if (fold := self._pass.fold) is None:
             return totals, results
         own_keys = [client.key for client in group]

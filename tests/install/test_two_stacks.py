@@ -114,8 +114,7 @@ def test_run_from_the_older_stack_loads_by_the_manuals_recipe_and_resumes(
 
     manual = (ROOT / "docs/training.md").read_text()
     (recipe,) = re.findall(r"```python\n([^`]*load_model[^`]*)```", manual)
-    if model == "dense":  # Keras cannot read the attention layers of 2.14.
-        exec(recipe, {})
+    exec(recipe, {})
     with tffrun.connect(address) as cluster:
         resumed = tffrun.train(cluster, **settings, rounds=3)
     exec(recipe, {})

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps import progress
-from tffrun.apps.training import atomic, checkpoints, reports, run_folder
+from tffrun.apps.training import checkpoints, model_file, reports, run_folder
 from tffrun.apps.training.checkpoints import Row
 from tffrun.apps.training.learner import Diverged, Learner
 
@@ -99,7 +99,6 @@ class Run:
         predictor = self._learner.predictor
         model = predictor.export(self._state.global_model_weights)
         self._folder.write_json("encoding.json", dataclasses.asdict(predictor.encoding))
-        with atomic.replacing(self._folder.model) as draft:
-            model.save(draft)
+        model_file.save(model, self._folder.model)
         reports.plot(self._folder.path / "curves.png", self.history, predictor.score)
         return model

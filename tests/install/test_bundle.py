@@ -18,12 +18,9 @@ BUNDLE = Path(sysconfig.get_path("purelib"), "_tffrun_bundled")
 PACKAGING = Path(__file__).parents[2] / "packaging"
 
 PROGRAM = """
-import sys, tensorflow
-before = set(sys.modules)
 import numpy as np, tensorflow_federated as tff
 numbers = tff.FederatedType(np.int32, tff.CLIENTS)
 add_up = tff.federated_computation(lambda values: tff.federated_sum(values), numbers)
-assert not {'jax', 'vizier'} & set(sys.modules) - before
 print(tff.__file__, add_up([1, 2, 3]))
 """
 
@@ -41,6 +38,21 @@ def test_bundled_tff_runs_a_program_that_sets_no_context():
         "6",
     ], result.stderr
     assert "Apache License" in (BUNDLE / "tensorflow_federated/LICENSE").read_text()
+
+
+def test_driver_does_without_the_slow_imports():
+    script = (
+        "import sys, tffrun.launch.startup as startup; startup.load_driver(); "
+        "print(*sys.modules)"
+    )
+    slow = {"jax", "vizier"}
+    if sys.version_info >= (3, 12):  # Before, tensorflow-privacy is installed whole.
+        slow.add("tensorflow_probability")
+
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True)
+
+    assert "tensorflow_federated" in imported.split()
+    assert not slow & set(imported.split())
 
 
 def test_change_that_no_longer_applies_fails_the_build(tmp_path):

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 import tensorflow_federated as tff
@@ -33,6 +35,34 @@ def test_keras_3_that_the_user_asked_for_is_named_with_its_variable():
     last = run("import tffrun; tffrun.local()", TF_USE_LEGACY_KERAS="0")
 
     assert last.endswith("needs Keras 2. Set TF_USE_LEGACY_KERAS=1, or leave it unset.")
+
+
+@pytest.mark.parametrize(
+    "earlier_cell, expected",
+    [
+        ("pass", "tf_keras."),
+        ("import tensorflow as tf; tf.keras.Model", "Restart Python"),
+    ],
+)
+def test_notebook_that_was_running_during_the_install(tmp_path, earlier_cell, expected):
+    installed = Path(sysconfig.get_path("purelib"))
+    for name in "_tffrun.pth", "_tffrun_bundled":
+        (tmp_path / name).symlink_to(installed / name)
+    (tmp_path / "tffrun").symlink_to(Path(tffrun.__file__).parent)
+
+    last = run(f"""
+import os, sys
+del os.environ["TF_USE_LEGACY_KERAS"]
+sys.path.remove({str(installed / "_tffrun_bundled")!r})
+{earlier_cell}
+sys.path.insert(0, {str(tmp_path)!r})
+import tffrun.launch.startup
+tffrun.launch.startup.load_driver()
+import tensorflow as tf
+print(tf.keras.Model.__module__)
+""")
+
+    assert expected in last
 
 
 def keras_3_model():

@@ -7,23 +7,20 @@ from tffrun.apps import progress
 
 
 def test_quick_work_prints_only_where_it_ended(capsys):
-    for _ in progress.bar(range(1000), unit="round"):
-        pass
+    with progress.bar(total=1000, unit="round") as bar:
+        for _ in range(1000):
+            bar.update()
 
     assert re.fullmatch(r"1000/1000 \[[^\r\n]*round/s\]\n", capsys.readouterr().err)
 
 
-def test_slow_work_prints_a_line_each_time_that_one_is_due(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+def test_one_long_step_prints_lines_while_it_lasts(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
 
-    for _ in progress.bar(range(3), "Reading"):
-        pass
+    with progress.bar(total=3, initial=1):
+        printed = wait_until(lambda: capsys.readouterr().err)
 
-    lines = capsys.readouterr().err.split("\n")
-    assert [line.partition(" [")[0] for line in lines] == [
-        *(f"Reading: {n}/3" for n in (1, 2, 3)),
-        "",
-    ]
+    assert re.fullmatch(r"(1/3 \[[^\r\n]*\]\n)+", printed)
 
 
 def test_work_of_unknown_length_says_that_it_goes_on(capsys, monkeypatch):

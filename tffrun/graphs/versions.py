@@ -41,7 +41,9 @@ def refuse_unknown_attributes(graph: GraphDef) -> None:
 
 @functools.cache
 def _later(op: str) -> list[tuple[str, object]]:
-    later = HINTS | UNLESS_SET - (set() if op == "TensorListGetItem" else {"Tshape"})
+    later = HINTS | UNLESS_SET
+    if op != "TensorListGetItem":
+        later -= {"Tshape"}  # Other ops have always had one.
     return [(a.name, a.default_value) for a in nodes.op_def(op).attr if a.name in later]
 
 

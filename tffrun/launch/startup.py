@@ -59,9 +59,10 @@ def without_noise() -> Iterator[None]:
 
 
 def import_tensorflow(*, with_keras: bool = True) -> None:
-    """Leaves out what TensorFlow imports only if it is there. Each loads when needed.
+    """Leaves out slow modules that TensorFlow imports only if they are there.
 
-    That is JAX, for one of TensorFlow Lite's converters, and Keras's optimisers.
+    Those are Keras's optimisers, and JAX. They can still be imported later, but
+    TensorFlow Lite's converter from JAX stays off.
     """
     keras = ["keras.optimizers", "keras.src.optimizers", "tf_keras.src.optimizers"]
     absent = {"jax", *([] if with_keras else keras)} - set(sys.modules)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tffrun import errors
-from tffrun.apps import progress
 from tffrun.apps.data.records import ReadOptions, Records, Source, from_arrays
 
 _RECORDS_A_READ = 4096
@@ -41,8 +40,7 @@ def _records(data: Any, options: ReadOptions, where: str) -> Records:
             )
     chunks: dict[str, list[np.ndarray]] = {}
     owners: list[str] = []
-    clients = progress.bar(data.client_ids, "Reading", unit="client", delay=2)
-    for client in clients:
+    for client in data.client_ids:
         dataset = data.create_tf_dataset_for_client(client)
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise errors.Error(f"{where}: client {client!r} repeats without end.")

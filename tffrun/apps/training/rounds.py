@@ -61,13 +61,11 @@ class Run:
             self.history[-1] |= learner.evaluate(self._state, done)
         score = learner.predictor.score
         columns = reports.metric_columns(score, private=bool(learner.budget))
-        bar = progress.bar(
-            total=settings.rounds,
-            initial=done,
-            unit="round",
-            disable=not shows_progress,
+        showing = progress.bar(
+            total=settings.rounds, initial=done, unit="round", enabled=shows_progress
         )
-        with bar, reports.live_metrics(self._folder.path, columns, self.history) as add:
+        writing = reports.live_metrics(self._folder.path, columns, self.history)
+        with showing as bar, writing as add:
             for round_ in range(done + 1, settings.rounds + 1):
                 last = round_ == settings.rounds
                 state, row = learner.train(self._state, round_)

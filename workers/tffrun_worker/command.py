@@ -149,9 +149,11 @@ def _start(
 
     residents = {}
     if values.data:
+        from tffrun.apps import progress
         from tffrun.apps.data import records, resident
 
-        residents = resident.load(values.data, records.ReadOptions.of(values))
+        with progress.reporting("Reading the data"):
+            residents = resident.load(values.data, records.ReadOptions.of(values))
     worker = Worker(
         devices,
         values.cache_megabytes << 20,

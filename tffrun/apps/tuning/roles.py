@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import tffrun
 from tffrun import errors
+from tffrun.apps import progress
 from tffrun.apps.training import sources
 from tffrun.apps.tuning import result
 from tffrun.apps.tuning.folder import Record, SearchFolder
@@ -145,7 +146,8 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
     folder = SearchFolder(search.out)
     folder.read(search)
     settings = search.settings(search.first_values())
-    source = None if settings.data == "workers" else sources.read(settings)
+    with progress.reporting("Reading the data"):
+        source = None if settings.data == "workers" else sources.read(settings)
     startup.load_driver()
     from tffrun.apps.tuning import ledger, oracles, preflight
 

@@ -7,10 +7,12 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
 from tests import models
+from tffrun.commands import hints
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="It has no Keras 3.")
 
@@ -91,3 +93,27 @@ def test_keras_3_model_is_refused_with_the_way_out(cluster, use):
         tffrun.Error, match=r"Keras 3 model.*from tensorflow import keras"
     ):
         use()
+
+
+@pytest.mark.parametrize("kind", ["loss", "metric"])
+def test_keras_3_loss_or_metric_is_named(kind):
+    import keras
+
+    model = tf.keras.Sequential([tf.keras.Input((6, 6)), tf.keras.layers.Dense(3)])
+    loss = keras.losses.MeanSquaredError() if kind == "loss" else models.loss()
+    metrics = [keras.metrics.MeanAbsoluteError()] if kind == "metric" else None
+
+    with pytest.raises(tffrun.Error, match=f"Keras 3 {kind}.*from tensorflow import"):
+        tff.learning.models.from_keras_model(model, loss, models.BATCH, metrics=metrics)
+
+
+def test_script_that_fails_on_a_keras_3_layer_gets_a_hint():
+    import keras
+
+    with pytest.raises(TypeError) as mixed:
+        tf.keras.Sequential([keras.layers.Dense(3)])
+    with pytest.raises(TypeError) as other:
+        tf.keras.Sequential([tf.keras.losses.MeanSquaredError()])
+
+    assert "from tensorflow import keras" in hints.for_error(mixed.value)
+    assert hints.for_error(other.value) is None

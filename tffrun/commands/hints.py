@@ -1,4 +1,4 @@
-"""Tells from a program's error that it was written for an older TFF.
+"""Tells from a program's error that it was written for an older TFF, or Keras 3.
 
 It goes by the error's text, as AutoGraph raises a copy that keeps nothing else.
 """
@@ -10,6 +10,7 @@ import traceback
 from typing import Any
 
 from tffrun.commands import old_names
+from tffrun.launch import keras_2
 
 _TFF = "tensorflow_federated"
 _MISSING = [
@@ -88,6 +89,8 @@ def for_error(error: BaseException) -> str | None:
 
     if isinstance(error, AttributeError | ImportError) and (old := _old_name(text)):
         return f"tff.{old} is from an older TFF. Use {old_names.SUCCESSORS[old]}."
+    if sys.version_info >= (3, 12) and re.search(r"\bkeras\.src\.", message):
+        return f"This looks like Keras 3, and TFF needs Keras 2. {keras_2.ADVICE}"
     if isinstance(error, AttributeError | NotImplementedError | TypeError):
         for advice, patterns in HABITS.items():
             if any(re.search(pattern, text) for pattern in patterns):

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.graphs import versions
+from tffrun.graphs import initializers, versions
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Shape
 from tffrun.graphs.ir.library import Library, to_graph
@@ -70,6 +70,7 @@ def close_session_graph(
         return fed.get((name, port), f"{scope}/{reference}")
 
     initialized = [nodes.control(rename(initializer, "init"))] if initializer else []
+    waits = initializers.waits(graph, initializer) if initializer else {}
     first = nodes.first_effects(graph)
     # An op on a TensorFlow 1 variable is not marked as stateful.
     for node in graph.node:
@@ -80,10 +81,13 @@ def close_session_graph(
         for run in ["init"] if node.name in shared else ["init", "main"]:
             added = builder.add(node, "shared/" if node.name in shared else f"{run}/")
             added.input[:] = [rename(reference, run) for reference in node.input]
-            if run == "main" and node.name in first:
+            if run == "init":
+                added.input.extend(rename(w, run) for w in waits.get(node.name, ()))
+            elif node.name in first:
                 added.input.extend(initialized)
 
     closed = builder.finish([rename(name, "main") for name in fetches], initialized)
+    initializers.refuse_variables_never_set(closed)
     return close_traced(closed)
 
 

@@ -4,16 +4,17 @@ import os
 
 from tffrun import errors
 
+ADVICE = (
+    "Build it with tf.keras, which is Keras 2 here: in place of `import keras`, write "
+    "`from tensorflow import keras`."
+)
 
-def check(model: object) -> None:
-    """Raises if `model` is one of Keras 3."""
-    if hasattr(model, "stateless_call"):
+
+def check(part: object, kind: str = "model") -> None:
+    """Raises if a model, a loss or a metric is one of Keras 3."""
+    if hasattr(part, "_obj_type"):
         check_tensorflow()
-        raise errors.Error(
-            "This is a Keras 3 model, and TFF needs Keras 2. Build it with tf.keras, "
-            "which is Keras 2 here: in place of `import keras`, write "
-            "`from tensorflow import keras`."
-        )
+        raise errors.Error(f"This is a Keras 3 {kind}, and TFF needs Keras 2. {ADVICE}")
 
 
 def check_tensorflow() -> None:

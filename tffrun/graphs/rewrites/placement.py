@@ -31,6 +31,10 @@ def place(graph: GraphDef, device: str, kernels: Kernels) -> GraphDef:
 
     A node that has the host already keeps it.
     """
+    if any(node.op == "VariableV2" for node in graph.node):
+        # A device would get its copy of a TensorFlow 1 variable at once, even for a
+        # node that waits for the variable to change.
+        return _all_on_host(graph)
     library = Library(graph.library.function)
     placer = _Placer(library, device, kernels)
     scope = placer.survey(nodes.copy(graph))
@@ -38,6 +42,14 @@ def place(graph: GraphDef, device: str, kernels: Kernels) -> GraphDef:
         if argument.attr["T"].type in _HANDLES:
             placer.join(scope.tensor(argument.name), _HOST_GROUP)
     return host_steps.pin_unplaced_steps(library.close(placer.assign(scope)))
+
+
+def _all_on_host(graph: GraphDef) -> GraphDef:
+    graph = nodes.copy(graph)
+    for node in graph.node:
+        if node.op not in ("_Arg", "_Retval"):
+            node.device = nodes.HOST
+    return host_steps.pin_unplaced_steps(graph)
 
 
 def is_dataset_op(op: str) -> bool:

@@ -20,7 +20,7 @@ def test_no_flags_learn_the_digits_and_print_no_noise(tmp_path):
     assert f"held-out accuracy {accuracy:.4g}" in done.stdout
     assert "50/50" in done.stderr
     for line in done.stderr.splitlines():
-        assert re.match(r"tffrun-train: |\d+/50 \[", line), line
+        assert re.match(r"tffrun-train: |Reading the data: |\d+/50 \[", line), line
 
 
 def test_a_bad_file_gets_one_line_and_never_loads_tensorflow(tmp_path):

@@ -69,7 +69,8 @@ def test_a_chief_two_tuners_and_two_workers_run_four_trials(
             assert process.returncode == 0, output
             assert "The best of 4 trials (0 failed)" in output
             for line in output.splitlines():
-                assert line.startswith(("tffrun-tune: ", "The best")), output
+                ours = "tffrun-tune: ", "Reading the data: ", "The best"
+                assert line.startswith(ours), output
 
         for process in [start("tuner", 0), start("tuner", 1), start("master", 0)]:
             expect_success(process)

@@ -125,6 +125,7 @@ def _many_workers() -> None:
     host = multiprocessing.get_context("spawn").Process(target=_host, args=[64, theirs])
     with contextlib.ExitStack() as stack:
         host.start()
+        theirs.close()  # So that the host's death ends the wait for it.
         stack.callback(host.kill)
         addresses = ours.recv()
         for count in (8, 32, 64):
@@ -165,7 +166,7 @@ def _host(count: int, pipe: multiprocessing.connection.Connection) -> None:
     servers = []
     for each in workers:
         # TensorFlow's threads are sized for one set of slots, and a graph loads once.
-        each.slots, each.runner = workers[0].slots, workers[0].runner
+        each.slots, each.open_shard = workers[0].slots, workers[0].open_shard
         servers.append(server.Server("127.0.0.1", 0, access.Access(), None, 2**22))
         servers[-1].serve(shard_service.methods(each))
     pipe.send([f"127.0.0.1:{each.port}" for each in servers])

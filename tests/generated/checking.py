@@ -71,9 +71,23 @@ class Checker:
 
 
 def _stock_has_an_answer(program: Program) -> bool:
-    """Stock's sequence operators fail on a dataset that a computation has made."""
-    beyond_stock = program.has("sequence") and program.has("transform")
-    return not (beyond_stock or program.has("unseeded"))
+    """Stock passes no dataset between its sequence operators and TensorFlow code.
+
+    And without its cache keys, a seeded draw in such an operator starts over for each
+    element, which it does not do as users run it.
+    """
+    if program.has("unseeded") or (
+        program.has("sequence") and program.has("transform")
+    ):
+        return False
+    for place, part in enumerate(program.passes):
+        draws = any(each.kind.startswith("seeded") for each in part.walk())
+        is_read = any(each.kind.endswith("work") for each in program.passes[place:])
+        if part.kind.startswith("sequence") and draws:
+            return False
+        if part.kind == "sequence_map" and is_read:
+            return False
+    return True
 
 
 def _difference(found: Any, expected: Any) -> str | None:

@@ -47,3 +47,24 @@ def test_seeded_draw_that_a_step_calls_lets_the_graph_stay_loaded():
     assert effects.Effect.SEEDED in draft.effects.all
     assert effects.Effect.SEEDED not in effects.of(draft.graph).all
     assert list(draft.batchable) == [0]
+
+
+def test_seeded_draw_in_sequence_reduce_moves_on_from_element_to_element(addresses):
+    """Stock's first call gives the same. Its later calls do not start over."""
+
+    def draw():
+        return tf.random.uniform([], 10, 100, tf.int64, seed=3)
+
+    @tff.tensorflow.computation(np.int64, np.int64)
+    def append(digits, _):
+        return 100 * digits + draw()
+
+    @tff.federated_computation(INTEGERS)
+    def reduce(dataset):
+        return tff.sequence_reduce(dataset, np.int64(0), append)
+
+    in_turn = tf.function(draw)
+    expected = int("".join(str(int(in_turn())) for _ in range(6)))
+
+    with connected(fast=addresses[:1]):
+        assert [reduce(tf.data.Dataset.range(6)) for _ in range(2)] == [expected] * 2

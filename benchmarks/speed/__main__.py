@@ -1,4 +1,4 @@
-"""Times rounds of FedAvg on tffrun, stock TFF, Flower, pfl and a hand-written loop.
+"""Times rounds of FedAvg on tffrun, stock TFF, Flower, pfl and hand-written loops.
 
 Usage: python -m benchmarks.speed [--peers_python=PATH] [--plot=speed.png]
 
@@ -58,7 +58,6 @@ flags.DEFINE_integer(
 flags.DEFINE_string(
     "device", "auto", "tffrun's device. The others use the CPU.", flag_values=FLAGS
 )
-flags.DEFINE_bool("xla", False, "Have tffrun compile with XLA.", flag_values=FLAGS)
 flags.DEFINE_string(
     "data", fashion_mnist.DEBIAN_FOLDER, "Fashion-MNIST's folder.", flag_values=FLAGS
 )
@@ -118,7 +117,7 @@ def _jobs(inputs: Path) -> list[Job]:
         elif launch.ENTRIES[name].is_peer and not FLAGS.peers_python:
             print(f"Skipping {name}: it needs --peers_python.")
         else:
-            settings = FLAGS.rounds, FLAGS.device, FLAGS.xla
+            settings = FLAGS.rounds, FLAGS.device
             jobs.append(Job(name, str(inputs), FLAGS.workloads, ways, *settings))
     if not jobs:
         raise errors.Error("No entry is left to run.")
@@ -141,7 +140,7 @@ def _publish(runs: Sequence[Measurement]) -> None:
     ways = [way for way in FLAGS.ways if any(run.way == way for run in runs)]
     settings = {
         "cores": len(os.sched_getaffinity(0)),
-        **{name: FLAGS[name].value for name in ("device", "xla", "rounds", "repeats")},
+        **{name: FLAGS[name].value for name in ("device", "rounds", "repeats")},
     }
     summary = ", ".join(f"{name}={value}" for name, value in settings.items())
     print(f"\nSettings: {summary}", *report.tables(runs, ways), sep="\n\n")

@@ -22,7 +22,6 @@ class Job:
     ways: Sequence[str]
     rounds: int
     device: str
-    xla: bool
 
     @property
     def workloads(self) -> list[Workload]:
@@ -47,7 +46,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Round:
-    """`loss` is the mean over all the round's training steps.
+    """`loss` is the mean over all the round's examples.
 
     `making_seconds` went on making the cohort's datasets, and is not in `seconds`.
     """

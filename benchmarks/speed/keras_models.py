@@ -1,7 +1,9 @@
-"""Each workload's model in Keras. All take 28 by 28 pixels and give ten logits."""
+"""Each workload's model in Keras. All give ten logits."""
 
 import numpy as np
 import tensorflow as tf
+
+from benchmarks.speed.workloads import WORKLOADS
 
 layers = tf.keras.layers
 
@@ -20,13 +22,21 @@ _HIDDEN_LAYERS = {
         layers.Dense(64, activation="relu"),
     ],
     "lstm": lambda: [layers.LSTM(64)],
+    "cifar": lambda: [
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.Conv2D(64, 3, activation="relu"),
+        layers.MaxPool2D(),
+        layers.Dropout(0.25),
+        layers.Flatten(),
+        layers.Dense(128, activation="relu"),
+        layers.Dropout(0.5),
+    ],
 }
 
 
 def build(name: str) -> tf.keras.Model:
-    return tf.keras.Sequential(
-        [layers.InputLayer((28, 28)), *_HIDDEN_LAYERS[name](), layers.Dense(10)]
-    )
+    first = layers.InputLayer(WORKLOADS[name].image_shape)
+    return tf.keras.Sequential([first, *_HIDDEN_LAYERS[name](), layers.Dense(10)])
 
 
 def initial_weights(name: str) -> list[np.ndarray]:

@@ -43,6 +43,8 @@ ENTRIES = {
     "flower": Entry("on_flower", is_peer=True, environment=_ON_CPU),
     "pfl": Entry("on_pfl", is_peer=True, launcher=_TORCHRUN, environment=_ON_CPU),
     "tffrun": Entry("on_tffrun", WAYS),
+    "tffrun_tensorflow": Entry("on_tffrun"),
+    "by_hand_jax": Entry("by_hand_jax", environment=_ON_CPU | {"PJRT_NPROC": "1"}),
     "by_hand": Entry("by_hand", environment=_ON_CPU | {"TF_ENABLE_ONEDNN_OPTS": "1"}),
 }
 
@@ -53,7 +55,8 @@ def run(job: Job, peers_python: str | None) -> list[Measurement]:
     with tempfile.TemporaryDirectory(prefix="speed") as scratch:
         results, log = Path(scratch, "results"), Path(scratch, "log")
         python = [sys.executable]
-        environment = {**os.environ, **entry.environment}
+        # So that tffrun finds nothing compiled already.
+        environment = {**os.environ, **entry.environment, "XDG_CACHE_HOME": scratch}
         if entry.is_peer:
             python = [*_loopback_only(), peers_python]
             environment |= _keep_to_this_host(Path(scratch))

@@ -20,6 +20,10 @@ def warm_seconds_with_making(run: Measurement) -> float:
     return statistics.median(r.seconds + r.making_seconds for r in run.rounds[1:])
 
 
+def whole_seconds(run: Measurement) -> float:
+    return sum(r.seconds for r in run.rounds)
+
+
 def medians(
     runs: Sequence[Measurement], way: str, figure: Callable[[Measurement], float]
 ) -> Table:
@@ -60,6 +64,8 @@ def tables(runs: Sequence[Measurement], ways: Sequence[str]) -> Iterator[str]:
     # Only the way that ran first met a runtime that had not seen the computation.
     first = medians(runs, ways[0], lambda run: run.rounds[0].seconds)
     yield from timing(f"Seconds for the first round, {ways[0]} cohorts:", first)
+    whole = medians(runs, ways[0], whole_seconds)
+    yield from timing(f"Seconds for all rounds, {ways[0]} cohorts:", whole)
     for way in ways:
         title = f"Seconds a warm round, {way} cohorts"
         yield from timing(f"{title}:", medians(runs, way, warm_seconds))

@@ -10,29 +10,28 @@ import tensorflow_federated as tff
 
 from benchmarks.speed import keras_models
 from benchmarks.speed.job import Job, Measurement, Round
-from benchmarks.speed.workloads import LEARNING_RATE, Examples, Workload
+from benchmarks.speed.workloads import Examples, Workload
 
 Cohort = list[tf.data.Dataset]
 Loop = tff.learning.LoopImplementation
-
-_BATCH = (tf.TensorSpec([None, 28, 28], tf.float32), tf.TensorSpec([None], tf.int64))
 
 
 def fed_avg(
     workload: Workload, loop: Loop = Loop.DATASET_REDUCE
 ) -> tff.learning.templates.LearningProcess:
     """Builds the workload's process, by default with TFF's default loop."""
+    pixels = tf.TensorSpec([None, *workload.image_shape])
 
     def model() -> tff.learning.models.VariableModel:
         return tff.learning.models.from_keras_model(
             keras_models.build(workload.name),
             loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            input_spec=_BATCH,
+            input_spec=(pixels, tf.TensorSpec([None], tf.int64)),
         )
 
     return tff.learning.algorithms.build_weighted_fed_avg(
         model,
-        client_optimizer_fn=tff.learning.optimizers.build_sgdm(LEARNING_RATE),
+        client_optimizer_fn=tff.learning.optimizers.build_sgdm(workload.learning_rate),
         loop_implementation=loop,
     )
 
@@ -41,7 +40,7 @@ def same_cohorts(workload: Workload, examples: Examples) -> Iterator[Cohort]:
     """Gives the same dataset objects for ever."""
     cohort = [
         tf.data.Dataset.from_tensor_slices(client).batch(workload.batch_size)
-        for client in zip(*workload.cohort(examples).for_training(), strict=True)
+        for client in workload.cohort(examples)
     ]
     return itertools.repeat(cohort)
 
@@ -53,11 +52,10 @@ def fresh_cohorts(workload: Workload, examples: Examples) -> Iterator[Cohort]:
         return tf.cast(image, tf.float32) / 255, tf.cast(label, tf.int64)
 
     def preprocess(dataset: tf.data.Dataset) -> tf.data.Dataset:
-        shuffled = dataset.map(scale).shuffle(workload.examples_per_client)
+        shuffled = dataset.map(scale).shuffle(2 * workload.examples_per_client)
         return shuffled.batch(workload.batch_size)
 
-    population = workload.population(examples)
-    clients = zip(population.images, population.labels, strict=True)
+    clients = ((each.images, each.labels) for each in workload.population(examples))
     data = tff.simulation.datasets.TestClientData(
         {str(number): client for number, client in enumerate(clients)}
     ).preprocess(preprocess)

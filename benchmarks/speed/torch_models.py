@@ -16,7 +16,10 @@ def build(name: str, keras_weights: Sequence[np.ndarray]) -> nn.Module:
             hidden = [nn.Flatten(), _dense(*w[:2]), nn.ReLU()]
             hidden += [_dense(*w[2:]), nn.ReLU()]
         case "cnn":
-            hidden = [_ConvolveAndPool(*w[:2]), _dense(*w[2:]), nn.ReLU()]
+            hidden = [_ConvolveAndPool(w[:2]), _dense(*w[2:]), nn.ReLU()]
+        case "cifar":
+            hidden = [_ConvolveAndPool(w[:2], w[2:4]), nn.Dropout(0.25)]
+            hidden += [_dense(*w[4:]), nn.ReLU(), nn.Dropout(0.5)]
         case "lstm":
             hidden = [_LastLstmOutput(*w)]
         case _:
@@ -33,14 +36,18 @@ def _dense(kernel: torch.Tensor, bias: torch.Tensor) -> nn.Module:
 class _ConvolveAndPool(nn.Module):
     """Keeps channels last: that is Keras's order, and PyTorch's faster one on a CPU."""
 
-    def __init__(self, kernel: torch.Tensor, bias: torch.Tensor) -> None:
+    def __init__(self, *layers: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(1, len(bias), len(kernel))
-        self.conv.load_state_dict({"weight": kernel.permute(3, 2, 0, 1), "bias": bias})
-        self.conv.to(memory_format=torch.channels_last)
+        self.layers = nn.Sequential()
+        for kernel, bias in layers:
+            conv = nn.Conv2d(kernel.shape[2], len(bias), len(kernel))
+            conv.load_state_dict({"weight": kernel.permute(3, 2, 0, 1), "bias": bias})
+            self.layers.extend([conv, nn.ReLU(inplace=True)])
+        self.layers.to(memory_format=torch.channels_last)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        maps = nn.functional.max_pool2d(self.conv(pixels[:, None]).relu_(), 2)
+        images = pixels.reshape(*pixels.shape[:3], -1).permute(0, 3, 1, 2)
+        maps = nn.functional.max_pool2d(self.layers(images), 2)
         return maps.permute(0, 2, 3, 1).flatten(1)
 
 

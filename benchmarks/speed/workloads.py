@@ -1,15 +1,16 @@
-"""The four workloads, and their clients' data. It needs only NumPy, as do the peers."""
+"""The workloads, and their clients' data. It needs only NumPy, as do the peers."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
-LEARNING_RATE = 0.05
+_MADE_UP_CLIENTS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """28 by 28 grey images as bytes, and their classes. Leading axes match."""
+    """Images as bytes, and their classes. Leading axes match."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -27,22 +28,34 @@ class Examples:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A round of FedAvg: one epoch of SGD on each of `clients` equal clients."""
+    """A round of FedAvg: one epoch of SGD on each of `clients`.
+
+    A client has from a half to one and a half times `examples_per_client`, so nearly
+    all end with a short batch.
+    """
 
     name: str
     clients: int
     examples_per_client: int
     batch_size: int
+    learning_rate: float = 0.05
+    image_shape: tuple[int, ...] = (28, 28)
 
-    def population(self, examples: Examples) -> Examples:
-        """Cuts `examples` into as many clients as they fill, along a new first axis."""
-        shape = (len(examples) // self.examples_per_client, self.examples_per_client)
-        used = examples[: shape[0] * shape[1]]
-        return Examples(used.images.reshape(*shape, 28, 28), used.labels.reshape(shape))
+    def population(self, examples: Examples) -> list[Examples]:
+        """Cuts `examples` into clients. For images of another shape, it makes some up."""
+        random, mean = np.random.default_rng(0), self.examples_per_client
+        if examples.images.shape[1:] != self.image_shape:
+            count = _MADE_UP_CLIENTS * mean
+            images = random.integers(0, 256, (count, *self.image_shape), np.uint8)
+            examples = Examples(images, random.integers(0, 10, count, np.uint8))
+        sizes = random.integers(mean - mean // 2, mean + mean // 2 + 1, len(examples))
+        ends = np.cumsum(sizes)
+        bounds = itertools.pairwise([0, *ends[ends <= len(examples)]])
+        return [examples[start:end] for start, end in bounds]
 
-    def cohort(self, examples: Examples) -> Examples:
-        """Returns the clients that train when every round has the same ones."""
-        return self.population(examples)[: self.clients]
+    def cohort(self, examples: Examples) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Returns the pixels and labels of the clients that train in every round."""
+        return [c.for_training() for c in self.population(examples)[: self.clients]]
 
 
 WORKLOADS = {
@@ -52,5 +65,7 @@ WORKLOADS = {
         Workload("2nn", clients=10, examples_per_client=600, batch_size=10),
         Workload("cnn", clients=10, examples_per_client=600, batch_size=20),
         Workload("lstm", clients=10, examples_per_client=200, batch_size=20),
+        # The CIFAR-10 recipe of pfl's paper, arXiv 2404.06430.
+        Workload("cifar", 50, 50, 10, learning_rate=0.1, image_shape=(32, 32, 3)),
     )
 }

@@ -23,7 +23,6 @@ from tffrun.graphs.rewrites import (
     loop_state,
     loops,
     overwrites,
-    repeats,
 )
 from tffrun.graphs.rewrites.batch_reader import batch_reader
 
@@ -156,14 +155,6 @@ def test_branch_as_a_loop_reads_any_condition_as_a_branch_does(condition):
 
     assert not ops(rewritten)["StatelessIf"]
     assert call(rewritten, condition) == call(graph, condition)
-
-
-def test_repeated_graph_carries_a_result_into_the_next_call():
-    graph = flat(lambda digit, number: number * 10 + digit, np.int32, np.int32)
-    inputs = list(map(tf.constant, [3, 0, 1, 5, 4, 6]))
-
-    assert call(repeats.repeated(graph, 3), *inputs) == [3, 51, 64]
-    assert call(repeats.repeated(graph, 3, [(1, 0)]), *inputs) == [3, 31, 314]
 
 
 def test_overwritten_initial_value_is_never_computed():

@@ -8,6 +8,7 @@ from absl import flags
 
 import tffrun
 from tffrun import errors
+from tffrun.driver import settings
 from tffrun.launch import discovery
 from tffrun.transport import credentials
 
@@ -48,8 +49,15 @@ def define(values: flags.FlagValues) -> None:
         lower_bound=0,
         flag_values=values,
     )
+    flags.DEFINE_enum(
+        "engine",
+        "auto",
+        settings.ENGINES,
+        "What runs the clients. auto compiles where it can and where that pays.",
+        flag_values=values,
+    )
     flags.DEFINE_bool(
-        "xla", False, "Compile training steps with XLA, for GPUs.", flag_values=values
+        "xla", False, "Compile even where that is unlikely to pay.", flag_values=values
     )
     flags.DEFINE_bool(
         "rewrites",
@@ -75,7 +83,8 @@ def starts_workers(values: flags.FlagValues) -> bool:
 
 def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
     """Connects to the workers that are named anywhere, or else starts some."""
-    options.update(timeout=values.timeout, rewrites=values.rewrites, xla=values.xla)
+    for name in ("timeout", "rewrites", "xla", "engine"):
+        options[name] = values[name].value
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
     if starts_workers(values):

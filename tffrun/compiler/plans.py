@@ -1,8 +1,12 @@
 """What is left of a computation once it is planned."""
 
 import dataclasses
+import functools
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler.flow import Symbol
+from tffrun.graphs import effects
 from tffrun.plan.passes import Pass, Routine
 
 
@@ -25,6 +29,11 @@ class ClientWork:
     own: tuple[Symbol, ...]  # What each client gets.
     results: tuple[Symbol, ...]  # What each client returns.
     totals: tuple[Symbol, ...]
+
+    @functools.cached_property
+    def reads_datasets(self) -> bool:
+        graph = GraphDef.FromString(bytes(self.pass_.work.graph.data))
+        return effects.Effect.READS in effects.of(graph).when_called
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,3 +18,4 @@ class Assignment:
     clients: Sequence[Client]
     key: bytes
     cancel: Cancellation
+    reads_datasets: bool

@@ -20,7 +20,6 @@ from tffrun.driver.timing import Timing, measure
 from tffrun.driver.typed import Typed
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
-from tffrun.plan.passes import Options
 from tffrun.transport.links import Link
 
 MAX_CONCURRENT_CALLS = 32
@@ -37,11 +36,10 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         record: Callable[[Timing], None],
         keys: KeySource,
     ) -> None:
-        options = Options(settings.rewrites, settings.xla)
         self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
             Cache(_SERVER_GRAPH_BYTES),
-            Scheduler(links, options, settings.timeout, settings.heartbeat_timeout),
+            Scheduler(links, settings.options, settings.timeout, settings.heartbeat_timeout),
         )
         self.record, self.keys = record, keys
         self.threads = concurrent.futures.ThreadPoolExecutor(

@@ -90,6 +90,7 @@ class Interpreter:
                     [Client(i, [each[i] for each in own]) for i in range(num_clients)],
                     keys.random() if exposed else keys.derive(key, number),
                     cancel,
+                    phase.reads_datasets,
                 )
                 values.update(self._clients(phase, assignment, caller, timing))
 

@@ -4,7 +4,10 @@ import dataclasses
 
 from tffrun import errors
 from tffrun.driver import seeds
+from tffrun.plan.passes import Choice, Options
 from tffrun.transport import service
+
+ENGINES = "auto", "compiled", "tensorflow"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Settings:
     rewrites: bool
     xla: bool
     seed: int | None
+    engine: str
 
     def __post_init__(self) -> None:
         seeds.check(self.seed)
@@ -28,3 +32,21 @@ class Settings:
         ]:
             if not (value := getattr(self, name)) >= least:
                 raise errors.Error(f"{name} must be at least {least:g}, not {value}.")
+        if self.engine not in ENGINES:
+            raise errors.Error(
+                f"engine must be one of {', '.join(ENGINES)}, not {self.engine!r}."
+            )
+        if self.xla and self.engine == "tensorflow":
+            raise errors.Error(
+                "xla asks for the compiled engine, and engine=tensorflow rules it out. "
+                "Give one of the two."
+            )
+
+    @property
+    def options(self) -> Options:
+        choice = Choice[self.engine.upper()]
+        if choice is Choice.AUTO and not self.rewrites:
+            choice = Choice.TENSORFLOW
+        elif choice is Choice.AUTO and self.xla:
+            choice = Choice.IF_POSSIBLE
+        return Options(self.rewrites, choice)

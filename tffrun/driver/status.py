@@ -26,6 +26,8 @@ class WorkerStatus:
     finished_clients: int = 0
     cache_bytes: int = 0
     cache_budget: int = 0
+    engine: str = ""
+    why: str = ""
 
 
 def describe(endpoint: Endpoint, timeout: float) -> pb.Description:
@@ -69,7 +71,8 @@ def as_html(statuses: Sequence[WorkerStatus]) -> str:
 
 
 def _rows(statuses: Sequence[WorkerStatus]) -> list[list[str]]:
-    header = ["worker", "devices", "tffrun", "TensorFlow", "running", "done", "cache"]
+    header = ["worker", "devices", "tffrun", "TensorFlow", "running", "done"]
+    header += ["cache", "engine"]
     return [header] + [
         [status.address, status.error]
         if status.error
@@ -81,6 +84,7 @@ def _rows(statuses: Sequence[WorkerStatus]) -> list[list[str]]:
             f"{status.running_clients}/{status.slots}",
             str(status.finished_clients),
             f"{status.cache_bytes >> 20}/{status.cache_budget >> 20} MB",
+            f"{status.engine} ({status.why})" if status.why else status.engine or "-",
         ]
         for status in statuses
     ]

@@ -17,6 +17,9 @@ class Timing:
         merging: Joining the shards, and the server's own work.
         bytes_sent: To all workers.
         bytes_received: From all workers.
+        engine: `compiled` or `tensorflow`, whichever ran most clients. It is None if
+            there were none.
+        why: What kept clients off the compiled engine, or None if nothing did.
     """
 
     planning: float = 0.0
@@ -25,6 +28,14 @@ class Timing:
     merging: float = 0.0
     bytes_sent: int = 0
     bytes_received: int = 0
+    engine: str | None = None
+    why: str | None = None
+
+
+def note_engine(timing: Timing, engine: str, why: str, reads_datasets: bool) -> None:
+    """Of a call's passes, the last over datasets counts, or else the first."""
+    if reads_datasets or timing.engine is None:
+        timing.engine, timing.why = engine, why or None
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
 
+COMPILED = "the compiled engine"
+
 Work = Any
 """What a group of clients has computed, in a form that only its engine reads."""
 Totals = Any
@@ -26,11 +28,30 @@ class OutOfMemory(errors.Error):
     """It might succeed with fewer clients under way."""
 
 
+class Passed(errors.Error):
+    """These clients of a group are for the next engine. That is no fault of this one."""
+
+    def __init__(self, reason: str, clients: Sequence[int]) -> None:
+        super().__init__(reason)
+        self.clients = clients
+
+
+class Refused(errors.Error):
+    """The compiled engine was insisted on, and cannot run the pass."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f'A pass over datasets cannot be compiled. {reason} With engine="auto", or '
+            "--engine=auto, it runs on TensorFlow."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Declined:
-    """Why an engine cannot run a pass."""
+    """Why an engine does not run a pass, and whether the user would expect it to."""
 
     reason: str
+    warn: bool = False
 
 
 class PreparedPass(Protocol):
@@ -40,10 +61,9 @@ class PreparedPass(Protocol):
     """
 
     def group_size(self) -> int:
-        """Returns how many quick clients to give it at once.
+        """Returns the most clients to give it at once.
 
-        A group gives the same, to the bit, as its clients one by one, and running it
-        again leaves no trace.
+        On a CPU a group gives the same, to the bit, as its clients one by one.
         """
 
     def zero(self) -> Totals:
@@ -62,7 +82,7 @@ class PreparedPass(Protocol):
 class Engine(Protocol):
     @property
     def name(self) -> str:
-        """For warnings, as in "runs without XLA"."""
+        """For warnings, as in "runs without the rewrites"."""
 
     def prepare(
         self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation

@@ -11,12 +11,14 @@ class Device:
 
     Attributes:
         memory: The bytes that TensorFlow may allocate on it, if it is a GPU.
+        card: Its number among the GPUs that CUDA shows, if it is one.
     """
 
     type: str = "CPU"
     index: int = 0
     slots: int = 1
     memory: int | None = None
+    card: int | None = None
 
     @property
     def name(self) -> str:

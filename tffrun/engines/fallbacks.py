@@ -8,8 +8,6 @@ import cachetools
 
 from tffrun.engines.contract import Declined, Engine, PreparedPass
 
-SHARED_CALLS = "calls that clients share"
-
 _COMPUTATIONS_KEPT = 1024
 
 _log = logging.getLogger(__name__)
@@ -53,20 +51,25 @@ class Ladder:
         self._engines, self._prepare = engines, prepare
         self._fallbacks, self._computation = fallbacks, computation
         self._prepared: dict[str, PreparedPass] = {}
+        self._declined: dict[str, str] = {}
         self._lock = threading.Lock()
 
     def first(self, failed: Sequence[str] = ()) -> Engine | None:
-        """Returns the fastest engine that is neither given up nor among `failed`."""
-        out = {*self._fallbacks.of(self._computation), *failed}
+        """Returns the fastest engine that is not given up, declining or in `failed`."""
+        out = {*self._fallbacks.of(self._computation), *self._declined, *failed}
         return next((e for e in self._engines if e.name not in out), None)
 
     def prepared(self, engine: Engine) -> PreparedPass | None:
-        """Returns None, and gives the engine up, if it declines."""
+        """Returns None if the engine declines."""
         with self._lock:
+            if engine.name in self._declined:
+                return None
             if engine.name not in self._prepared:
                 answer = self._prepare(engine)
                 if isinstance(answer, Declined):
-                    self.give_up(engine.name, answer.reason)
+                    if answer.warn:
+                        self.give_up(engine.name, answer.reason)
+                    self._declined[engine.name] = answer.reason
                     return None
                 self._prepared[engine.name] = answer
             return self._prepared[engine.name]
@@ -74,12 +77,13 @@ class Ladder:
     def give_up(self, name: str, reason: str) -> None:
         self._fallbacks.give_up(self._computation, name, reason)
 
-    @property
-    def shares_calls(self) -> bool:
-        return SHARED_CALLS not in self._fallbacks.of(self._computation)
+    def why_not(self, name: str) -> str:
+        """Returns why an engine has declined or is given up, if it has or is."""
+        given_up = self._fallbacks.of(self._computation).get(name, "")
+        return self._declined.get(name) or given_up.partition(": ")[2]
 
     @property
     def warnings(self) -> list[str]:
-        ours = {SHARED_CALLS, *(engine.name for engine in self._engines)}
+        ours = {engine.name for engine in self._engines}
         given_up = self._fallbacks.of(self._computation)
         return [warning for name, warning in given_up.items() if name in ours]

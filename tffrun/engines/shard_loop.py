@@ -1,27 +1,24 @@
 """Runs a shard's clients side by side, and folds them in, in order.
 
 What fails is tried again more modestly: a group client by client, a lack of memory
-with a narrower window, and anything else on the next engine. A client is blamed only
-when it fails alone, on the plain engine.
+with smaller groups and then a narrower window, and anything else on the next engine. A
+client is blamed only when it fails alone, on the plain engine.
 """
 
 import dataclasses
 import threading
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tffrun import errors
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.contract import Engine, OutOfMemory, PreparedPass, Totals
+from tffrun.engines.contract import COMPILED, Engine, OutOfMemory, Passed, PreparedPass, Refused, Totals
 from tffrun.engines.devices import Device
-from tffrun.engines.fallbacks import SHARED_CALLS, Fallbacks, Ladder
+from tffrun.engines.fallbacks import Fallbacks, Ladder
 from tffrun.engines.slots import Slots
-from tffrun.engines.turns import Turn, Turns, Worked
+from tffrun.engines.turns import History, Turn, Turns, Worked
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
-
-QUICK_SECONDS = 0.002  # Clients that take less are given to the engine in groups.
 
 
 class ClientFailed(Exception):
@@ -38,6 +35,7 @@ class ShardLoop:
 
     Attributes:
         totals: The accumulators, once every client has finished.
+        compiled: How many clients the compiled engine has run.
     """
 
     def __init__(
@@ -50,6 +48,7 @@ class ShardLoop:
         count: int,
     ) -> None:
         self.totals: list[Value] = []
+        self.compiled, self._why = 0, ""
         self._slots, self._count, self._computation = slots, count, pass_.identity
         self._cancel = cancel = Cancellation()
         self._ladder = Ladder(
@@ -66,8 +65,9 @@ class ShardLoop:
         self._turns = Turns()
         self._results: dict[int, list[Value]] = {}
         self._failure: Exception | None = None
-        self._group_failure: str | None = None
-        self._group_size, self._awaited, self._folding = 1, 0, False
+        self._awaited, self._folding = 0, False
+        # Until an engine has named its size of group, one turn at a time asks for it.
+        self._group_size, self._is_asking = 0, False
         slots.tally(shards=1)
 
     @property
@@ -77,6 +77,13 @@ class ShardLoop:
     @property
     def fallbacks(self) -> list[str]:
         return self._ladder.warnings
+
+    @property
+    def why(self) -> str:
+        """Why any clients did not run on the compiled engine, if it was to be tried."""
+        if self.compiled == self._count:
+            return ""
+        return self._ladder.why_not(COMPILED) or self._why
 
     def add(self, clients: Iterable[Client]) -> None:
         with self._changed:
@@ -89,6 +96,7 @@ class ShardLoop:
         Raises:
             ClientFailed: As soon as one has.
             errors.Full: If a client might fit, were there no other shard.
+            Refused: If the compiled engine was insisted on, and cannot run the pass.
         """
         with self._changed:
             self._awaited = count
@@ -113,10 +121,10 @@ class ShardLoop:
         window = min(self._widest, narrowed or self._widest)
         if narrowed:
             self._turns.drop_work_beyond(window)
-        single = narrowed or self._group_failure
-        while not (self._failure or self._cancel.is_cancelled) and (
-            turn := self._turns.start(window, 1 if single else self._group_size)
+        while not (self._failure or self._cancel.is_cancelled or self._is_asking) and (
+            turn := self._turns.start(window, self._group_size or 1)
         ):
+            self._is_asking = not (self._group_size or turn.history)
             self._slots.submit(self._take, turn)
 
     def _take(self, turn: Turn) -> None:
@@ -128,7 +136,7 @@ class ShardLoop:
             self._fail(ClientFailed(turn.group[0].index, errors.describe(error)))
 
     def _work(self, turn: Turn, device: Device) -> None:
-        engine = self._ladder.first(list(turn.failures))
+        engine = self._ladder.first(turn.history.engines)
         narrowed = self._slots.narrowed(self._computation)
         assert engine, "The last engine is never given up."
         if self._cancel.is_cancelled or (narrowed and narrowed < turn.window):
@@ -136,17 +144,26 @@ class ShardLoop:
         try:
             if (prepared := self._ladder.prepared(engine)) is None:
                 return self._put_back(turn)
-            start = time.perf_counter()
+            if not turn.history and self._regroup(turn, prepared):
+                return None
             work = prepared.work(turn.group, device)
-            quick = time.perf_counter() - start < QUICK_SECONDS * len(turn.group)
-            size = prepared.group_size() if quick and self._ladder.shares_calls else 1
         except Exception as error:
             return self._recover(turn, engine, device, error)
         with self._changed:
-            self._group_size = size
             self._turns.hand_in(Worked(turn, engine, work))
             if self._slots.narrowed(self._computation):
                 self._start_more()
+
+    def _regroup(self, turn: Turn, prepared: PreparedPass) -> bool:
+        """Puts a turn back if it was formed for groups of another size."""
+        size = prepared.group_size()
+        if size > 1:
+            size = self._slots.largest_group(self._computation, size)
+        if size == self._group_size and len(turn.group) <= size:
+            return False
+        self._group_size = size
+        self._put_back(turn)
+        return True
 
     def _fold_in_turn(self) -> None:
         with self._changed:
@@ -170,15 +187,15 @@ class ShardLoop:
             self._recover(turn, engine, self._slots.devices[0], error)
             return True
         del worked  # Before the next clients start, and need its memory.
-        for name, reason in turn.failures.items():
+        for name, reason in turn.history.failures.items():
             self._ladder.give_up(name, reason)
         self._slots.tally(finished=len(turn.group))
         with self._changed:
             pairs = zip(turn.group, results, strict=True)
             self._results.update((c.index, each) for c, each in pairs if each)
             self._turns.finished += len(turn.group)
-            if self.finished == self._count and self._group_failure:
-                self._ladder.give_up(SHARED_CALLS, self._group_failure)
+            self.compiled += len(turn.group) * (engine.name == COMPILED)
+            self._why = self._why or turn.history.passes.get(COMPILED, "")
             self._start_more()
             if self.finished >= self._awaited:
                 self._changed.notify()
@@ -204,19 +221,29 @@ class ShardLoop:
         error.__traceback__ = None  # Its frames hold tensors.
         if self._cancel.is_cancelled:
             return None
-        if lacks_memory and (turn.window > 1 or len(turn.group) > 1):
-            self._slots.narrow(self._computation, max(2, turn.window), device)
+        history = turn.history
+        if isinstance(error, Refused):
+            return self._fail(error)
+        if isinstance(error, Passed):
+            passes = {**history.passes, engine.name: message}
+            history = dataclasses.replace(history, passes=passes)
+            return self._put_back(turn, dict.fromkeys(error.clients, history))
+        if lacks_memory and len(turn.group) > 1:
+            self._slots.halve_groups(self._computation, len(turn.group), device)
+            return self._put_back(turn)
+        if lacks_memory and turn.window > 1:
+            self._slots.narrow(self._computation, turn.window, device)
             return self._put_back(turn)
         if len(turn.group) > 1:
-            with self._changed:
-                self._group_failure = message
-            return self._put_back(turn)
+            indices = (client.index for client in turn.group)
+            return self._put_back(turn, dict.fromkeys(indices, History(is_apart=True)))
         if lacks_memory and self._slots.shards > 1:
             return self._fail(errors.Full(f"{device} is out of memory"))
 
-        failures = {**turn.failures, engine.name: message}
-        if self._ladder.first(list(failures)):
-            return self._put_back(dataclasses.replace(turn, failures=failures))
+        failures = {**history.failures, engine.name: message}
+        history = dataclasses.replace(history, failures=failures)
+        if self._ladder.first(history.engines):
+            return self._put_back(turn, {turn.group[0].index: history})
         if lacks_memory:
             self._slots.forget(self._computation)
             message = (
@@ -225,9 +252,10 @@ class ShardLoop:
             )
         return self._fail(ClientFailed(turn.group[0].index, message))
 
-    def _put_back(self, turn: Turn) -> None:
+    def _put_back(self, turn: Turn, histories: Mapping[int, History] | None = None) -> None:
         with self._changed:
-            self._turns.put_back(turn)
+            self._turns.put_back(turn, histories)
+            self._is_asking = False
             self._start_more()
 
     def _fail(self, failure: Exception) -> None:

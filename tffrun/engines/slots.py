@@ -36,6 +36,8 @@ class Slots:
         # The windows of the computations that ran out of memory.
         self._narrowed: cachetools.TTLCache[Hashable, int]
         self._narrowed = cachetools.TTLCache(64, _NARROWED_SECONDS)
+        self._halved: cachetools.TTLCache[Hashable, int]  # Their largest groups.
+        self._halved = cachetools.TTLCache(64, _NARROWED_SECONDS)
         self._ever_narrowed = False  # Spares quick clients the look-ups.
         self._computations: list[Hashable] = []  # One for each running client.
         self._changed = threading.Condition()
@@ -76,10 +78,23 @@ class Slots:
                 self._narrowed[computation], self._ever_narrowed = window, True
                 _log.warning("%s ran out of memory: now %d at once.", device, window)
 
+    def largest_group(self, computation: Hashable, wanted: int) -> int:
+        """Returns `wanted`, or less if larger groups have run out of memory."""
+        with self._changed:
+            return min(wanted, self._halved.get(computation, wanted))
+
+    def halve_groups(self, computation: Hashable, too_many: int, device: Device) -> None:
+        size = (too_many + 1) // 2
+        with self._changed:
+            if size < self._halved.get(computation, too_many):
+                self._halved[computation] = size
+                _log.warning("%s ran out of memory: now groups of %d.", device, size)
+
     def forget(self, computation: Hashable) -> None:
         """For when a client did not fit alone, which says nothing of the others."""
         with self._changed:
             self._narrowed.pop(computation, None)
+            self._halved.pop(computation, None)
             self._changed.notify_all()
 
     @contextlib.contextmanager

@@ -9,19 +9,40 @@ from tffrun.plan.clients import Client
 
 
 @dataclasses.dataclass(frozen=True)
+class History:
+    """What earlier turns have shown of a client. One with any history works alone.
+
+    Attributes:
+        failures: What each engine that has failed it said.
+        passes: What each engine that has passed it on said.
+    """
+
+    failures: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    passes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_apart: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.failures or self.passes or self.is_apart)
+
+    @property
+    def engines(self) -> list[str]:
+        return [*self.failures, *self.passes]
+
+
+@dataclasses.dataclass(frozen=True)
 class Turn:
     """A run of clients that work, and are folded in, together.
 
     Attributes:
         position: Of the first, in the shard.
-        failures: What each engine that has failed it said.
+        history: What has come of them so far.
         window: The one that it started under.
     """
 
     position: int
     group: Sequence[Client]
-    failures: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    window: int = 0
+    history: History
+    window: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,32 +61,32 @@ class Turns:
 
     def __init__(self) -> None:
         self.finished = self._added = 0
-        # A heap of each client's position, the client, and its failures.
-        self._waiting: list[tuple[int, Client, Mapping[str, str]]] = []
+        # A heap of each client's position, the client, and its history.
+        self._waiting: list[tuple[int, Client, History]] = []
         self._worked: dict[int, Worked] = {}
 
     def add(self, clients: Iterable[Client]) -> None:
         for client in clients:
-            heapq.heappush(self._waiting, (self._added, client, {}))
+            heapq.heappush(self._waiting, (self._added, client, History()))
             self._added += 1
 
-    def put_back(self, turn: Turn) -> None:
+    def put_back(self, turn: Turn, histories: Mapping[int, History] | None = None) -> None:
+        """`histories` has the new ones, by the client's index."""
         for position, client in enumerate(turn.group, turn.position):
-            heapq.heappush(self._waiting, (position, client, turn.failures))
+            history = (histories or {}).get(client.index, turn.history)
+            heapq.heappush(self._waiting, (position, client, history))
 
     def start(self, window: int, group_size: int) -> Turn | None:
         """Returns the next turn, unless `window` turns are under way before it."""
         if not self._waiting:
             return None
-        position, _, failures = self._waiting[0]
-        if failures or len(self._waiting) < group_size:
-            group_size = 1
-        if position >= self.finished + window * group_size:
+        position, _, history = self._waiting[0]
+        if position >= self.finished + window * (1 if history else group_size):
             return None
         group = [heapq.heappop(self._waiting)[1]]
-        while len(group) < group_size and self._follows(position + len(group)):
+        while not history and len(group) < group_size and self._follows(position + len(group)):
             group.append(heapq.heappop(self._waiting)[1])
-        return Turn(position, group, failures, window)
+        return Turn(position, group, history, window)
 
     def hand_in(self, worked: Worked) -> None:
         self._worked[worked.turn.position] = worked
@@ -84,5 +105,7 @@ class Turns:
         self._worked.clear()
 
     def _follows(self, position: int) -> bool:
-        first, _, failures = self._waiting[0]
-        return first == position and not failures
+        if not self._waiting:
+            return False
+        first, _, history = self._waiting[0]
+        return first == position and not history

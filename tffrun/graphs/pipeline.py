@@ -55,7 +55,6 @@ class Form(enum.Enum):
 
     DATASETS = enum.auto()
     BATCHES = enum.auto()
-    COMPILED = enum.auto()  # As batches, with the step compiled by XLA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +144,8 @@ def finish(draft: Draft, form: Form) -> GraphDef:
     is_modern = not any(n.op in _TENSORFLOW_1 for n in nodes.everywhere(graph))
     if target.rewrites and is_modern:
         graph = dataset_functions.load_for_host_only(graph)
-    if form is not Form.DATASETS:
-        graph = batches.take_batches(graph, compiled=form is Form.COMPILED)
+    if form is Form.BATCHES:
+        graph = batches.take_batches(graph)
     if target.rewrites:
         graph = loops.reduce_to_loops(graph)
     if not draft.is_scheduled:

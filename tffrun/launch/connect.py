@@ -33,6 +33,7 @@ def connect(
     rewrites: bool = True,
     xla: bool = False,
     seed: int | None = None,
+    engine: str = "auto",
 ) -> Cluster:
     """Waits for running workers, and makes them TFF's default context.
 
@@ -46,9 +47,12 @@ def connect(
         default_num_clients: For computations whose argument has no clients.
         simulate_secure_sums: Whether to compute secure sums, in the clear.
         rewrites: Whether to speed graphs up. Turn it off to rule that out.
-        xla: Whether to compile training steps with XLA, which is meant for GPUs.
+        xla: Whether `auto` compiles even where that is unlikely to pay.
         seed: Fixes the clients' unseeded draws, such as dropout. By default it is
             random. It never applies to the server's draws.
+        engine: What runs the clients. `tensorflow` runs one at a time, op by op.
+            `compiled` compiles their work, and raises if a pass over datasets cannot
+            be. `auto` compiles where it can and where that pays.
 
     Raises:
         tffrun.Error: If a worker refuses the driver, or is not up in time.
@@ -61,6 +65,7 @@ def connect(
         rewrites,
         xla,
         seed,
+        engine,
     )
     return open_cluster(discovery.find(workers, token, credentials), settings)
 

@@ -23,6 +23,7 @@ def local(
     rewrites: bool = True,
     xla: bool = False,
     seed: int | None = None,
+    engine: str = "auto",
 ) -> Cluster:
     """Starts workers on loopback, and makes them TFF's default context.
 
@@ -48,6 +49,7 @@ def local(
         rewrites,
         xla,
         seed,
+        engine,
     )
     token = secrets.token_urlsafe(32)
 

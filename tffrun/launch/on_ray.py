@@ -29,6 +29,7 @@ def on_ray(
     rewrites: bool = True,
     xla: bool = False,
     seed: int | None = None,
+    engine: str = "auto",
 ) -> Cluster:
     """Starts workers on the Ray cluster that `ray.init` joined.
 
@@ -49,6 +50,7 @@ def on_ray(
         rewrites,
         xla,
         seed,
+        engine,
     )
     if workers < 1 or cpus_per_worker < 1:
         raise errors.Error("workers and cpus_per_worker must be at least 1.")

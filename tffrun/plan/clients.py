@@ -39,8 +39,12 @@ class ShardOutput:
         results: By client, if the pass returns any.
         totals: The accumulators.
         fallbacks: Why the shard did without one of the ways to speed it up.
+        compiled: How many of its clients ran on the compiled engine.
+        why: Why the others did not.
     """
 
     results: Mapping[int, Sequence[Value]]
     totals: Sequence[Value]
     fallbacks: Sequence[str] = ()
+    compiled: int = 0
+    why: str = ""

@@ -1,6 +1,7 @@
 """What clients are asked to do, free of TFF's language."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -24,12 +25,47 @@ class Routine:
             raise Malformed("A graph asks for a value that is not there.") from None
 
 
+class Choice(enum.IntEnum):
+    """Which engine runs clients. The protocol has the same numbers."""
+
+    TENSORFLOW = 0
+    AUTO = 1  # The compiled one, where it can and that pays.
+    IF_POSSIBLE = 2  # The compiled one, where it can. Otherwise there is a warning.
+    COMPILED = 3  # The compiled one. Otherwise a pass over datasets is refused.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlook:
+    """What each worker can expect of a pass, if all get an equal share.
+
+    Attributes:
+        steps: How many elements its clients read in all, or a guess. It is 0 only if
+            the pass reads no dataset.
+        batch_sizes: Those that the pipelines of all clients name.
+    """
+
+    clients: int = 0
+    steps: int = 0
+    batch_sizes: tuple[int, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How graphs may be sped up."""
+    """How a pass may be sped up."""
 
     rewrites: bool = True
-    xla: bool = False
+    engine: Choice = Choice.TENSORFLOW
+    outlook: Outlook = Outlook()
+
+    def verdict(self, compiled: int, clients: int, why: str) -> tuple[str, str]:
+        """Returns the engine that ran most clients, and why any were not compiled."""
+        if self.engine is Choice.TENSORFLOW:
+            why = "The driver did not ask for the compiled engine."
+        elif 0 < compiled < clients:
+            why = f"{clients - compiled} of {clients} clients ran on TensorFlow. {why}"
+        elif not (compiled or why):
+            why = "The worker's tffrun is too old to have the compiled engine."
+        return "compiled" if 2 * compiled > clients else "tensorflow", why
 
 
 PLAIN = Options(rewrites=False)

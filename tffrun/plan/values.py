@@ -10,10 +10,17 @@ from tffrun.plan.blob import Blob
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """A dataset as a `pb.Recipe`. Each use of it starts from the beginning."""
+    """A dataset as a `pb.Recipe`. Each use of it starts from the beginning.
+
+    Attributes:
+        length: How many elements it has, if that is known without reading it.
+        batch_sizes: Those that its pipeline names. Neither of these two is sent.
+    """
 
     recipe: Blob
     parts: tuple[Blob, ...]
+    length: int | None = None
+    batch_sizes: frozenset[int] = frozenset()
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -1,7 +1,9 @@
 """The form of a pass on the wire."""
 
+import dataclasses
+
 from tffrun.errors import Malformed
-from tffrun.plan.passes import Options, Pass, Routine
+from tffrun.plan.passes import Choice, Options, Outlook, Pass, Routine
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
 
@@ -21,7 +23,9 @@ def encode(pass_: Pass, options: Options, blobs: Blobs) -> pb.Shard:
         num_results=pass_.num_results,
         kept=pass_.kept,
         rewrites=options.rewrites,
-        xla=options.xla,
+        xla=options.engine is Choice.IF_POSSIBLE,
+        engine=options.engine.name,
+        outlook=dataclasses.asdict(options.outlook),
     )
 
 
@@ -32,7 +36,12 @@ def decode(shard: pb.Shard, blobs: Blobs) -> tuple[Pass, Options]:
     ]
     zero, fold = routines[1:] or (None, None)
     pass_ = Pass(routines[0], shard.num_results, zero, fold, tuple(shard.kept))
-    return pass_, Options(shard.rewrites, shard.xla)
+    if shard.engine not in list(Choice):
+        raise Malformed("A shard asks for an unknown engine.")
+    engine = Choice.IF_POSSIBLE if shard.xla and shard.rewrites else Choice(shard.engine)
+    ahead = shard.outlook
+    outlook = Outlook(ahead.clients, ahead.steps, tuple(ahead.batch_sizes))
+    return pass_, Options(shard.rewrites, engine, outlook)
 
 
 def routines_of(shard: pb.Shard) -> list[pb.Routine]:

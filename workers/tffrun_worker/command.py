@@ -13,6 +13,7 @@ import re
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -20,6 +21,7 @@ from absl import flags
 
 from tffrun import errors
 from tffrun.commands import entry
+from tffrun.engines.compiled import store
 from tffrun.launch import startup, tf_config
 from tffrun.transport import credentials
 from tffrun_worker import access, hardware, server
@@ -70,6 +72,8 @@ def define_flags() -> flags.FlagValues:
     )
     number("threads_per_client", 1, "CPU threads that one op may use.", 1)
     number("cache_megabytes", 2048, "For graphs and data kept between rounds.", 0)
+    text("compile_cache", None, "Keep compiled code here. By default, ~/.cache/tffrun.")
+    number("compile_cache_megabytes", 1024, "The limit of --compile_cache.", 0)
     number("max_held_megabytes", 32768, "For what running calls were sent.", 1)
     number(
         "grpc_max_message_length_megabytes",
@@ -159,6 +163,10 @@ def _start(
         values.cache_megabytes << 20,
         values.max_held_megabytes << 20,
         residents,
+        store.Store(
+            Path(values.compile_cache or store.default_folder()).expanduser(),
+            values.compile_cache_megabytes << 20,
+        ),
     )
     if values.metrics_port:
         from tffrun_worker import metrics

@@ -5,13 +5,17 @@ shard.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from tffrun.engines.devices import Device
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
 
 _BYTES = 8 * 2**20
 _CLIENTS = 512
+# A GPU takes many clients in one call, so it is sent more at once.
+_GPU_BYTES = 2**29
+_GPU_CLIENTS = 1024
 
 
 @dataclasses.dataclass
@@ -27,14 +31,17 @@ def references(messages: Iterable[pb.Value]) -> dict[bytes, pb.BlobRef]:
     return {r.digest: r for message in messages for r in values.references(message)}
 
 
-def cut(shard: pb.Shard, slots: int, room: int) -> Iterator[Delivery]:
+def cut(shard: pb.Shard, devices: Sequence[Device], room: int) -> Iterator[Delivery]:
     """Gives every slot a client, unless that takes over half of `room` bytes."""
+    slots, nbytes, clients = sum(each.slots for each in devices), _BYTES, _CLIENTS
+    if not devices[0].is_host and (shard.engine or shard.xla):
+        nbytes, clients = _GPU_BYTES, _GPU_CLIENTS * len(devices)
     delivery = Delivery()
     for client in shard.clients:
         needed = references(client.values)
         more = sum(r.size for d, r in needed.items() if d not in delivery.blobs)
         count = len(delivery.clients)
-        is_enough = count >= slots and (delivery.nbytes >= _BYTES or count >= _CLIENTS)
+        is_enough = count >= slots and (delivery.nbytes >= nbytes or count >= clients)
         is_full = delivery.nbytes + more > room // 2
         if count and (is_enough or is_full or shard.one_at_a_time):
             yield delivery

@@ -17,6 +17,7 @@ from tffrun.compiler.planner import Planner
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import value_serialization
 from tffrun.driver import messages
+from tffrun.driver import outlook
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
@@ -26,7 +27,7 @@ from tffrun.engines.shard_loop import ClientFailed
 from tffrun.engines.tensorflow import failures
 from tffrun.plan import keys
 from tffrun.plan.clients import ShardOutput, Shared
-from tffrun.plan.passes import Options
+from tffrun.plan.passes import Choice, Options
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.worker import TooLarge, Worker
 
@@ -184,7 +185,8 @@ class ExecutorGroup:
         pass_, shared = assignment.pass_, Shared(assignment.shared)
         client_keys = ClientKeys(assignment.key, pass_, shared, self._worker.cache)
         count, found = len(assignment.clients), {}
-        loop = self._worker.open_shard(pass_, Options(), shared, count)
+        options = Options(engine=Choice.AUTO, outlook=outlook.of(assignment, 1))
+        loop = self._worker.open_shard(pass_, options, shared, count)
         try:
             loop.add(client_keys.client(c.index, c.values) for c in assignment.clients)
             while loop.finished < count:

@@ -81,6 +81,8 @@ def claim(request: Request) -> list["Device"]:
     """Imports TensorFlow, and returns the devices to run clients on."""
     os.environ.update(environment(request, os.environ))
     os.environ.update(kernel_settings() | dict(os.environ))
+    # It sizes the pool of threads with which JAX runs one op.
+    os.environ["NPROC"] = os.environ["PJRT_NPROC"] = str(request.threads)
     _keep_freed_memory()
     with startup.without_noise():
         startup.import_tensorflow(with_keras=False)
@@ -94,12 +96,13 @@ def claim(request: Request) -> list["Device"]:
 
     index, siblings = request.share
     if gpus:
-        gpus = gpus if siblings == 1 else [gpus[index % len(gpus)]]
+        cards = range(len(gpus)) if siblings == 1 else [index % len(gpus)]
+        gpus = [gpus[card] for card in cards]
         tf.config.set_visible_devices(gpus, "GPU")  # Importing tffrun hid them.
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
         slots = request.slots or _SLOTS_PER_GPU
-        devices = [Device("GPU", number, slots) for number in range(len(gpus))]
+        devices = [Device("GPU", n, slots, card=card) for n, card in enumerate(cards)]
     elif request.kind == "gpu":
         raise errors.Error(f"There is no usable GPU. {why_no_gpu()}")
     else:

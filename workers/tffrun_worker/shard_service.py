@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import grpc
 
 from tffrun import errors
+from tffrun.engines.contract import Refused
 from tffrun.engines.shard_loop import ClientFailed, ShardLoop
 from tffrun.plan.values import Value
 from tffrun.transport import framing, passes, service, values
@@ -30,7 +32,7 @@ def methods(worker: Worker) -> dict[str, Method]:
         try:
             with worker.running_a_shard(), contextlib.ExitStack() as resources:
                 yield from _Call(worker, requests, resources).replies()
-        except errors.Malformed as error:
+        except (errors.Malformed, Refused) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except TooLarge as error:
             context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
@@ -70,7 +72,9 @@ class _Call:
                 yield from self._wait(loop, added)
                 added, at_work = added + len(delivery.clients), delivery.nbytes
             yield from self._wait(loop, added)
-            yield from _send("done", loop.totals, loop.fallbacks)
+            if options.outlook.steps:
+                worker.note_engine(loop, options)
+            yield from _send("done", loop.totals, fallbacks=loop.fallbacks, compiled=loop.compiled, why=loop.why)
         except ClientFailed as failed:
             failure = pb.Reply.Failure(client=failed.index, message=failed.message)
             yield from framing.chunks(pb.Reply(failure=failure))
@@ -83,7 +87,7 @@ class _Call:
         """
         worker = self._worker
         free = worker.free_bytes - common
-        planned = list(deliveries.cut(shard, worker.slots.count, free))
+        planned = list(deliveries.cut(shard, worker.slots.devices, free))
         sizes = [0, *(delivery.nbytes for delivery in planned)]
         wanted = max(map(sum, itertools.pairwise([*sizes, 0])))
         held = worker.hold(common + max(sizes), common + wanted)
@@ -132,13 +136,10 @@ class _Call:
         return framing.chunks(pb.Reply(progress={"finished": loop.finished}))
 
 
-def _send(
-    kind: str, sent: Sequence[Value], fallbacks: Sequence[str] = ()
-) -> Iterator[bytes]:
-    blobs, reply = Blobs(), pb.Reply()
+def _send(kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
+    blobs, reply = Blobs(), pb.Reply(**{kind: fields})
     message = getattr(reply, kind)
     message.SetInParent()
     message.values.extend(values.encode(value, blobs) for value in sent)
     message.blobs.extend(map(blobs.refer, list(blobs.values())))
-    message.fallbacks.extend(fallbacks)
     return framing.chunks(reply, blobs.values())

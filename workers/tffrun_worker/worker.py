@@ -11,6 +11,9 @@ import tensorflow as tf
 import tffrun
 from tffrun import errors
 from tffrun.engines.cache import Cache
+from tffrun.engines.compiled.engine import CompiledEngine
+from tffrun.engines.compiled.store import Store
+from tffrun.engines.contract import Engine
 from tffrun.engines.devices import Device
 from tffrun.engines.fallbacks import Fallbacks
 from tffrun.engines.residents import Columns, Residents
@@ -18,7 +21,7 @@ from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import engine
 from tffrun.plan.clients import Shared
-from tffrun.plan.passes import Options, Pass
+from tffrun.plan.passes import Choice, Options, Pass
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import service, values
 from tffrun.transport.blobs import Blobs
@@ -36,6 +39,7 @@ class Worker:
         cache_bytes: The budget for what is kept between calls.
         max_held_bytes: The most that running calls may hold of what they were sent.
         records: The columns of each client whose data lives here.
+        store: Where compiled code is kept on disk, if anywhere.
     """
 
     def __init__(
@@ -44,12 +48,14 @@ class Worker:
         cache_bytes: int,
         max_held_bytes: int,
         records: Mapping[str, Columns],
+        store: Store | None = None,
     ) -> None:
         self.cache = Cache(cache_bytes)
         self.slots = Slots(devices)
         self.running_shards = self.held_bytes = 0
         self._residents = Residents(self.cache, records)
-        self._fallbacks = Fallbacks()
+        self._fallbacks, self._store = Fallbacks(), store or Store()
+        self._last_ran = "", ""  # The engine, and why it was not the compiled one.
         self._max_held_bytes = max_held_bytes
         self._shared: tuple[bytes, Shared] | None = None
         self._lock = threading.Lock()
@@ -77,8 +83,17 @@ class Worker:
     def open_shard(
         self, pass_: Pass, options: Options, shared: Shared, count: int
     ) -> ShardLoop:
-        engines = engine.ladder(self.cache, self._residents, options)
+        engines: list[Engine] = [*engine.ladder(self.cache, self._residents, options)]
+        if options.engine is not Choice.TENSORFLOW:
+            compiled = CompiledEngine(
+                self.cache, self._residents, self._store, self.slots.devices, options.engine, options.outlook, count
+            )
+            engines.insert(0, compiled)
         return ShardLoop(engines, self.slots, self._fallbacks, pass_, shared, count)
+
+    def note_engine(self, loop: ShardLoop, options: Options) -> None:
+        """Keeps which engine ran a finished shard, for `describe`."""
+        self._last_ran = options.verdict(loop.compiled, loop.finished, loop.why)
 
     @contextlib.contextmanager
     def running_a_shard(self) -> Iterator[None]:
@@ -114,6 +129,8 @@ class Worker:
             cache_bytes=self.cache.nbytes,
             cache_budget=self.cache.budget,
             revision=service.REVISION,
+            engine=self._last_ran[0],
+            why=self._last_ran[1],
         )
         for client, columns in self._residents.columns.items():
             size = len(next(iter(columns.values())))

@@ -25,7 +25,7 @@ from flwr.simulation import run_simulation
 
 from benchmarks.speed import torch_models
 from benchmarks.speed.job import Job, Measurement, Round
-from benchmarks.speed.workloads import LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.speed.workloads import WORKLOADS, Workload
 
 _BACKEND = {
     "client_resources": {"num_cpus": 1, "num_gpus": 0},
@@ -39,7 +39,7 @@ client = ClientApp()
 def wake(message: Message, context: Context) -> Message:
     torch.set_num_threads(1)
     # PyTorch imports much of itself when the first optimizer is made.
-    torch.optim.SGD([torch.zeros(1)], LEARNING_RATE)
+    torch.optim.SGD([torch.zeros(1)], 1.0)
     return Message(RecordDict(), reply_to=message)
 
 
@@ -51,7 +51,7 @@ def train(message: Message, context: Context) -> Message:
     pixels, labels = clients[context.node_config["partition-id"]]
 
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.SGD(model.parameters(), workload.learning_rate)
     losses = []
     size = workload.batch_size
     for x, y in zip(pixels.split(size), labels.split(size), strict=True):
@@ -59,9 +59,9 @@ def train(message: Message, context: Context) -> Message:
         loss = torch.nn.functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
+        losses.append(loss.item() * len(y))
 
-    metrics = {"loss": sum(losses) / len(losses), "num-examples": len(labels)}
+    metrics = {"loss": sum(losses), "num-examples": len(labels)}
     reply = {"arrays": ArrayRecord(model.state_dict()), "train": MetricRecord(metrics)}
     return Message(RecordDict(reply), reply_to=message)
 
@@ -71,9 +71,9 @@ def _load(
     job_json: str, workload: Workload
 ) -> tuple[torch.nn.Module, list[tuple[torch.Tensor, ...]]]:
     job = Job.from_json(job_json)
-    cohort = map(torch.from_numpy, workload.cohort(job.examples()).for_training())
+    cohort = workload.cohort(job.examples())
     model = torch_models.build(workload.name, job.initial_weights(workload))
-    return model, list(zip(*cohort, strict=True))
+    return model, [tuple(map(torch.from_numpy, each)) for each in cohort]
 
 
 def measure(job: Job) -> Iterator[Measurement]:
@@ -108,8 +108,8 @@ def _train(job: Job, workload: Workload, grid: Grid) -> list[Round]:
         # Flower carries on without a failed client, which would flatter its time.
         if len(replies) != workload.clients:
             raise RuntimeError(f"{len(replies)} of {workload.clients} clients replied.")
-        losses = [reply["train"]["loss"] for reply in replies]
-        return MetricRecord({"loss": sum(losses) / len(losses)})
+        loss, count = (sum(r["train"][k] for r in replies) for k in ("loss", weight))
+        return MetricRecord({"loss": loss / count})
 
     model = torch_models.build(workload.name, job.initial_weights(workload))
     times = []

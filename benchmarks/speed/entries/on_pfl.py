@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data.dataset import Dataset
@@ -21,7 +22,7 @@ from pfl.model.pytorch import PyTorchModel
 
 from benchmarks.speed import torch_models
 from benchmarks.speed.job import Job, Measurement, Round
-from benchmarks.speed.workloads import LEARNING_RATE, Workload
+from benchmarks.speed.workloads import Workload
 
 
 def measure(job: Job) -> Iterator[Measurement]:
@@ -35,14 +36,13 @@ def measure(job: Job) -> Iterator[Measurement]:
 
 
 def _train(job: Job, workload: Workload) -> list[Round]:
-    cohort = map(torch.from_numpy, workload.cohort(job.examples()).for_training())
-    clients = [Dataset(client) for client in zip(*cohort, strict=True)]
+    cohort = workload.cohort(job.examples())
+    clients = [Dataset(tuple(map(torch.from_numpy, client))) for client in cohort]
     in_turn = itertools.cycle(range(workload.clients))
     data = FederatedDataset(clients.__getitem__, user_sampler=in_turn.__next__)
     module = _WithLoss(torch_models.build(workload.name, job.initial_weights(workload)))
     stopwatch = _Stopwatch()
 
-    # Clients are of one size, so pfl's plain mean is the weighted one.
     _FedAvgWithTrainingLoss().run(
         NNAlgorithmParams(
             central_num_iterations=job.rounds,
@@ -50,7 +50,7 @@ def _train(job: Job, workload: Workload) -> list[Round]:
             train_cohort_size=workload.clients,
             val_cohort_size=0,
         ),
-        SimulatedBackend(training_data=data, val_data=None),
+        SimulatedBackend(training_data=data, val_data=None, postprocessors=[WeightByDatapoints()]),
         PyTorchModel(
             module,
             local_optimizer_create=torch.optim.SGD,
@@ -58,7 +58,7 @@ def _train(job: Job, workload: Workload) -> list[Round]:
         ),
         NNTrainHyperParams(
             local_num_epochs=1,
-            local_learning_rate=LEARNING_RATE,
+            local_learning_rate=workload.learning_rate,
             local_batch_size=workload.batch_size,
         ),
         callbacks=[stopwatch],
@@ -73,16 +73,16 @@ class _WithLoss(torch.nn.Module):
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.losses: list[float] = []
+        self.losses: list[tuple[float, int]] = []
 
     def loss(self, pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         loss = torch.nn.functional.cross_entropy(self.network(pixels), labels)
-        self.losses.append(loss.item())
+        self.losses.append((loss.item() * len(labels), len(labels)))
         return loss
 
     def metrics(self) -> dict[str, Weighted]:
-        """Returns the mean loss of the steps since the last call."""
-        loss = Weighted(sum(self.losses), len(self.losses))
+        """Returns the mean loss of the examples since the last call."""
+        loss = Weighted(*map(sum, zip(*self.losses, strict=True)))
         self.losses.clear()
         return {"loss": loss}
 

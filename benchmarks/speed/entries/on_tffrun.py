@@ -8,5 +8,6 @@ from benchmarks.speed.job import Job, Measurement
 
 
 def measure(job: Job) -> Iterator[Measurement]:
-    with tffrun.local(device=job.device, xla=job.xla):
+    engine = "tensorflow" if job.entry == "tffrun_tensorflow" else "auto"
+    with tffrun.local(device=job.device, engine=engine):
         yield from tff_program.measure(job)

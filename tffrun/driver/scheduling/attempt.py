@@ -122,8 +122,9 @@ class Attempt:
                 case "results":
                     results[next(indices)] = _receive(reply.results, reader, owner)
                 case "done":
-                    totals = _receive(reply.done, reader, owner)
-                    return ShardOutput(results, totals, list(reply.done.fallbacks))
+                    done = reply.done
+                    totals = _receive(done, reader, owner)
+                    return ShardOutput(results, totals, list(done.fallbacks), done.compiled, done.why)
                 case _:
                     raise errors.ComputationError(
                         f"The computation failed at client {reply.failure.client}, on "

@@ -2,7 +2,7 @@
 
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling.sharding import Shard
-from tffrun.plan.passes import Options
+from tffrun.plan.passes import Choice, Options
 from tffrun.plan.values import ResidentDataset
 from tffrun.transport import passes, values
 from tffrun.transport import protocol_pb2 as pb
@@ -23,14 +23,18 @@ class Requests:
         for value in assignment.shared:
             self._common.shared.append(values.encode(value, self.blobs))
 
-    def needs_revision(self, shard: Shard) -> int:
-        """Returns the first revision of the protocol that runs `shard` rightly."""
-        if not shard.owner:
-            return 0
+    def objection(self, shard: Shard, revision: int) -> str:
+        """Says what a worker with this revision of the protocol would do wrong."""
+        if revision < 2 and self._common.engine == Choice.COMPILED:
+            return "It has no compiled engine."
+        if revision or not shard.owner:
+            return ""
         own = (value for client in shard.clients for value in client.values)
         given = (*self._assignment.shared, *own)
         named = any(isinstance(v, ResidentDataset) and v.name for v in given)
-        return int(named or bool(self._assignment.pass_.kept))
+        if named or self._assignment.pass_.kept:
+            return "It would make a dataset that must stay the same anew, with other draws."
+        return ""
 
     def write(self, shard: Shard, *, one_at_a_time: bool) -> pb.Shard:
         message = pb.Shard(one_at_a_time=one_at_a_time)

@@ -11,13 +11,14 @@ import time
 from collections.abc import Generator, Iterable, Sequence
 
 from tffrun import errors
+from tffrun.driver import outlook
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling import sharding
 from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.scheduling.board import MAX_LOSSES, Board, Deal, Task
 from tffrun.driver.scheduling.requests import Requests
 from tffrun.driver.scheduling.watchdog import Watchdog
-from tffrun.driver.timing import Timing, measure
+from tffrun.driver.timing import Timing, measure, note_engine
 from tffrun.plan.clients import ShardOutput
 from tffrun.plan.passes import Options
 from tffrun.transport.connection import Unreachable
@@ -59,7 +60,9 @@ class _Dispatcher:
         self._scheduler, self._assignment, self._timing = scheduler, assignment, timing
         links = scheduler.links
         with measure(timing, "sending"):
-            self._requests = Requests(assignment, scheduler.options)
+            ahead = outlook.of(assignment, len(links))
+            options = dataclasses.replace(scheduler.options, outlook=ahead)
+            self._requests = Requests(assignment, options)
             shards = sharding.split(assignment.clients, assignment.shared, len(links))
         self._board = Board(shards, links)
         self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)
@@ -67,13 +70,17 @@ class _Dispatcher:
         self._watched = time.monotonic()
 
     def outputs(self) -> Generator[ShardOutput, None, None]:
+        compiled, why = 0, ""
         try:
             self._deal()
             for task in self._board.tasks:
                 while task.output is None:
                     self._tick()
                 output, task.output = task.output, None
+                compiled, why = compiled + output.compiled, why or output.why
                 yield output
+            verdict = self._scheduler.options.verdict(compiled, len(self._assignment.clients), why)
+            note_engine(self._timing, *verdict, self._assignment.reads_datasets)
         finally:
             for attempt in list(self._board.attempts):
                 self._retire(attempt)
@@ -108,12 +115,10 @@ class _Dispatcher:
     def _launch(self, deals: Iterable[Deal]) -> bool:
         launched = False
         for task, link, connection in deals:
-            if connection.description.revision < self._requests.needs_revision(
-                task.shard
-            ):
+            revision = connection.description.revision
+            if problem := self._requests.objection(task.shard, revision):
                 raise errors.Error(
-                    f"Upgrade tffrun on the worker {link.endpoint}. It would make a "
-                    "dataset that must stay the same anew, with other draws."
+                    f"Upgrade tffrun on the worker {link.endpoint}. {problem}"
                 )
             with measure(self._timing, "sending"):
                 shard, blobs = task.shard, self._requests.blobs

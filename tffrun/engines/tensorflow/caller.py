@@ -14,7 +14,6 @@ from tffrun.engines.tensorflow import datasets, eager, feeding
 from tffrun.engines.tensorflow.executable import Executable, Executables
 from tffrun.engines.tensorflow.feeding import Batches, Feeder, Use
 from tffrun.graphs.pipeline import Draft, Form, Keying, Target
-from tffrun.graphs.rewrites.repeats import Carried
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import PLAIN, Options
 from tffrun.plan.values import Dataset, ResidentDataset, Value
@@ -43,7 +42,7 @@ class Caller:
     ) -> None:
         self._cancel, self._options = cancel, options
         self._executables = Executables(cache)
-        self._feeder = Feeder(
+        self.feeder = Feeder(
             self._executables,
             cache,
             residents or Residents(cache, {}),
@@ -66,36 +65,11 @@ class Caller:
         ready = self._ready(draft, operands, key)
         inputs = self._inputs(draft, operands, key, ready)
         form = Form.BATCHES if ready else Form.DATASETS
-        if ready and self._options.xla:
-            shapes = (batches.shapes for batches in ready.values())
-            if all(map(executable.compilation.admits, shapes)):
-                form = Form.COMPILED
         outputs = executable.load(form)(inputs, self._cancel)
         return eager.keep_alive(inputs, outputs) if draft.gives_datasets else outputs
 
-    def call_together(
-        self,
-        executable: Executable,
-        rows: Sequence[Sequence[Operand]],
-        keys: Sequence[bytes],
-        carried: Carried = (),
-    ) -> list[list[tf.Tensor]] | None:
-        """Runs a graph that `can_repeat` on each row, in one call.
-
-        Returns None, having done nothing, if a row's batches cannot be made ready.
-        """
-        draft, inputs = executable.draft, []
-        for operands, key in zip(rows, keys, strict=True):
-            ready = self._ready(draft, operands, key)
-            if len(ready) < len(draft.batchable):
-                return None
-            inputs += self._inputs(draft, operands, key, ready)
-        outputs = executable.load_repeated(len(rows), carried)(inputs, self._cancel)
-        count = len(outputs) // len(rows)
-        return [outputs[row * count : (row + 1) * count] for row in range(len(rows))]
-
     def dataset(self, value: Dataset) -> tf.Tensor:
-        return self._feeder.dataset(value, Use(), self._cancel)[0]
+        return self.feeder.dataset(value, Use(), self._cancel)[0]
 
     def _ready(
         self, draft: Draft, operands: Sequence[Operand], key: bytes | None
@@ -105,7 +79,7 @@ class Caller:
         for at, dtypes in draft.batchable.items():
             batches = None
             if isinstance(value := operands[at], _DATASETS):
-                batches = self._feeder.batches(
+                batches = self.feeder.batches(
                     value, dtypes, Use(at, key), self._cancel, draft.effects.all
                 )
             if batches is None:
@@ -128,7 +102,7 @@ class Caller:
                 value = eager.to_tensor(value)
             elif isinstance(value, _DATASETS):
                 use = Use(at, key, at in draft.returned)
-                value, _ = self._feeder.dataset(value, use, self._cancel)
+                value, _ = self.feeder.dataset(value, use, self._cancel)
             inputs.append(value)
         if draft.takes_key and key is not None:
             inputs.append(feeding.to_key(key))

@@ -14,7 +14,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun import errors
 from tffrun.engines.tensorflow import eager
 from tffrun.errors import Malformed
-from tffrun.graphs import effects, importing
+from tffrun.graphs import batch_sizes, effects, importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import resources
 from tffrun.plan.blob import Blob
@@ -34,7 +34,9 @@ def capture(variant: tf.Tensor) -> tuple[Dataset, bool]:
 
     It would not if it reads a variable or a table, which can change.
     """
-    return from_serialized(serialize(variant))
+    with tf.device(nodes.HOST):
+        length = int(tf.raw_ops.DatasetCardinality(input_dataset=variant))
+    return from_serialized(serialize(variant), length if length >= 0 else None)
 
 
 def serialize(variant: tf.Tensor) -> bytes:
@@ -53,11 +55,12 @@ def serialize(variant: tf.Tensor) -> bytes:
     return serialized
 
 
-def from_serialized(serialized: bytes) -> tuple[Dataset, bool]:
+def from_serialized(serialized: bytes, length: int | None = None) -> tuple[Dataset, bool]:
     """Like `capture`, from what `serialize` gave."""
     graph = GraphDef.FromString(serialized)
     effects.refuse_callbacks(graph)
     immutable = not any(map(resources.names_a_resource, graph.node))
+    sizes = batch_sizes.named_in(graph)
     constants = _lift_constants(graph)
     graph = importing.close_traced(graph)
 
@@ -66,8 +69,8 @@ def from_serialized(serialized: bytes) -> tuple[Dataset, bool]:
         graph=blobs.refer(Blob(graph.SerializeToString(deterministic=True))),
         constants=[values.encode_tensor(c, blobs, _INLINE_BYTES) for c in constants],
     )
-    dataset = Dataset(Blob(recipe.SerializeToString()), tuple(blobs.values()))
-    return dataset, immutable
+    whole = Blob(recipe.SerializeToString())
+    return Dataset(whole, tuple(blobs.values()), length, sizes), immutable
 
 
 def _lift_constants(graph: GraphDef) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ This goes under `tf.function`, whose own work on each call takes longer than a s
 client does, and which never frees a function by name.
 """
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -77,6 +78,21 @@ class Function:
         except core._NotOkStatusException as status:
             raise core._status_to_exception(status) from None
         return outputs or []
+
+    def hlo(
+        self, specs: Sequence[tf.TensorSpec], variables: Sequence[tf.Tensor]
+    ) -> bytes:
+        """Returns the `HloModuleProto` for arguments like `specs`, then `variables`."""
+        # Later versions can also be asked for a platform, in place of a device.
+        names = inspect.signature(self._context.get_compiler_ir).parameters
+        return self._context.get_compiler_ir(
+            device_name=_HOST,
+            function_name=self._name,
+            flat_args=list(specs),
+            captured_inputs=list(variables),
+            stage="hlo_serialized",
+            **dict.fromkeys({"platform_name"} & names.keys()),
+        )
 
 
 def _config(optimize: bool) -> bytes:

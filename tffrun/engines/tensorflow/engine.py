@@ -8,20 +8,17 @@ import tensorflow as tf
 from tffrun import errors
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.contract import Declined, PreparedPass
+from tffrun.engines.contract import PreparedPass
 from tffrun.engines.devices import Device
 from tffrun.engines.residents import Residents
 from tffrun.engines.tensorflow import broadcast
 from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
 from tffrun.engines.tensorflow.executable import Executable
 from tffrun.engines.tensorflow.failures import in_plain_words
-from tffrun.graphs import effects
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import PLAIN, Options, Pass, Routine
 from tffrun.plan.values import Dataset, ResidentDataset, Value
-
-GROUP = 8  # Quick clients that share a call.
 
 Outputs = list[tf.Tensor]
 
@@ -34,18 +31,12 @@ class TensorFlowEngine:
 
     @property
     def name(self) -> str:
-        if self.options.xla:
-            return "XLA"
         return "the rewrites" if self.options.rewrites else "TensorFlow"
 
     def prepare(
         self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
-    ) -> PreparedPass | Declined:
+    ) -> PreparedPass:
         caller = Caller(self.cache, cancel, self.options, self.residents)
-        if self.options.xla:
-            work = caller.executable(pass_.work.graph, home, keyed=True)
-            if work.draft.effects.all & effects.DRAWS:
-                return Declined("XLA would draw other random numbers.")
         return _Prepared(self, caller, pass_, shared, home)
 
 
@@ -53,7 +44,7 @@ def ladder(
     cache: Cache, residents: Residents, options: Options
 ) -> list[TensorFlowEngine]:
     """Returns the engines to try in turn, down to the one that rewrites nothing."""
-    steps = dict.fromkeys([options, Options(options.rewrites, xla=False), PLAIN])
+    steps = dict.fromkeys([Options(options.rewrites), PLAIN])
     return [TensorFlowEngine(cache, residents, each) for each in steps]
 
 
@@ -72,9 +63,7 @@ class _Prepared:
         self._has_resident = False
 
     def group_size(self) -> int:
-        routines = filter(None, (self._pass.work, self._pass.fold))
-        repeat = (self._executable(each, self._home).can_repeat() for each in routines)
-        return GROUP if not self._engine.options.xla and all(repeat) else 1
+        return 1
 
     @in_plain_words
     def zero(self) -> Outputs:
@@ -83,9 +72,7 @@ class _Prepared:
 
     @in_plain_words
     def work(self, group: Sequence[Client], device: Device) -> list[Outputs]:
-        work, rows = self._pass.work, [client.values for client in group]
-        together = self._call_together(work, device, rows, [c.key for c in group])
-        return together or [self._call(work, device, c.values, c.key) for c in group]
+        return [self._call(self._pass.work, device, c.values, c.key) for c in group]
 
     @in_plain_words
     def fold(
@@ -100,9 +87,6 @@ class _Prepared:
         own_keys = [client.key for client in group]
         if self._executable(fold, self._home).draft.effects.all:
             own_keys = [keys.derive(key, "fold") for key in own_keys]
-        rows = [totals + outputs for outputs in work]
-        if folded := self._call_together(fold, self._home, rows, own_keys, len(totals)):
-            return folded[-1], results
         for outputs, key in zip(work, own_keys, strict=True):
             totals = self._call(fold, self._home, totals + outputs, key)
         return totals, results
@@ -142,27 +126,6 @@ class _Prepared:
     ) -> Outputs:
         operands = routine.select([*broadcast.on(device, self._shared), *own])
         return self._caller.call(self._executable(routine, device), operands, key)
-
-    def _call_together(
-        self,
-        routine: Routine,
-        device: Device,
-        rows: Sequence[Sequence[Operand]],
-        own_keys: Sequence[bytes],
-        carried: int = 0,
-    ) -> list[Outputs] | None:
-        """A row's first `carried` values give way to the results of the row before."""
-        executable = self._executable(routine, device)
-        if len(rows) != GROUP or not executable.can_repeat():
-            return None
-        shared = broadcast.on(device, self._shared)
-        pairs = tuple(
-            (argument, position - len(shared))
-            for argument, position in enumerate(routine.inputs)
-            if 0 <= position - len(shared) < carried
-        )
-        rows = [routine.select([*shared, *own]) for own in rows]
-        return self._caller.call_together(executable, rows, own_keys, pairs)
 
 
 def _is_dataset(operand: Operand) -> bool:

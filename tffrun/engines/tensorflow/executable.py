@@ -13,12 +13,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import eager
-from tffrun.engines.tensorflow.xla import Compilation
 from tffrun.errors import Malformed
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Draft, Form, Target
-from tffrun.graphs.rewrites import repeats
 from tffrun.plan.blob import Blob
 
 Callee = Callable[[Sequence[tf.Tensor], Cancellation], list[tf.Tensor]]
@@ -42,7 +40,6 @@ class Executable:
     """
 
     def __init__(self, graph: Blob, target: Target) -> None:
-        self.compilation = Compilation()
         self._graph, self._target = graph, target
         self._made: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
@@ -57,20 +54,6 @@ class Executable:
     def final_graph(self, form: Form) -> GraphDef:
         return pipeline.finish(self.draft, form)
 
-    def can_repeat(self) -> bool:
-        """Whether one call can stand for several, each of which takes ready batches.
-
-        It must run op after op, wait for nothing, and be able to run again unseen.
-        """
-        return self._once("repeatable", self._can_repeat)
-
-    def load_repeated(self, times: int, carried: repeats.Carried) -> Callee:
-        def load() -> Callee:
-            graph = repeats.repeated(self.final_graph(Form.BATCHES), times, carried)
-            return self._load(graph)
-
-        return self._once((times, carried), load)
-
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._made:
             with self._lock:
@@ -84,21 +67,6 @@ class Executable:
         except DecodeError:
             raise Malformed("A graph cannot be read.") from None
         return pipeline.begin(graph, self._target)
-
-    def _can_repeat(self) -> bool:
-        draft = self.draft
-        datasets = sum(
-            argument.attr["T"].type == tf.variant
-            for argument in nodes.arguments(draft.graph)
-        )
-        found = effects.of(draft.graph)
-        return not (
-            draft.is_scheduled
-            or draft.gives_datasets
-            or datasets > len(draft.batchable)
-            or found.all & effects.OUTSIDE
-            or found.when_called & effects.REMEMBERED
-        )
 
     def _load(self, graph: GraphDef) -> Callee:
         is_scheduled = self.draft.is_scheduled

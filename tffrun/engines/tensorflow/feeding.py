@@ -10,7 +10,7 @@ import tensorflow as tf
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import datasets, eager, xla
+from tffrun.engines.tensorflow import datasets, eager
 from tffrun.engines.tensorflow.executable import Executables
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
@@ -31,11 +31,6 @@ _NOT_READY = "to be read as the client goes"
 class Batches:
     count: tf.Tensor
     lists: list[tf.Tensor]
-    dtypes: tuple[int, ...]
-
-    @functools.cached_property
-    def shapes(self) -> xla.Shapes:
-        return xla.shapes_in(int(self.count), self.lists, self.dtypes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +83,7 @@ class Feeder:
         reader_effects: Effect,
     ) -> Batches | None:
         """Returns the elements, unless they are too many or must not be read early."""
-        entry = _identity(value), dtypes
+        entry = identity(value), dtypes
         if kept := self.cache.get(entry):
             return None if kept is _NOT_READY else kept
         variant, found = self.dataset(value, use, cancel)
@@ -103,7 +98,7 @@ class Feeder:
         if (nbytes := int(size)) >= limit:
             self.cache.put(entry, _NOT_READY, 0)
             return None
-        batches = Batches(count, lists, dtypes)
+        batches = Batches(count, lists)
         if not found & effects.VARYING:
             self.cache.put(entry, batches, nbytes)
         return batches
@@ -156,7 +151,8 @@ def to_key(key: bytes) -> tf.Tensor:
     return eager.to_tensor(np.frombuffer(key, "<i8"))
 
 
-def _identity(dataset: Dataset | ResidentDataset) -> Hashable:
+def identity(dataset: Dataset | ResidentDataset) -> Hashable:
+    """Returns what two datasets with the same elements share, unless they vary."""
     if isinstance(dataset, Dataset):
         return dataset.recipe.digest
     transforms = (graph.digest for graph in dataset.transforms)

@@ -205,6 +205,8 @@ def _encode(kind: str, value: Any) -> AttrValue:
         case "list(shape)":
             shapes = [tf.TensorShape(shape).as_proto() for shape in value]
             return AttrValue(list={"shape": shapes})
+        case "shape":
+            return AttrValue(shape=tf.TensorShape(value).as_proto())
         case "func":
             return AttrValue(func={"name": value})
         case "string":

@@ -115,6 +115,37 @@ def results(graph: GraphDef) -> list[NodeDef]:
     return _in_order(graph, "_Retval")
 
 
+def shape_of(argument: NodeDef) -> tuple[int | None, ...] | None:
+    """Returns what is known of an argument's shape, with None for the rest."""
+    if "_output_shapes" not in argument.attr:
+        return None
+    shape = tf.TensorShape(argument.attr["_output_shapes"].list.shape[0])
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def source(graph: GraphDef, position: int) -> tuple[str, int]:
+    """Returns the node and the port that a result is, past any identities."""
+    return _past_identities(results(graph)[position], {n.name: n for n in graph.node})
+
+
+def changed_positions(body: GraphDef) -> list[int]:
+    """Returns where a loop's body gives something other than what it was given."""
+    by_name = {node.name: node for node in body.node}
+    pairs = zip(arguments(body), results(body), strict=False)
+    return [
+        position
+        for position, (argument, result) in enumerate(pairs)
+        if _past_identities(result, by_name) != (argument.name, 0)
+    ]
+
+
+def _past_identities(node: NodeDef, by_name: Mapping[str, NodeDef]) -> tuple[str, int]:
+    name, port = split(node.input[0])
+    if by_name[name].op == "Identity":
+        return _past_identities(by_name[name], by_name)
+    return name, port
+
+
 def _in_order(graph: GraphDef, op: str) -> list[NodeDef]:
     found = [node for node in graph.node if node.op == op]
     return sorted(found, key=lambda node: node.attr["index"].i)

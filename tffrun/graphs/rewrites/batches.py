@@ -30,7 +30,7 @@ def batchable(graph: GraphDef) -> dict[int, tuple[int, ...]]:
     }
 
 
-def take_batches(graph: GraphDef, *, compiled: bool = False) -> GraphDef:
+def take_batches(graph: GraphDef) -> GraphDef:
     """Makes each `batchable` argument the count, and appends its lists in turn."""
     library = Library(graph.library.function)
     graph = nodes.copy(graph)
@@ -51,7 +51,7 @@ def take_batches(graph: GraphDef, *, compiled: bool = False) -> GraphDef:
     def replace(builder: Builder, node: NodeDef) -> Replacement | None:
         if node.name not in sources:
             return None
-        return loops.build_loop(builder, node, sources[node.name], compiled=compiled)
+        return loops.build_loop(builder, node, sources[node.name])
 
     return library.close(Builder.replacing(graph, library, replace))
 

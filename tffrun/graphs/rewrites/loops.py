@@ -70,9 +70,9 @@ def element_dtypes(reduce: NodeDef, library: Library) -> tuple[int, ...]:
 
 
 def build_loop(
-    builder: Builder, reduce: NodeDef, source: Source, *, compiled: bool = False
+    builder: Builder, reduce: NodeDef, source: Source
 ) -> Replacement:
-    """Builds the loop that does what `reduce` does, with XLA's step if `compiled`."""
+    """Builds the loop that does what `reduce` does."""
     library = builder.library
     start = source.start(builder, reduce)
     inputs = [*start, *nodes.data_inputs(reduce)[1:]]
@@ -88,7 +88,7 @@ def build_loop(
     cursor, captured = values[: carried.start], values[carried.stop :]
     step = inlining.inline_scope(to_graph(library[reduce.attr["f"].func.name]), library)
     step_inputs = [*values[carried], *source.element(body, cursor), *captured]
-    stepped = (_call_compiled if compiled else Builder.inline)(body, step, step_inputs)
+    stepped = body.inline(step, step_inputs)
     outputs = [*source.advance(body, cursor, stepped.done), *stepped.outputs, *captured]
 
     loop = builder.op(
@@ -101,21 +101,6 @@ def build_loop(
         parallel_iterations=1,
     )
     return Replacement([f"{loop}:{i}" for i in range(len(inputs))[carried]], loop)
-
-
-def _call_compiled(
-    builder: Builder, step: GraphDef, inputs: Sequence[str]
-) -> Replacement:
-    dtypes = [result.attr["T"].type for result in nodes.results(step)]
-    call = builder.op(
-        "StatefulPartitionedCall",
-        inputs,
-        Tin=[builder.dtype(tensor) for tensor in inputs],
-        Tout=dtypes,
-        f=builder.library.add(step, _XlaMustCompile=True, _noinline=True),
-        _XlaMustCompile=True,
-    )
-    return Replacement([f"{call}:{port}" for port in range(len(dtypes))], call)
 
 
 @dataclasses.dataclass(frozen=True)

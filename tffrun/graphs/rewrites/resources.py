@@ -8,7 +8,7 @@ from tffrun.graphs.ir.library import renamed
 
 # TensorFlow's reserved name for a resource that is made anew each time its op runs,
 # and freed with its last handle.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 _TABLES = {
     "HashTableV2": "AnonymousHashTable",
@@ -26,7 +26,7 @@ def with_private_resources(graph: GraphDef) -> GraphDef:
     """Gives each call its own variables, and each load its own other resources."""
     graph = nodes.copy(graph)
     for node in filter(names_a_resource, nodes.everywhere(graph)):
-        node.attr["shared_name"].s = _ANONYMOUS if node.op == "VarHandleOp" else b""
+        node.attr["shared_name"].s = ANONYMOUS if node.op == "VarHandleOp" else b""
         if "use_node_name_sharing" in node.attr:
             node.attr["use_node_name_sharing"].b = False
     return renamed(graph)

@@ -1,0 +1,100 @@
+"""Lowers each workload's pass, and saves it with a few clients and their answer."""
+
+import gzip
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow_federated as tff
+
+from benchmarks import assignments
+from benchmarks.replay.recording import Recording
+from benchmarks.speed import fashion_mnist, keras_models, tff_program
+from benchmarks.speed.workloads import WORKLOADS, Examples, Workload
+from tffrun.driver.assignment import Assignment
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.compiled import lowering
+from tffrun.engines.compiled.compiler import Compiler
+from tffrun.engines.compiled.feeding import Given, TensorFlowHost
+from tffrun.engines.compiled.hlo import Array, Computation
+from tffrun.engines.compiled.mapping import Lanes
+from tffrun.engines.compiled.program import Program
+from tffrun.engines.compiled.store import Store
+from tffrun.engines.devices import HOST
+from tffrun.engines.residents import Residents
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.engine import TensorFlowEngine
+from tffrun.engines.tensorflow.feeding import Use
+from tffrun.launch.local import local
+from tffrun.plan.blob import Blob
+from tffrun.plan.clients import Shared
+from tffrun.plan.passes import PLAIN, Options
+
+_CLIENTS = 3
+_BYTES = 2**28
+
+
+def write(file: Path, names: Sequence[str], data: str | None) -> None:
+    random = np.random.default_rng(0)
+    noise = (random.integers(0, n, s, np.uint8) for n, s in [(256, (8000, 28, 28)), (10, 8000)])
+    examples = fashion_mnist.read(data) if data else Examples(*noise)
+    recordings = {}
+    with local(device="cpu"):  # To make each process's first state.
+        for name in names:
+            print(f"Recording {name}.", flush=True)
+            recordings[name] = _record(WORKLOADS[name], examples)
+    file.write_bytes(gzip.compress(pickle.dumps(recordings), 3))
+    print(f"Wrote {file}, of {file.stat().st_size / 2**20:.0f} MB.")
+
+
+def _record(workload: Workload, examples: Examples) -> Recording:
+    process = tff_program.fed_avg(workload)
+    weights = tff.learning.models.ModelWeights(keras_models.initial_weights(workload.name), [])
+    state = process.set_model_weights(process.initialize(), weights)
+    cohort = next(tff_program.same_cohorts(workload, examples))[:_CLIENTS]
+    given = assignments.first_assignment(process.next, state, cohort)
+    clients, pass_ = assignments.keyed_clients(given), given.pass_
+    assert pass_.fold
+
+    cache, cancel = Cache(_BYTES), Cancellation()
+    caller = Caller(cache, cancel, Options())
+    work, fold = (caller.executable(r.graph, HOST, keyed=True).draft for r in (pass_.work, pass_.fold))
+    program = Program(work, fold, Store())
+    assert program.fold and not program.obstacle, program.obstacle
+    (loop,) = program.script.loops()
+    host = TensorFlowHost(caller, cache, cancel, frozenset([workload.batch_size]), _BYTES)
+
+    datasets = [client.values[0] for client in clients]
+    arguments: list[Any] = pass_.work.select([*given.shared, datasets])
+    at = program.script.parameters.index(loop.dataset)
+    arguments[at] = [list(host.read(0, loop, Given(each, Use()))) for each in datasets]
+    if work.takes_key:
+        arguments.append([np.frombuffer(client.key, "<i8") for client in clients])
+    script, call = program.fold
+    positions = dict(zip(script.parameters, pass_.fold.inputs, strict=True))
+    sources = [positions[name] - len(given.shared) for name in call.inputs]
+    assert min(sources) >= 0, "The fold takes a shared value."
+    recording = Recording(
+        program.script, arguments, _CLIENTS, call.graph, sources, *_zero_and_answer(given), {}
+    )
+
+    def lower(graph: Blob, types: Sequence[Array]) -> Computation:
+        module = recording.modules[graph.digest, tuple(types)] = lowering.lower(graph, types)
+        return module
+
+    lanes = Lanes(1, is_vectorised=False, on_cpu=True)
+    recording.play(Compiler(lower, Store()), jax.devices("cpu")[0], lanes, _CLIENTS)
+    return recording
+
+
+def _zero_and_answer(given: Assignment) -> tuple[Any, Any]:
+    cache, clients = Cache(_BYTES), assignments.keyed_clients(given)
+    plain = TensorFlowEngine(cache, Residents(cache, {}), PLAIN).prepare(
+        given.pass_, Shared(given.shared), HOST, Cancellation()
+    )
+    totals, _ = plain.fold(plain.zero(), clients, plain.work(clients, HOST))
+    return plain.export(plain.zero()), plain.export(totals)

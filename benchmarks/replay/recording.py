@@ -1,0 +1,75 @@
+"""A pass of FedAvg as plain data, and the compiled engine's own code to run it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tffrun.engines.compiled.batches import Run
+from tffrun.engines.compiled.compiler import Compiler, wide_types
+from tffrun.engines.compiled.group import Group
+from tffrun.engines.compiled.hlo import Array, Computation
+from tffrun.engines.compiled.mapping import Lanes
+from tffrun.plan.blob import Blob
+from tffrun.plan.stages import Call, Loop, Script
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """One workload's.
+
+    Attributes:
+        arguments: Of the script: an array that clients share, or a list of each
+            recorded client's array or batches.
+        sources: For each argument of the fold, a position among the totals and then
+            the script's results.
+        answer: The totals of the recorded clients, from TensorFlow on the CPU.
+        modules: What TensorFlow lowered, by the graph's digest and argument types.
+    """
+
+    script: Script
+    arguments: Sequence[Any]
+    clients: int
+    fold: Blob
+    sources: Sequence[int]
+    zero: Sequence[np.ndarray]
+    answer: Sequence[np.ndarray]
+    modules: dict[tuple[bytes, tuple[Array, ...]], Computation]
+
+    def lower(self, graph: Blob, types: Sequence[Array]) -> Computation:
+        return self.modules[graph.digest, tuple(types)]
+
+    def play(
+        self, compiler: Compiler, device: jax.Device, lanes: Lanes, clients: int
+    ) -> list[np.ndarray]:
+        """Returns the totals of a round, in which the recorded clients take turns."""
+        totals = self.zero
+        turns = itertools.islice(itertools.cycle(range(self.clients)), clients)
+        with wide_types():
+            arguments = [
+                x if isinstance(x, list) else jax.device_put(x, device)
+                for x in self.arguments
+            ]
+            while chosen := list(itertools.islice(turns, lanes.width)):
+                group = Group(compiler, _Host(), device, lanes, len(chosen))
+                own = [
+                    [x[at] for at in chosen] if isinstance(x, list) else x
+                    for x in arguments
+                ]
+                at_hand = [*range(len(totals)), *group.run(self.script, own)]
+                totals = group.fold(self.fold, totals, [at_hand[n] for n in self.sources])
+            return list(map(np.asarray, totals))
+
+
+class _Host:
+    def call(self, lane: int, stage: Call, operands: Sequence[Any]) -> Sequence[Any]:
+        raise RuntimeError("A stage is not compiled, and would need TensorFlow.")
+
+    def read(self, lane: int, loop: Loop, dataset: Sequence[Run]) -> Iterator[Run]:
+        return iter(dataset)
+
+    def check(self) -> None:
+        pass

@@ -1,0 +1,146 @@
+"""A client's batches as arrays, and how a group's are packed into calls."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from tffrun.engines.compiled.hlo import Array
+
+_SMALLEST_BUCKET = 16
+_ALWAYS_WORTH_PADDING = 64  # Rows.
+_ALIGNMENT = 64  # Bytes, at which XLA reads the host's memory with no copy.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """Batches in a row that one compiled step can take.
+
+    Attributes:
+        types: Of a batch's components, once it is padded.
+        size: The rows of the client's full batches, or 0 if none can be padded.
+        is_padded: If not, each batch has just these types, and counts as one row.
+        data: For each component, the rows of all the batches.
+        rows: How many each batch has.
+    """
+
+    types: tuple[Array, ...]
+    size: int
+    is_padded: bool
+    data: Sequence[np.ndarray]
+    rows: np.ndarray
+
+    @property
+    def kind(self) -> tuple[tuple[Array, ...], bool]:
+        return self.types, self.is_padded
+
+    @property
+    def stride(self) -> int:
+        """How many rows of `data` a step takes."""
+        return self.size if self.is_padded else 1
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        return np.cumsum([0, *self.rows.tolist()])
+
+    @functools.cached_property
+    def distinct_rows(self) -> frozenset[int]:
+        return frozenset(self.rows.tolist())
+
+    def with_rows(self, rows: int) -> list[Array]:
+        return [Array(kind.dtype, (rows, *kind.dims[1:])) for kind in self.types]
+
+    def exactly(self) -> list["Run"]:
+        """Returns the same batches as runs that need no padding."""
+        shapes = [[kind.dims for kind in self.with_rows(n)] for n in self.rows.tolist()]
+        return runs_of([x.reshape(-1) for x in self.data], shapes, None)
+
+
+def runs_of(
+    flat: Sequence[np.ndarray],
+    shapes: Sequence[Sequence[tuple[int, ...]]],
+    declared: Collection[int] | None,
+) -> list[Run]:
+    """Sorts a client's batches into runs.
+
+    Args:
+        flat: For each component, the numbers of all the batches.
+        shapes: For each batch, those of its components.
+        declared: The batch sizes that the cohort's pipelines name, or None if batches
+            are not to be padded. A client's own batches could all be short.
+    """
+    rows = [_rows(each) if declared is not None else 0 for each in shapes]
+    size = _full_size(max(rows, default=0), declared or ())
+
+    def kind(number: int) -> tuple[int, bool, tuple[tuple[int, ...], ...]]:
+        full = size if rows[number] and size > 2 else 0
+        # TensorFlow lowers a batch of one to other ops, since such an axis broadcasts.
+        if not full or rows[number] == 1:
+            return full, False, tuple(shapes[number])
+        return full, True, tuple((size, *dims[1:]) for dims in shapes[number])
+
+    runs, starts = [], [0] * len(flat)
+    for (full, is_padded, dims), numbers in itertools.groupby(range(len(shapes)), kind):
+        counts = [rows[number] if is_padded else 1 for number in numbers]
+        data = []
+        for at, each in enumerate(dims):
+            shape = (sum(counts), *(each[1:] if is_padded else each))
+            data.append(flat[at][starts[at] :][: math.prod(shape)].reshape(shape))
+            starts[at] += data[-1].size
+        types = tuple(Array(x.dtype.name, d) for x, d in zip(flat, dims, strict=True))
+        runs.append(Run(types, full, is_padded, data, np.array(counts, np.uint32)))
+    return runs
+
+
+def _rows(shapes: Sequence[tuple[int, ...]]) -> int:
+    """Returns the length of the first axis, if the components agree on one."""
+    lengths = {dims[0] if dims else 0 for dims in shapes}
+    return lengths.pop() if len(lengths) == 1 else 0
+
+
+def _full_size(most: int, declared: Collection[int]) -> int:
+    fitting = [n for n in declared if most <= n <= max(_ALWAYS_WORTH_PADDING, 4 * most)]
+    return min(fitting, default=max(_SMALLEST_BUCKET, 1 << (most - 1).bit_length()))
+
+
+def chunks(
+    runs: Sequence[Run | None], width: int, capacity: int
+) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+    """Packs a run of each lane into the data and schedules that `mapping.steps` takes.
+
+    Each has the same shapes, with room for `capacity` steps, which the lanes share.
+    """
+    some = next(filter(None, runs))
+    size, done = some.stride, [0] * len(runs)
+    while active := [n for n, r in enumerate(runs) if r and done[n] < len(r.rows)]:
+        share, counts = capacity // len(active), [0] * (width + 1)
+        rows, parts = [], []
+        for lane in active:
+            assert (run := runs[lane])
+            first, last = done[lane], min(done[lane] + share, len(run.rows))
+            done[lane], counts[lane + 1] = last, last - first
+            rows.append(run.rows[first:last])
+            if last - first == len(run.rows):
+                parts.append(run.data)
+            else:
+                parts.append([x[run.offsets[first] : run.offsets[last]] for x in run.data])
+
+        schedule = np.zeros((3, max(capacity, width + 2)), np.uint32)
+        every = np.concatenate(rows)
+        ends = np.cumsum(every)
+        schedule[0, : width + 1], schedule[0, -1] = np.cumsum(counts), len(runs)
+        schedule[1:, : len(every)] = ends - every, every
+        data = [_aligned((capacity * size, *x.shape[1:]), x.dtype) for x in some.data]
+        for whole, pieces in zip(data, zip(*parts, strict=True), strict=True):
+            np.concatenate(pieces, out=whole[: ends[-1]])
+        yield data, schedule
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)

@@ -1,0 +1,77 @@
+"""Decides whether a pass is compiled. `prepared` then meets the engine contract."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.compiled import payoff
+from tffrun.engines.compiled.hlo import Unsupported
+from tffrun.engines.compiled.program import Program
+from tffrun.engines.compiled.store import Store
+from tffrun.engines.contract import COMPILED, Declined, PreparedPass, Refused
+from tffrun.engines.devices import HOST, Device
+from tffrun.engines.residents import Residents
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.graphs.effects import Effect
+from tffrun.plan.clients import Shared
+from tffrun.plan.passes import Choice, Options, Outlook, Pass
+
+# Compiled code takes a few megabytes, and nothing says how many.
+_BYTES_FOR_A_PROGRAM, _GRAPH_FACTOR = 2**22, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledEngine:
+    """For one shard of `count` clients."""
+
+    cache: Cache
+    residents: Residents
+    store: Store
+    devices: Sequence[Device]
+    choice: Choice
+    outlook: Outlook
+    count: int
+
+    name = COMPILED
+
+    def prepare(
+        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+    ) -> PreparedPass | Declined:
+        caller = Caller(self.cache, cancel, Options(), self.residents)
+        work = caller.executable(pass_.work.graph, HOST, keyed=True).draft
+        choice = self.choice
+        if Effect.READS not in work.effects.when_called and choice is not Choice.AUTO:
+            choice = Choice.IF_POSSIBLE  # Only a pass over datasets is insisted on.
+            is_noted = False
+        else:
+            is_noted = choice is Choice.IF_POSSIBLE
+        program = self._program(pass_, caller)
+        obstacle = program.obstacle
+        if not obstacle and choice is Choice.AUTO:
+            on_cpu = home.type == HOST.type
+            obstacle = program.unpadded or payoff.objection(
+                program.survey, self.outlook, on_cpu=on_cpu
+            )
+        if not obstacle:
+            from tffrun.engines.compiled.prepared import Prepared
+
+            try:
+                return Prepared(self, choice, program, caller, pass_, shared, cancel)
+            except Unsupported as error:
+                obstacle = str(error)
+        if choice is Choice.COMPILED:
+            raise Refused(obstacle)
+        return Declined(obstacle, warn=is_noted)
+
+    def _program(self, pass_: Pass, caller: Caller) -> Program:
+        key = Program, pass_.identity
+        if (kept := self.cache.get(key)) is not None:
+            return kept
+        work, fold = (
+            routine and caller.executable(routine.graph, HOST, keyed=True).draft
+            for routine in (pass_.work, pass_.fold)
+        )
+        assert work
+        nbytes = _BYTES_FOR_A_PROGRAM + _GRAPH_FACTOR * len(pass_.work.graph)
+        return self.cache.setdefault(key, Program(work, fold, self.store), nbytes)

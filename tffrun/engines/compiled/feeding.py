@@ -1,0 +1,116 @@
+"""Does on TensorFlow, for one client, what the compiled engine leaves to the host."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.compiled import batches
+from tffrun.engines.compiled.batches import Run
+from tffrun.engines.compiled.group import Unsound
+from tffrun.engines.devices import HOST
+from tffrun.engines.tensorflow import eager, feeding
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.feeding import Use
+from tffrun.graphs import effects
+from tffrun.graphs.effects import Effect
+from tffrun.graphs.rewrites import control_flow
+from tffrun.graphs.staging import reader
+from tffrun.plan.stages import Call, Loop, Reading
+from tffrun.plan.values import Dataset, ResidentDataset
+
+_BYTES_TO_HOLD_A_RUN = 1024
+
+
+@dataclasses.dataclass
+class Given:
+    """A client's dataset argument. It is made when first needed, and only once."""
+
+    value: Dataset | ResidentDataset
+    use: Use
+    made: tuple[tf.Tensor, Effect] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorFlowHost:
+    """The `Host` of a group. Any thread may use it.
+
+    Attributes:
+        batch_sizes: Those that batches may be padded to.
+        window: How many bytes of a dataset to read at once.
+    """
+
+    caller: Caller
+    cache: Cache
+    cancel: Cancellation
+    batch_sizes: Collection[int]
+    window: int
+
+    def check(self) -> None:
+        self.cancel.check()
+
+    def call(self, lane: int, stage: Call, operands: Sequence[Any]) -> Sequence[Any]:
+        executable = self.caller.executable(stage.graph, HOST, keyed=False)
+        outputs = self.caller.call(executable, [self._made(lane, x) for x in operands])
+        opaque = tf.variant, tf.resource
+        return [x if x.dtype in opaque else eager.to_array(x) for x in outputs]
+
+    def read(self, lane: int, loop: Loop, dataset: Any) -> Iterator[Run]:
+        positions = tuple(each.position for each in loop.components)
+        is_static = all(c.shape is not None and None not in c.shape for c in loop.components)
+        sizes = None if is_static else self.batch_sizes
+        entry = None
+        if loop.reading is Reading.ONLY:
+            entry = Run, feeding.identity(dataset.value), positions, sizes, self.window
+            if (kept := self.cache.get(entry)) is not None:
+                yield from kept
+                return
+
+        variant = self._made(lane, dataset)
+        start, fetch = _functions(loop.dtypes, positions, loop.reading)
+        (iterator,) = start([variant], self.cancel)
+        limit = eager.to_tensor(np.array(self.window, np.int64))
+        for number in itertools.count():
+            size, count, *arrays = map(eager.to_array, fetch([iterator, limit], self.cancel))
+            columns = map(_shapes, arrays[1::3], arrays[2::3])
+            shapes = list(zip(*columns, strict=True)) or [()] * int(count)
+            runs = batches.runs_of(arrays[::3], shapes, sizes)
+            is_whole = number == 0 and size < self.window
+            if entry and is_whole and not dataset.made[1] & effects.VARYING:
+                nbytes = sum(x.nbytes for x in arrays) + _BYTES_TO_HOLD_A_RUN * len(runs)
+                self.cache.put(entry, runs, nbytes)
+            yield from runs
+            if size < self.window:
+                return
+
+    def _made(self, lane: int, operand: Any) -> Any:
+        if not isinstance(operand, Given):
+            return operand
+        if operand.made is None:
+            operand.made = self.caller.feeder.dataset(
+                operand.value, operand.use, self.cancel
+            )
+        variant, found = operand.made
+        # Reading it early, or a second time on TensorFlow, must go unseen.
+        if found & effects.OUTSIDE & ~Effect.FILES:
+            raise Unsound([lane], "Its dataset prints, or reads the clock.")
+        return variant
+
+
+def _shapes(joined: np.ndarray, ranks: np.ndarray) -> list[tuple[int, ...]]:
+    dims = iter(joined.tolist())
+    return [tuple(itertools.islice(dims, rank)) for rank in ranks.tolist()]
+
+
+@functools.lru_cache(64)
+def _functions(
+    dtypes: tuple[int, ...], positions: tuple[int, ...], reading: Reading
+) -> list[eager.Function]:
+    graphs = reader.opener(dtypes, reading), reader.reader(dtypes, positions)
+    return [eager.Function(control_flow.functional(g), in_one_thread=True) for g in graphs]

@@ -1,0 +1,274 @@
+"""Takes a group of clients through a script, with a few calls for them all."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+from tffrun.engines.compiled import batches, mapping
+from tffrun.engines.compiled.batches import Run
+from tffrun.engines.compiled.compiler import Compiler
+from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
+from tffrun.engines.compiled.mapping import Lanes
+from tffrun.engines.compiled.steps import Step, keeping
+from tffrun.plan.blob import Blob
+from tffrun.plan.stages import Call, Loop, Repeat, Script
+
+_CHUNK_BYTES = {False: 2**22, True: 2**25}  # By whether the lanes are vectorised.
+_MAX_STEPS_A_LANE = {False: 64, True: 16}  # A call cannot be cancelled.
+_UNSOUND = (
+    "A check failed, an index was out of range, a NaN was put in order, or a loop went "
+    "on and on."
+)
+
+
+class Own(NamedTuple):
+    """An array with a row for each lane."""
+
+    rows: Any
+
+
+Value: TypeAlias = Any
+"""An array that the lanes share, an `Own`, or a list of each client's on the host."""
+
+
+class Unsound(Exception):
+    """Only TensorFlow can say what the clients in these lanes give."""
+
+    def __init__(self, lanes: Sequence[int], reason: str) -> None:
+        self.lanes, self.reason = lanes, reason
+
+
+class Uneven(Exception):
+    """The clients differ in a way that keeps them from sharing a call."""
+
+
+class Host(Protocol):
+    """Does, for the client in one lane, what is not compiled."""
+
+    def call(self, lane: int, stage: Call, operands: Sequence[Any]) -> Sequence[Any]:
+        """Returns arrays, and anything else in a form that only the host reads."""
+
+    def read(self, lane: int, loop: Loop, dataset: Any) -> Iterator[Run]: ...
+
+    def check(self) -> None:
+        """Raises if the work is cancelled."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """`count` clients on one device. One thread uses it, within `wide_types`.
+
+    Attributes:
+        must_pad: Whether to refuse a step that cannot be padded, rather than
+            compile it for each size of batch.
+    """
+
+    compiler: Compiler
+    host: Host
+    device: jax.Device
+    lanes: Lanes
+    count: int
+    must_pad: bool = False
+    _flags: list[jax.Array] = dataclasses.field(default_factory=list)
+
+    def run(self, script: Script, arguments: Sequence[Value]) -> list[Value]:
+        """Raises `Unsound`, `Uneven` or `Unsupported` if it cannot give the results."""
+        values = dict(zip(script.parameters, arguments, strict=True))
+        for stage in script.stages:
+            self.host.check()
+            if isinstance(stage, Call):
+                outputs = self._call(stage, [values[name] for name in stage.inputs])
+            else:
+                state = [values[name] for name in stage.state]
+                fixed = [values[name] for name in stage.fixed]
+                if isinstance(stage, Loop):
+                    outputs = self._loop(stage, values[stage.dataset], state, fixed)
+                else:
+                    outputs = self._repeat(stage, state, fixed)
+            values.update(zip(stage.outputs, outputs, strict=True))
+        self._settle()
+        return [values[name] for name in script.results]
+
+    def fold(
+        self, graph: Blob, totals: Sequence[Any], operands: Sequence[Value | int]
+    ) -> Sequence[Any]:
+        """An integer among `operands` is a position among the `totals`."""
+        given = [self._on_device(x) for x in operands if not isinstance(x, int)]
+        totals = list(map(self._on_device, totals))
+        sources = tuple(x if isinstance(x, int) else _is_own(x) for x in operands)
+        others = iter(map(_type, given))
+        kinds = tuple(map(_type, totals))
+        types = tuple(kinds[x] if isinstance(x, int) else next(others) for x in operands)
+
+        def module() -> Computation:
+            return keeping(self.compiler.module(graph, types), kinds)
+
+        recipe = functools.partial(mapping.fold, lanes=self.lanes, sources=sources)
+        arguments = np.uint32(self.count), list(totals), list(map(_array, given))
+        results = self._invoke(graph, (types, kinds), module, recipe, arguments)
+        self._settle()
+        return results
+
+    def each_clients(self, value: Value) -> Sequence[Any]:
+        """Brings a value to the host."""
+        if isinstance(value, list):
+            return value
+        if isinstance(value, Own):
+            rows = np.asarray(value.rows)
+            return [rows[lane, ...] for lane in range(self.count)]
+        return [np.asarray(value) if isinstance(value, jax.Array) else value] * self.count
+
+    def _call(self, stage: Call, operands: Sequence[Value]) -> Sequence[Value]:
+        if not stage.obstacle:
+            try:
+                return self._call_compiled(stage.graph, operands)
+            except Unsupported:
+                pass  # It costs a call for each client, which is little beside a loop.
+        self._settle()
+        columns = list(map(self.each_clients, operands))
+        rows = [
+            self.host.call(lane, stage, [column[lane] for column in columns])
+            for lane in range(self.count)
+        ]
+        return [list(column) for column in zip(*rows, strict=True)]
+
+    def _call_compiled(self, graph: Blob, operands: Sequence[Value]) -> Sequence[Value]:
+        operands = list(map(self._on_device, operands))
+        types, is_own = tuple(map(_type, operands)), tuple(map(_is_own, operands))
+        module = functools.partial(self.compiler.module, graph, types)
+        arrays = list(map(_array, operands))
+        if not any(is_own):
+            lanes = dataclasses.replace(self.lanes, width=1)
+            recipe = functools.partial(mapping.once, lanes=lanes)
+            return self._invoke(graph, types, module, recipe, (arrays,))
+        recipe = functools.partial(mapping.each, lanes=self.lanes, is_own=is_own)
+        arguments = np.uint32(self.count), arrays
+        return list(map(Own, self._invoke(graph, types, module, recipe, arguments)))
+
+    def _repeat(
+        self, stage: Repeat, state: Sequence[Value], fixed: Sequence[Value]
+    ) -> Sequence[Value]:
+        while True:
+            (answer,) = self.run(stage.test, [*state, *fixed])
+            if len(answers := set(map(bool, self.each_clients(answer)))) > 1:
+                raise Uneven
+            if not answers.pop():
+                return state
+            state = self.run(stage.body, [*state, *fixed])
+
+    def _loop(
+        self, loop: Loop, dataset: Value, state: Sequence[Value], fixed: Sequence[Value]
+    ) -> Sequence[Value]:
+        state, fixed = (list(map(self._on_device, each)) for each in (state, fixed))
+        types = (tuple(map(_type, each)) for each in (state, fixed))
+        step = Step(self.compiler, loop.step, *types, self.must_pad)
+        sources = [
+            itertools.chain.from_iterable(map(step.fit, self.host.read(lane, loop, each)))
+            for lane, each in enumerate(self.each_clients(dataset))
+        ]
+        waiting = [next(source, None) for source in sources]
+        is_own = tuple(map(_is_own, state))
+        recipe = functools.partial(mapping.spread, lanes=self.lanes, is_own=is_own)
+        rows = self._invoke(None, step.state, None, recipe, (list(map(_array, state)),))
+        while first := next(filter(None, waiting), None):
+            runs = [run if run and run.kind == first.kind else None for run in waiting]
+            rows = self._steps(step, first, runs, rows, fixed)
+            for lane, run in enumerate(runs):
+                waiting[lane] = next(sources[lane], None) if run else waiting[lane]
+        return list(map(Own, rows))
+
+    def _steps(
+        self,
+        step: Step,
+        like: Run,
+        runs: Sequence[Run | None],
+        rows: Sequence[Any],
+        fixed: Sequence[Value],
+    ) -> Sequence[Any]:
+        lanes, types = self.lanes, step.arguments(like.types)
+        pattern = step.pattern(like) if like.is_padded else None
+        module = (lambda: pattern.module) if pattern else lambda: step.module(like.types)
+        recipe = functools.partial(
+            mapping.steps,
+            lanes=lanes,
+            is_own=tuple(map(_is_own, fixed)),
+            size=like.stride,
+            is_padded=bool(pattern),
+        )
+        nbytes = lanes.width * (1 + sum(kind.nbytes for kind in like.types))
+        affordable = _CHUNK_BYTES[lanes.is_vectorised] // nbytes
+        most = _MAX_STEPS_A_LANE[lanes.is_vectorised]
+        capacity = lanes.width * max(1, min(most, affordable))
+        constant = list(map(_array, fixed)), pattern.tables if pattern else []
+        for data, schedule in batches.chunks(runs, lanes.width, capacity):
+            self.host.check()
+            arguments = list(rows), *constant, data, schedule
+            rows = self._invoke(step.graph, types, module, recipe, arguments, donate=[0])
+            # A GPU runs this chunk while the next is packed and copied, and no more.
+            self._settle(leave=1)
+        return rows
+
+    def _invoke(
+        self,
+        graph: Blob | None,
+        types: object,
+        module: Callable[[], Computation] | None,
+        recipe: "functools.partial[mapping.Function]",
+        arguments: Sequence[Any],
+        donate: Sequence[int] = (),
+    ) -> Sequence[Any]:
+        key = graph and graph.digest, types, recipe.func, *recipe.keywords.values()
+        function = self.compiler.once(
+            (*key, self.device),
+            lambda: self.compiler.function(
+                graph, module and module(), recipe, arguments, self.device, donate
+            ),
+        )
+        results, sound = function(*arguments)
+        self._flags.append(sound)
+        return results
+
+    def _settle(self, leave: int = 0) -> None:
+        """Waits for the calls so far, but for the last few, and sees that they held."""
+        while len(self._flags) > leave:
+            if not (sound := np.asarray(self._flags.pop(0))).all():
+                sound = np.broadcast_to(sound, self.lanes.width)[: self.count]
+                if not sound.all():
+                    raise Unsound(np.flatnonzero(~sound).tolist(), _UNSOUND)
+
+    def _on_device(self, value: Value) -> Value:
+        if isinstance(value, Own):
+            return value
+        each = value if isinstance(value, list) else [value]
+        if not all(isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf" for x in each):
+            raise Unsupported("It takes a value that is not an array of numbers.")
+        if not isinstance(value, list):
+            return value
+        if len({x.shape for x in value}) > 1:
+            raise Uneven
+        idle = [value[0]] * (self.lanes.width - self.count)
+        return Own(np.stack([*value, *idle]))
+
+
+def _is_own(value: Value) -> bool:
+    return isinstance(value, Own | list)
+
+
+def _array(value: Value) -> Any:
+    return value.rows if isinstance(value, Own) else value
+
+
+def _type(value: Value) -> Array:
+    if isinstance(value, Own):
+        return Array(_name(value.rows.dtype), value.rows.shape[1:])
+    return Array(_name(value.dtype), value.shape)
+
+
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out anew each time.

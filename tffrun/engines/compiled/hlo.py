@@ -1,0 +1,74 @@
+"""A module of XLA's operations (HLO), as plain data."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+
+class Unsupported(Exception):
+    """A graph or a module cannot be compiled. The message says what is in the way."""
+
+
+class Array(NamedTuple):
+    """The type of an array. On a `padded` axis, only a batch's own rows count."""
+
+    dtype: str
+    dims: tuple[int, ...]
+    padded: tuple[int, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.dims)
+
+
+Type: TypeAlias = Array | list["Type"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """One operation.
+
+    Attributes:
+        operands: The positions of earlier instructions in its computation.
+        options: Its attributes, without any that its type and operands imply.
+        literal: The value of a constant.
+        origin: The TensorFlow op that it came from, for messages.
+    """
+
+    opcode: str
+    type: Type
+    operands: tuple[int, ...] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    called: tuple["Computation", ...] = ()
+    literal: np.ndarray | None = None
+    origin: str = ""
+
+    @property
+    def array(self) -> Array:
+        assert isinstance(self.type, Array), f"{self.opcode} gives a tuple."
+        return self.type
+
+    def refused(self, problem: str) -> Unsupported:
+        origin = f"the op {self.origin}" if self.origin else "an op"
+        return Unsupported(f"XLA's {self.opcode}, for {origin}, {problem}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Computation:
+    instructions: tuple[Instruction, ...]
+    root: int
+
+    @property
+    def results(self) -> list[Array]:
+        """Of a module, whose root is a tuple of arrays."""
+        types: Any = self.instructions[self.root].type
+        return types
+
+    def walk(self) -> Iterator[Instruction]:
+        for instruction in self.instructions:
+            yield instruction
+            for called in instruction.called:
+                yield from called.walk()

@@ -1,0 +1,89 @@
+"""Decides whether compiling a pass pays, from its graph and its sizes alone.
+
+The two engines round differently. So the choice must not depend on timing, on what is
+compiled already, or on how many rounds have run, or a run would not repeat to the bit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.library import Library
+from tffrun.plan.blob import Blob
+from tffrun.plan.passes import Outlook
+from tffrun.plan.stages import Script
+
+ROUNDS = 50  # Within which compiling must be paid back.
+
+# Rough seconds. The GPU's are guesses, which no GPU has checked.
+_TO_COMPILE, _TO_COMPILE_AN_OP = 0.6, 0.004
+_SAVED_ON_A_CLIENT = {"CPU": 2e-4, "GPU": 1e-3}
+_SAVED_ON_AN_OP = {"CPU": 2e-6, "GPU": 1e-5}
+_USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's.
+
+_FREE = frozenset({"Const", "NoOp", "Identity"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a client's graph tells of its cost.
+
+    Attributes:
+        written: How many ops its steps have.
+        run: How many a step for each element is likely to run.
+        variable_bytes: Of the variables that it makes.
+        has_open_shapes: Whether a batch's axes after the first, or a tensor argument's,
+            may differ from client to client. Each shape is compiled anew.
+    """
+
+    written: int
+    run: int
+    variable_bytes: int
+    has_convolution: bool
+    has_open_shapes: bool
+
+
+def survey(graph: GraphDef, script: Script) -> Survey:
+    steps = [_parse(loop.step) for loop in script.loops()]
+    shapes = [c.shape and c.shape[1:] for loop in script.loops() for c in loop.components]
+    shapes += map(nodes.shape_of, nodes.arguments(graph))
+    variables = (node for node in graph.node if node.op == "VarHandleOp")
+    return Survey(
+        sum(_count(s.node, Library(s.library.function), 1) for s in steps),
+        sum(_count(s.node, Library(s.library.function), _USUAL_TURNS) for s in steps),
+        sum(4 * abs(math.prod(d.size for d in v.attr["shape"].shape.dim)) for v in variables),
+        any("Conv" in node.op for node in nodes.everywhere(graph)),
+        any(shape is None or None in shape for shape in shapes),
+    )
+
+
+def objection(found: Survey, outlook: Outlook, *, on_cpu: bool) -> str:
+    """Returns why compiling would not pay, or nothing if it would."""
+    if found.has_open_shapes:
+        return "Its tensors may differ in shape, and each shape is compiled anew."
+    if on_cpu and found.has_convolution:
+        return "TensorFlow's convolutions are faster on a CPU."
+    kind = "CPU" if on_cpu else "GPU"
+    saved = outlook.clients * _SAVED_ON_A_CLIENT[kind]
+    saved += outlook.steps * found.run * _SAVED_ON_AN_OP[kind]
+    if ROUNDS * saved < _TO_COMPILE + found.written * _TO_COMPILE_AN_OP:
+        return "It is too little work to pay for compiling."
+    return ""
+
+
+def _parse(graph: Blob) -> GraphDef:
+    return GraphDef.FromString(bytes(graph.data))
+
+
+def _count(scope: Iterable[NodeDef], library: Library, turns: int) -> int:
+    total = 0
+    for node in scope:
+        total += node.op not in _FREE and not node.op.startswith("_")
+        for callee in nodes.functions_of(node):
+            inner = _count(library[callee.name].node_def, library, turns)
+            total += inner * (turns if node.op in nodes.LOOPS else 1)
+    return total

@@ -1,0 +1,191 @@
+"""One shard's pass on the compiled engine."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from tffrun import errors
+from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.compiled import placing, sizing
+from tffrun.engines.compiled.compiler import wide_types
+from tffrun.engines.compiled.feeding import Given, TensorFlowHost
+from tffrun.engines.compiled.group import Group, Own, Uneven, Unsound, Value
+from tffrun.engines.compiled.hlo import Unsupported
+from tffrun.engines.compiled.program import Program
+from tffrun.engines.compiled.steps import Unpadded
+from tffrun.engines.contract import OutOfMemory, Passed, Refused
+from tffrun.engines.devices import HOST, Device
+from tffrun.engines.tensorflow import eager
+from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.engine import TensorFlowEngine
+from tffrun.engines.tensorflow.failures import in_plain_words
+from tffrun.engines.tensorflow.feeding import Use
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import Choice, Options, Pass
+from tffrun.plan.values import Value as PlainValue
+
+if TYPE_CHECKING:
+    from tffrun.engines.compiled.engine import CompiledEngine
+
+# What a group reads of its datasets at once, and the least that one client does.
+_GROUP_BYTES, _CLIENT_BYTES = 2**28, 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    group: Group
+    outputs: Sequence[Value]
+
+
+class Prepared:
+    """Raises `Unsupported` if JAX cannot use the devices.
+
+    It leaves the zero, and a fold that cannot be compiled, to TensorFlow's engine.
+    """
+
+    def __init__(
+        self,
+        engine: "CompiledEngine",
+        choice: Choice,
+        program: Program,
+        caller: Caller,
+        pass_: Pass,
+        shared: Shared,
+        cancel: Cancellation,
+    ) -> None:
+        self._engine, self._choice, self._program = engine, choice, program
+        self._caller, self._pass, self._cancel = caller, pass_, cancel
+        self._home = home = engine.devices[0]
+        cards = [each.card for each in engine.devices if each.card is not None]
+        self._places = {d: placing.find(cards, d.index) for d in engine.devices}
+        self._plain = TensorFlowEngine(engine.cache, engine.residents, Options()).prepare(
+            pass_, shared, home, cancel
+        )
+        self._takes_key = caller.executable(pass_.work.graph, HOST, keyed=True).draft.takes_key
+        self._shared = shared
+        self._copies: dict[Device, list[Any]] = {}
+        self._lock = threading.Lock()
+
+        nbytes, self._lanes = max(shared.nbytes, program.survey.variable_bytes), None
+        if home.is_host:
+            self._size, self._lanes = sizing.on_cpu(nbytes, engine.count, home.slots)
+        else:
+            rooms = [placing.free_bytes(place) for place in self._places.values()]
+            free = min(filter(None, rooms), default=None)
+            self._size = sizing.vectorised(nbytes, engine.count, len(rooms), free)
+
+    def group_size(self) -> int:
+        return self._size
+
+    def zero(self) -> list[Any]:
+        return self._plain.export(self._plain.zero())
+
+    @in_plain_words
+    def work(self, group: Sequence[Client], device: Device) -> _Work:
+        is_auto, place = self._choice is Choice.AUTO, self._places[device]
+        if found := self._program.obstacle or (is_auto and self._program.unpadded):
+            raise self._giving_up(group, found)
+        on_cpu = place.platform == "cpu"
+        lanes = self._lanes or sizing.vectorised_lanes(len(group), on_cpu=on_cpu)
+        host = TensorFlowHost(
+            self._caller,
+            self._engine.cache,
+            self._cancel,
+            self._program.batch_sizes.union(self._engine.outlook.batch_sizes),
+            max(_CLIENT_BYTES, _GROUP_BYTES // lanes.width),
+        )
+        running = Group(self._program.compiler, host, place, lanes, len(group), is_auto)
+        try:
+            with _on_jax():
+                arguments = self._arguments(group, device)
+                return _Work(running, running.run(self._program.script, arguments))
+        except Unsound as error:
+            clients = [group[lane].index for lane in error.lanes]
+            raise Passed(error.reason, clients) from None
+        except Unpadded as error:
+            self._program.unpadded = str(error)
+            raise self._giving_up(group, str(error)) from None
+        except Unsupported as error:
+            self._program.obstacle = str(error)
+            raise self._giving_up(group, str(error)) from None
+
+    @in_plain_words
+    def fold(
+        self, totals: list[Any], group: Sequence[Client], work: _Work
+    ) -> tuple[list[Any], list[list[PlainValue]]]:
+        with _on_jax():
+            folded = self._fold_compiled(totals, work) if self._pass.fold else totals
+            outputs = work.outputs[: None if folded is None else self._pass.num_results]
+            columns = list(map(work.group.each_clients, outputs))
+        rows = [[column[lane] for column in columns] for lane in range(len(group))]
+        if folded is not None:
+            return list(folded), rows
+        tensors = [list(map(eager.to_tensor, row)) for row in rows]
+        totals, results = self._plain.fold(self.export(totals), group, tensors)
+        return self._plain.export(totals), results
+
+    def export(self, totals: list[Any]) -> list[PlainValue]:
+        return [np.asarray(x) if isinstance(x, jax.Array) else x for x in totals]
+
+    def _giving_up(self, group: Sequence[Client], reason: str) -> Exception:
+        if self._choice is Choice.COMPILED:
+            return Refused(reason)
+        return Passed(reason, [client.index for client in group])
+
+    def _arguments(self, group: Sequence[Client], device: Device) -> list[Value]:
+        own = map(list, zip(*(client.values for client in group), strict=True))
+        arguments = self._pass.work.select([*self._shared_on(device), *own])
+        for at, value in enumerate(arguments):
+            each = value if isinstance(value, list) else [value] * len(group)
+            if not isinstance(each[0], np.ndarray | jax.Array):
+                pairs = zip(each, group, strict=True)
+                arguments[at] = [Given(x, Use(at, client.key)) for x, client in pairs]
+        if self._takes_key:
+            arguments.append([np.frombuffer(client.key, "<i8") for client in group])
+        return arguments
+
+    def _shared_on(self, device: Device) -> list[Any]:
+        with self._lock:
+            if device not in self._copies:
+                self._copies[device] = [
+                    jax.device_put(x, self._places[device])
+                    if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+                    else x
+                    for x in self._shared.values
+                ]
+            return self._copies[device]
+
+    def _fold_compiled(self, totals: list[Any], work: _Work) -> Sequence[Any] | None:
+        """Returns None if that is for TensorFlow to do."""
+        if not (self._pass.fold and self._program.fold):
+            return None
+        (script, call), home = self._program.fold, self._places[self._home]
+        outputs = work.outputs
+        if work.group.device != home:
+            outputs = [_moved(value, home) for value in outputs]
+        at_hand = [*self._shared_on(self._home), *range(len(totals)), *outputs]
+        named = dict(zip(script.parameters, self._pass.fold.select(at_hand), strict=True))
+        at_home = dataclasses.replace(work.group, device=home)
+        with contextlib.suppress(Unsupported, Unsound, Uneven):
+            return at_home.fold(call.graph, totals, [named[n] for n in call.inputs])
+        return None
+
+
+def _moved(value: Value, device: jax.Device) -> Value:
+    return jax.device_put(value, device) if isinstance(value, Own | jax.Array) else value
+
+
+@contextlib.contextmanager
+def _on_jax() -> Iterator[None]:
+    try:
+        with wide_types():
+            yield
+    except RuntimeError as error:  # JAX has moved its own class between versions.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise OutOfMemory(errors.describe(error)) from None
+        raise

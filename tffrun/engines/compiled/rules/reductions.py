@@ -1,0 +1,121 @@
+"""Opcodes that combine elements along axes. Padding is masked on its way in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tffrun.engines.compiled.hlo import Computation
+from tffrun.engines.compiled.rules.elementwise import PLAIN
+from tffrun.engines.compiled.translation import Step, Value, rule
+
+
+def combiner(computation: Computation) -> str | None:
+    """Returns the opcode that a computation applies to its two parameters, in order."""
+    root = computation.instructions[computation.root]
+    operands = (computation.instructions[at] for at in root.operands)
+    numbers = [(o.opcode, o.options.get("parameter_number", 0)) for o in operands]
+    return root.opcode if numbers == [("parameter", 0), ("parameter", 1)] else None
+
+
+def neutral(opcode: str | None, dtype: np.dtype) -> np.ndarray | None:
+    """Returns the value that changes nothing under this opcode, if it is a known one."""
+    if dtype.kind == "b":
+        values: dict[str | None, Any] = {"and": True, "or": False}
+    else:
+        limits = np.iinfo(dtype) if dtype.kind in "iu" else None
+        least, most = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+        values = {"add": 0, "multiply": 1, "maximum": least, "minimum": most}
+    return np.array(values[opcode], dtype) if opcode in values else None
+
+
+@rule("reduce", "dimensions")
+def _reduce(step: Step, *operands: jax.Array, dimensions: Sequence[int] = ()) -> Value:
+    arrays, starts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    opcode, kind = combiner(step.instruction.called[0]), step.types[0]
+    if (nothing := neutral(opcode, arrays[0].dtype)) is not None:
+        combine = PLAIN[opcode or ""]
+        masked = step.mask(arrays[0], kind, dimensions, nothing)
+        reduced = lax.reduce(masked, nothing, combine, dimensions)
+        if isinstance(starts[0], np.ndarray) and starts[0] == nothing:
+            return reduced
+        return combine(reduced, starts[0])
+    if set(dimensions) & set(kind.padded):
+        raise step.instruction.refused("searches along the batch")
+
+    def combine_tuples(left: Value, right: Value) -> Value:
+        result, _ = step.run(0, [*left, *right])
+        return result if len(arrays) > 1 else (result,)
+
+    results = lax.reduce(arrays, starts, combine_tuples, dimensions)
+    return results if len(arrays) > 1 else results[0]
+
+
+@rule("dot", "dot_dimension_numbers")
+def _dot(
+    step: Step, left: jax.Array, right: jax.Array, dot_dimension_numbers: Any = None
+) -> jax.Array:
+    given = dot_dimension_numbers or {}
+    summed, paired = (
+        [given.get(f"{side}_{kind}_dimensions", ()) for side in ("lhs", "rhs")]
+        for kind in ("contracting", "batch")
+    )
+    return lax.dot_general(
+        step.mask(left, step.types[0], summed[0], 0),
+        step.mask(right, step.types[1], summed[1], 0),
+        (summed, paired),
+        preferred_element_type=step.result.dtype,
+    )
+
+
+class _Features:
+    """The statistics of batch normalisation, over all axes but one."""
+
+    def __init__(self, step: Step, axis: int) -> None:
+        self._step, self._axis, self._kind = step, axis, step.types[0]
+        self._others = [at for at in range(len(self._kind.dims)) if at != axis]
+        lengths = (step.length(self._kind, at) for at in self._others)
+        self.count = jnp.asarray(math.prod(lengths), self._kind.dtype)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        return self._step.mask(x, self._kind, self._others, 0).sum(self._others)
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(x, self._kind.dims, [self._axis])
+
+
+@rule("batch-norm-inference", "epsilon", "feature_index")
+def _normalize(
+    step: Step, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
+) -> jax.Array:
+    scale, offset, mean, variance = others
+    spread = _Features(step, feature_index).spread
+    factor = scale * lax.rsqrt(variance + epsilon)
+    return (x - spread(mean)) * spread(factor) + spread(offset)
+
+
+@rule("batch-norm-training", "epsilon", "feature_index")
+def _measure_and_normalize(
+    step: Step, x: jax.Array, scale: jax.Array, offset: jax.Array, **options: Any
+) -> Value:
+    features = _Features(step, options.get("feature_index", 0))
+    mean = features.sum(x) / features.count
+    variance = features.sum(jnp.square(x - features.spread(mean))) / features.count
+    return _normalize(step, x, scale, offset, mean, variance, **options), mean, variance
+
+
+@rule("batch-norm-grad", "epsilon", "feature_index")
+def _normalize_backwards(
+    step: Step, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
+) -> Value:
+    scale, mean, variance, slope = others
+    features = _Features(step, feature_index)
+    spread, factor = features.spread, lax.rsqrt(variance + epsilon)
+    normal = (x - spread(mean)) * spread(factor)
+    to_scale, to_offset = features.sum(slope * normal), features.sum(slope)
+    absorbed = (spread(to_offset) + normal * spread(to_scale)) / features.count
+    return spread(scale * factor) * (slope - absorbed), to_scale, to_offset

@@ -1,0 +1,128 @@
+"""Runs an HLO module in JAX, so that it can be looped, mapped and compiled.
+
+It is a short interpreter and a rule for each opcode. What has no rule, or has an
+option that its rule does not name, is refused.
+
+XLA never raises: it clamps an index, and makes up a quotient. So a run also tells
+whether it was *sound*, which is that nothing of the kind happened. If it was not, only
+TensorFlow knows the answer.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tffrun.engines.compiled.hlo import Array, Computation, Instruction
+
+Value = Any
+"""An array, or a tuple of values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """Of a batch of `size` rows, only the first `rows` are real.
+
+    `constants` are those that depend on `rows`, as `padding` numbers them.
+    """
+
+    size: int
+    rows: jax.Array
+    constants: Sequence[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """`on_cpu` chooses among translations that give the same."""
+
+    on_cpu: bool
+    padding: Padding | None = None
+
+
+class Step:
+    """What a rule sees of the instruction that it translates."""
+
+    def __init__(
+        self,
+        instruction: Instruction,
+        scope: Computation,
+        setting: Setting,
+        conditions: list[jax.Array],
+    ) -> None:
+        self.instruction, self.setting = instruction, setting
+        self.types: list[Any] = [
+            scope.instructions[at].type for at in instruction.operands
+        ]
+        self._conditions = conditions
+
+    @property
+    def result(self) -> Array:
+        return self.instruction.array
+
+    def run(self, which: int, arguments: Sequence[Value]) -> tuple[Value, jax.Array]:
+        return run(self.instruction.called[which], arguments, self.setting)
+
+    def length(self, kind: Array, axis: int) -> Any:
+        """Returns how much of an axis is real."""
+        if axis not in kind.padded:
+            return np.int32(kind.dims[axis])
+        assert (padding := self.setting.padding)
+        return padding.rows * np.int32(kind.dims[axis] // padding.size)
+
+    def mask(
+        self, array: jax.Array, kind: Array, axes: Iterable[int], fill: Any
+    ) -> jax.Array:
+        """Replaces the padding along these axes. A product would let a NaN through."""
+        for axis in sorted(set(axes) & set(kind.padded)):
+            places = lax.broadcasted_iota(np.int32, array.shape, axis)
+            filling = np.asarray(fill, array.dtype)
+            array = jnp.where(places < self.length(kind, axis), array, filling)
+        return array
+
+    def require(self, condition: jax.Array, kind: Array | None = None) -> None:
+        """The run is sound only if this holds, wherever `kind` is not padding."""
+        if kind:
+            condition = self.mask(condition, kind, kind.padded, True)
+        self._conditions.append(jnp.all(condition))
+
+
+_RULES: dict[str, tuple[Callable[..., Value], frozenset[str]]] = {}
+_F = TypeVar("_F", bound=Callable[..., Value])
+
+
+def rule(opcode: str, *options: str) -> Callable[[_F], _F]:
+    """Registers a function of a `Step`, the operands, and these options if set."""
+
+    def register(function: _F) -> _F:
+        _RULES[opcode] = function, frozenset(options)
+        return function
+
+    return register
+
+
+def run(
+    computation: Computation, arguments: Sequence[Value], setting: Setting
+) -> tuple[Value, jax.Array]:
+    """Returns the result, and whether it is sound."""
+    values: list[Value] = []
+    conditions: list[jax.Array] = []
+    for instruction in computation.instructions:
+        options: Mapping[str, Any] = instruction.options
+        if instruction.opcode == "parameter":
+            values.append(arguments[options.get("parameter_number", 0)])
+            continue
+        if instruction.opcode not in _RULES:
+            raise instruction.refused("has no translation")
+        translate, known = _RULES[instruction.opcode]
+        if unknown := options.keys() - known:
+            raise instruction.refused(f"has the option {min(unknown)}")
+        step = Step(instruction, computation, setting, conditions)
+        operands = (values[at] for at in instruction.operands)
+        values.append(translate(step, *operands, **options))
+    sound = functools.reduce(lax.bitwise_and, conditions) if conditions else np.True_
+    return values[computation.root], sound

@@ -44,7 +44,7 @@ ENTRIES = {
     "pfl": Entry("on_pfl", is_peer=True, launcher=_TORCHRUN, environment=_ON_CPU),
     "tffrun": Entry("on_tffrun", WAYS),
     "tffrun_tensorflow": Entry("on_tffrun"),
-    "by_hand_jax": Entry("by_hand_jax", environment=_ON_CPU | {"PJRT_NPROC": "1"}),
+    "by_hand_jax": Entry("by_hand_jax", environment=_ON_CPU),
     "by_hand": Entry("by_hand", environment=_ON_CPU | {"TF_ENABLE_ONEDNN_OPTS": "1"}),
 }
 

@@ -81,8 +81,6 @@ def claim(request: Request) -> list["Device"]:
     """Imports TensorFlow, and returns the devices to run clients on."""
     os.environ.update(environment(request, os.environ))
     os.environ.update(kernel_settings() | dict(os.environ))
-    # It sizes the pool of threads with which JAX runs one op.
-    os.environ["NPROC"] = os.environ["PJRT_NPROC"] = str(request.threads)
     _keep_freed_memory()
     with startup.without_noise():
         startup.import_tensorflow(with_keras=False)
@@ -111,8 +109,9 @@ def claim(request: Request) -> list["Device"]:
         slots = request.slots or max(1, host.cores() // (siblings * request.threads))
         devices = [Device("XLA_CPU" if request.kind == "xla_cpu" else "CPU", 0, slots)]
 
-    threads = THREADS_PER_GRAPH * (sum(device.slots for device in devices) + 1)
-    eager.set_threads(threads, request.threads)
+    slots = sum(device.slots for device in devices)
+    eager.set_threads(THREADS_PER_GRAPH * (slots + 1), request.threads)
+    os.environ["PJRT_NPROC"] = str(slots * request.threads)  # JAX's threads on a CPU.
     with startup.without_noise():
         _start_tensorflow(has_gpus=bool(gpus))
         limits = _memory_limits() if gpus else {}

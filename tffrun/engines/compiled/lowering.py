@@ -22,7 +22,7 @@ from tffrun.engines.compiled.hlo import (
 from tffrun.engines.tensorflow import eager
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import identities, resources
-from tffrun.graphs.staging import list_bounds, markers, saved_shapes
+from tffrun.graphs.staging import list_bounds, markers, saved_values
 from tffrun.plan.blob import Blob
 
 _DTYPES = {
@@ -71,7 +71,7 @@ def lower(graph: Blob, arguments: Sequence[Array]) -> Computation:
 def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
     """XLA makes no variables, so the function takes them after its arguments."""
     graph = identities.bypass_identities(GraphDef.FromString(bytes(blob.data)))
-    graph = saved_shapes.save_shapes_as_empty_tensors(list_bounds.bound_lists(graph))
+    graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
     graph = markers.with_markers(graph)
     variables, first = [], len(nodes.arguments(graph))
     for node in graph.node:

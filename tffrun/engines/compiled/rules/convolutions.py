@@ -1,14 +1,25 @@
-"""Opcodes that slide a window: convolutions, pooling and its gradient."""
+"""Opcodes that slide a window: convolutions, pooling and its gradient.
 
+XLA's CPU code for the two gradients is many times slower than its matrix products and
+plain loops, so the usual cases are written as those.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tffrun.engines.compiled.rules.elementwise import PLAIN
 from tffrun.engines.compiled.rules.reductions import combiner, neutral
 from tffrun.engines.compiled.translation import Step, rule
+
+_MAX_SLICES = 49
 
 
 class Window(NamedTuple):
@@ -74,18 +85,64 @@ def _convolution(
     kernel = step.mask(kernel, step.types[1], [axes.rhs_spec[1]], 0)
     pairs = zip(axes.rhs_spec[2:], shape.reversed, strict=True)
     kernel = lax.rev(kernel, [axis for axis, is_reversed in pairs if is_reversed])
+    places = [step.result.dims[axis] for axis in axes.out_spec[2:]]
+    is_filter = 0 < math.prod(places) < min(math.prod(shape.sizes), _MAX_SLICES + 1)
+    if step.setting.on_cpu and is_filter and set(groups.values()) <= {1}:
+        return _as_one_product(x, kernel, shape, axes, places)
     return lax.conv_general_dilated(
         x, kernel, shape.strides, shape.padding, shape.spread, shape.dilation, axes, **groups
     )
+
+
+def _as_one_product(
+    x: jax.Array,
+    kernel: jax.Array,
+    window: Window,
+    axes: lax.ConvDimensionNumbers,
+    places: Sequence[int],
+) -> jax.Array:
+    """For a large window that stops at few `places`, as a filter's gradient has."""
+    x, kernel = (  # To the layout that a layer's images have: summed axes first.
+        array.transpose(*order[1:], order[0])
+        for array, order in [(x, axes.lhs_spec), (kernel, axes.rhs_spec)]
+    )
+    edges = [(*p, gap - 1) for p, gap in zip(window.padding, window.spread, strict=True)]
+    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+    def under(place: Sequence[int]) -> jax.Array:
+        each = zip(place, window.strides, window.sizes, window.dilation, strict=True)
+        cuts = (slice(n * by, n * by + (size - 1) * gap + 1, gap) for n, by, size, gap in each)
+        return x[:, *cuts]
+
+    patches = jnp.concatenate(list(map(under, np.ndindex(*places))), -1)
+    product = jnp.tensordot(patches, kernel, [tuple(range(x.ndim - 1))] * 2)
+    product = product.reshape(*places, x.shape[-1], kernel.shape[-1])
+    return product.transpose(np.argsort([*axes.out_spec[2:], *axes.out_spec[:2]]))
+
+
+def _tiles(step: Step, x: jax.Array, window: Window) -> list[jax.Array] | None:
+    """Returns the element at each place of windows that lie side by side, if they do."""
+    if not (
+        step.setting.on_cpu
+        and window.sizes == window.strides
+        and math.prod(window.sizes) <= _MAX_SLICES
+        and set(window.padding) == {(0, 0)}
+        and {*window.spread, *window.dilation} == {1}
+    ):
+        return None
+    ends = [length - length % size for length, size in zip(x.shape, window.sizes, strict=True)]
+    places = np.ndindex(*window.sizes)
+    return [lax.slice(x, place, ends, window.sizes) for place in places] if all(ends) else None
 
 
 @rule("reduce-window", "window")
 def _pool(step: Step, x: jax.Array, start: jax.Array, window: Any = None) -> jax.Array:
     opcode, shape = combiner(step.instruction.called[0]), Window.of(window)
     nothing = neutral(opcode, x.dtype)
-    # It fills the edges with `start`. The most negative float stands for less than all.
     if nothing is None or not isinstance(start, np.ndarray):
         raise step.instruction.refused("combines in a way of its own")
+    if tiles := _tiles(step, x, shape):
+        return functools.reduce(PLAIN[opcode or ""], tiles, jnp.full_like(tiles[0], start))
     return lax.reduce_window(x, start, PLAIN[opcode or ""], *shape[:5])
 
 
@@ -98,7 +155,26 @@ def _unpool(
     if (combiner(select), direction, combiner(scatter)) != ("compare", "GE", "add"):
         raise step.instruction.refused("is not the gradient of max pooling")
     shape, least = Window.of(window), neutral("maximum", x.dtype)
-    # Which of several NaNs gets the slope is left open.
-    step.require(x == x, step.types[0])
+    if tiles := _tiles(step, x, shape):
+        return _unpool_tiles(step, tiles, slope, shape.sizes) + start
+    step.require(x == x, step.types[0])  # Which NaN gets the slope is left open.
     _, backwards = jax.vjp(lambda x: lax.reduce_window(x, least, lax.max, *shape[:3]), x)
     return backwards(slope)[0] + start
+
+
+def _unpool_tiles(
+    step: Step, tiles: Sequence[jax.Array], slope: jax.Array, sizes: Sequence[int]
+) -> jax.Array:
+    """The first of a window's largest elements gets its slope."""
+    most, chosen = tiles[0], jnp.zeros(slope.shape, np.int32)
+    for place, tile in enumerate(tiles[1:], 1):
+        most, chosen = lax.max(most, tile), jnp.where(tile > most, np.int32(place), chosen)
+    step.require(most == most, step.types[1])
+    split = [*itertools.chain(*zip(slope.shape, sizes, strict=True))]
+    outer, inner = range(0, len(split), 2), range(1, len(split), 2)
+    places = np.arange(len(tiles), dtype=np.int32).reshape(sizes)
+    spread = functools.partial(lax.broadcast_in_dim, shape=split, broadcast_dimensions=outer)
+    is_chosen = spread(chosen) == lax.broadcast_in_dim(places, split, inner)
+    whole = jnp.where(is_chosen, spread(slope), 0).reshape(np.multiply(slope.shape, sizes))
+    rest = zip(step.result.dims, whole.shape, strict=True)
+    return jnp.pad(whole, [(0, wanted - found) for wanted, found in rest])

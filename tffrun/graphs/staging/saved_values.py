@@ -1,23 +1,27 @@
-"""Lets XLA see the shapes that a loop saves for its gradient.
+"""Simplifies what a loop pushes onto lists on each turn, for its gradient to pop.
 
-With an unknown batch size, a recurrent layer pushes the shapes of its intermediates
-onto lists, and its gradient pops them. XLA needs a shape while it compiles, and cannot
-follow a value through a list. It does know the shape of a list's elements. So a shape
-travels as an empty tensor that has it.
+With an unknown batch size, a recurrent layer saves the shapes of its intermediates. XLA
+needs a shape while it compiles, and cannot follow a value through a list. It does know
+the shape of a list's elements. So a shape travels as an empty tensor that has it.
+
+The layer also saves its weights, the same on each turn. Those go straight to the
+gradient.
 """
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir import carrying, nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
+from tffrun.graphs.rewrites import loop_state
+from tffrun.graphs.staging import variables
 
 
-def save_shapes_as_empty_tensors(graph: GraphDef) -> GraphDef:
+def simplify_saved_values(graph: GraphDef) -> GraphDef:
     """The graph must have its calls inlined, and its identities bypassed."""
-    return rewrite_scopes(graph, _rewrite)
+    return loop_state.drop_unread_loop_state(rewrite_scopes(graph, _rewrite))
 
 
 def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
@@ -29,6 +33,7 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
         )
         for loop in loops
     }
+    passed: list[tuple[NodeDef, str]] = []
     for backward in loops:
         for at, reference in enumerate(nodes.data_inputs(backward)):
             name, port = nodes.split(reference)
@@ -38,17 +43,30 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
             empty = outer.by_name[nodes.split(forward.input[port])[0]]
             push = _only_user(bodies[name], port, "TensorListPushBack")
             pop = _only_user(bodies[backward.name], at, "TensorListPopBack")
-            if (
+            if not (
                 push
                 and pop
                 and empty.op == "EmptyTensorList"
                 and _reads(outer.graph, empty.name) == 1
                 and not _reads(outer.graph, f"{backward.name}:{at}")
-                and _is_a_shape(bodies[name], push.input[1])
             ):
+                continue
+            if _is_a_shape(bodies[name], push.input[1]):
                 _forget_element_shape(outer, empty)
                 _push_empty(bodies[name], push)
                 _pop_empty(bodies[backward.name], pop)
+            elif value := _same_each_turn(outer, forward, bodies[name], push.input[1]):
+                body = bodies[backward.name]
+                argument = body.add_argument(outer.dtype(value))
+                body.add_result(argument)
+                _redirect(nodes.consumers(body.graph, pop.name), pop, argument)
+                passed.append((backward, value))
+    for loop, value in passed:
+        loop.input.insert(len(nodes.data_inputs(loop)), value)
+        carrying.add_output(loop, "T", outer.dtype(value))
+        test = Builder.editing(to_graph(library[loop.attr["cond"].func.name]), library)
+        test.add_argument(outer.dtype(value))
+        library.replace(loop.attr["cond"].func, test.graph)
     for loop in loops:
         library.replace(loop.attr["body"].func, bodies[loop.name].graph)
     return outer.graph
@@ -72,6 +90,30 @@ def _is_a_shape(body: Builder, tensor: str) -> bool:
     return maker.op in ("Shape", "ShapeN") and body.dtype(tensor) == tf.int32
 
 
+def _same_each_turn(
+    outer: Builder, loop: NodeDef, body: Builder, tensor: str
+) -> str | None:
+    """Returns a tensor outside a loop that `tensor` equals on every turn, if any."""
+    maker = body.by_name[nodes.split(tensor)[0]]
+    is_read = maker.op == "ReadVariableOp"
+    given = body.by_name[nodes.split(maker.input[0])[0]] if is_read else maker
+    if given.op != "_Arg" or given.attr["index"].i in nodes.changed_positions(body.graph):
+        return None
+    value = loop.input[given.attr["index"].i]
+    if not is_read:
+        return value
+    test = to_graph(outer.library[loop.attr["cond"].func.name])
+    if variables.is_written(body.graph, given.name, outer.library) or any(
+        nodes.is_stateful(node.op) for node in test.node
+    ):
+        return None
+    # Read where the loop would. Whatever writes it later waits for the loop.
+    inputs = [value, *map(nodes.control, loop.input)]
+    read = outer.op("ReadVariableOp", inputs, dtype=maker.attr["dtype"].type)
+    loop.input.append(nodes.control(read))
+    return read
+
+
 def _forget_element_shape(builder: Builder, empty: NodeDef) -> None:
     empty.input[0] = builder.constant(-1, empty.attr["shape_type"].type)
 
@@ -89,8 +131,12 @@ def _pop_empty(body: Builder, pop: NodeDef) -> None:
     whole = body.op("Shape", [f"{pop.name}:1"], T=tf.int32)
     bounds = body.constant([1], tf.int32), body.constant([-1], tf.int32)
     shape = body.op("Slice", [whole, *bounds], T=tf.int32, Index=tf.int32)
+    _redirect(readers, pop, shape)
+
+
+def _redirect(readers: list[NodeDef], pop: NodeDef, tensor: str) -> None:
     for reader in readers:
         reader.input[:] = [
-            shape if nodes.split(name) == (pop.name, 1) else name
+            tensor if nodes.split(name) == (pop.name, 1) else name
             for name in reader.input
         ]

@@ -1,6 +1,7 @@
 import contextlib
 import logging.handlers
 import os
+import tempfile
 import uuid
 from unittest import mock
 
@@ -14,6 +15,8 @@ from tffrun_worker import hardware
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)
+_cache_home = tempfile.TemporaryDirectory()  # For what workers compile.
+os.environ["XDG_CACHE_HOME"] = _cache_home.name
 
 # This process gets the stand-in device and extra CPUs, for tests of placement.
 # Otherwise it has a worker's settings, for the tests that run graphs in it.

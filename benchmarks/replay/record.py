@@ -34,13 +34,16 @@ from tffrun.plan.blob import Blob
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import PLAIN, Options
 
-_CLIENTS = 3
+_CLIENTS, _CHECKED_BATCHES = 3, 2
 _BYTES = 2**28
 
 
 def write(file: Path, names: Sequence[str], data: str | None) -> None:
     random = np.random.default_rng(0)
-    noise = (random.integers(0, n, s, np.uint8) for n, s in [(256, (8000, 28, 28)), (10, 8000)])
+    noise = (
+        random.integers(0, n, s, np.uint8)
+        for n, s in [(256, (8000, 28, 28)), (10, 8000)]
+    )
     examples = fashion_mnist.read(data) if data else Examples(*noise)
     recordings = {}
     with local(device="cpu"):  # To make each process's first state.
@@ -53,41 +56,62 @@ def write(file: Path, names: Sequence[str], data: str | None) -> None:
 
 def _record(workload: Workload, examples: Examples) -> Recording:
     process = tff_program.fed_avg(workload)
-    weights = tff.learning.models.ModelWeights(keras_models.initial_weights(workload.name), [])
+    weights = tff.learning.models.ModelWeights(
+        keras_models.initial_weights(workload.name), []
+    )
     state = process.set_model_weights(process.initialize(), weights)
     cohort = next(tff_program.same_cohorts(workload, examples))[:_CLIENTS]
-    given = assignments.first_assignment(process.next, state, cohort)
+    # Over many steps, a ReLU magnifies rounding until it would hide a fault.
+    brief = [each.skip(len(each) - _CHECKED_BATCHES) for each in cohort]
+    given, whole = (
+        assignments.first_assignment(process.next, state, c) for c in (brief, cohort)
+    )
     clients, pass_ = assignments.keyed_clients(given), given.pass_
     assert pass_.fold
 
     cache, cancel = Cache(_BYTES), Cancellation()
     caller = Caller(cache, cancel, Options())
-    work, fold = (caller.executable(r.graph, HOST, keyed=True).draft for r in (pass_.work, pass_.fold))
+    work, fold = (
+        caller.executable(r.graph, HOST, keyed=True).draft
+        for r in (pass_.work, pass_.fold)
+    )
     program = Program(work, fold, Store())
     assert program.fold and not program.obstacle, program.obstacle
     (loop,) = program.script.loops()
-    host = TensorFlowHost(caller, cache, cancel, frozenset([workload.batch_size]), _BYTES)
+    host = TensorFlowHost(
+        caller, cache, cancel, frozenset([workload.batch_size]), _BYTES
+    )
 
-    datasets = [client.values[0] for client in clients]
+    datasets = [client.values[0] for client in (*clients, *whole.clients)]
     arguments: list[Any] = pass_.work.select([*given.shared, datasets])
     at = program.script.parameters.index(loop.dataset)
     arguments[at] = [list(host.read(0, loop, Given(each, Use()))) for each in datasets]
     if work.takes_key:
-        arguments.append([np.frombuffer(client.key, "<i8") for client in clients])
+        arguments.append([np.frombuffer(client.key, "<i8") for client in clients] * 2)
     script, call = program.fold
     positions = dict(zip(script.parameters, pass_.fold.inputs, strict=True))
     sources = [positions[name] - len(given.shared) for name in call.inputs]
     assert min(sources) >= 0, "The fold takes a shared value."
     recording = Recording(
-        program.script, arguments, _CLIENTS, call.graph, sources, *_zero_and_answer(given), {}
+        program.script,
+        arguments,
+        _CLIENTS,
+        call.graph,
+        sources,
+        *_zero_and_answer(given),
+        {},
     )
 
     def lower(graph: Blob, types: Sequence[Array]) -> Computation:
-        module = recording.modules[graph.digest, tuple(types)] = lowering.lower(graph, types)
+        module = recording.modules[graph.digest, tuple(types)] = lowering.lower(
+            graph, types
+        )
         return module
 
     lanes = Lanes(1, is_vectorised=False, on_cpu=True)
-    recording.play(Compiler(lower, Store()), jax.devices("cpu")[0], lanes, _CLIENTS)
+    recording.play(
+        Compiler(lower, Store()), jax.devices("cpu")[0], lanes, range(2 * _CLIENTS)
+    )
     return recording
 
 

@@ -23,10 +23,11 @@ class Recording:
 
     Attributes:
         arguments: Of the script: an array that clients share, or a list of each
-            recorded client's array or batches.
+            recorded client's array or batches. The first `clients` have only their
+            last batches, and the others are the same clients whole.
         sources: For each argument of the fold, a position among the totals and then
             the script's results.
-        answer: The totals of the recorded clients, from TensorFlow on the CPU.
+        answer: The totals of the first `clients`, from TensorFlow on the CPU.
         modules: What TensorFlow lowered, by the graph's digest and argument types.
     """
 
@@ -42,12 +43,20 @@ class Recording:
     def lower(self, graph: Blob, types: Sequence[Array]) -> Computation:
         return self.modules[graph.digest, tuple(types)]
 
+    def cohort(self, size: int) -> list[int]:
+        """Returns whole clients, which take turns to make up this many."""
+        return [self.clients + number % self.clients for number in range(size)]
+
     def play(
-        self, compiler: Compiler, device: jax.Device, lanes: Lanes, clients: int
+        self,
+        compiler: Compiler,
+        device: jax.Device,
+        lanes: Lanes,
+        clients: Sequence[int],
     ) -> list[np.ndarray]:
-        """Returns the totals of a round, in which the recorded clients take turns."""
+        """Returns the totals of a round on these recorded clients."""
         totals = self.zero
-        turns = itertools.islice(itertools.cycle(range(self.clients)), clients)
+        turns = iter(clients)
         with wide_types():
             arguments = [
                 x if isinstance(x, list) else jax.device_put(x, device)
@@ -60,7 +69,9 @@ class Recording:
                     for x in arguments
                 ]
                 at_hand = [*range(len(totals)), *group.run(self.script, own)]
-                totals = group.fold(self.fold, totals, [at_hand[n] for n in self.sources])
+                totals = group.fold(
+                    self.fold, totals, [at_hand[n] for n in self.sources]
+                )
             return list(map(np.asarray, totals))
 
 

@@ -16,8 +16,7 @@ from tffrun.engines.compiled.compiler import Compiler
 from tffrun.engines.compiled.mapping import Lanes
 from tffrun.engines.compiled.store import Store
 
-# Of the answer's length. A ReLU magnifies rounding over a client's sixty steps.
-_TOLERANCE = 3e-2
+_TOLERANCE = 1e-2  # Of a total's length. One ReLU that rounds the other way nears it.
 
 
 def report(
@@ -38,8 +37,17 @@ def report(
         compiler = Compiler(recording.lower, Store())
         for clients in cohorts:
             both = _lanes(recording, device, clients)
-            fast, slow = (_seconds(recording, compiler, device, x, clients, rounds) for x in both)
-            cells = name, f"{error:.0e}", clients, both[0].width, f"{fast:.3f}", f"{slow:.3f}"
+            fast, slow = (
+                _seconds(recording, compiler, device, x, clients, rounds) for x in both
+            )
+            cells = (
+                name,
+                f"{error:.0e}",
+                clients,
+                both[0].width,
+                f"{fast:.3f}",
+                f"{slow:.3f}",
+            )
             print("", *cells, f"{slow / fast:.1f}", "", sep=" | ", flush=True)
     print("\nAll answers agree with the CPU's." if passed else "\nAn answer is WRONG.")
     return int(not passed)
@@ -59,7 +67,7 @@ def _error(recording: Recording, device: jax.Device) -> float:
     with jax.default_matmul_precision("highest"):  # A GPU's default keeps 3 digits.
         compiler = Compiler(recording.lower, Store())
         for lanes in _lanes(recording, device, recording.clients):
-            totals = recording.play(compiler, device, lanes, recording.clients)
+            totals = recording.play(compiler, device, lanes, range(recording.clients))
             errors += [
                 np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
                 for found, wanted in zip(totals, recording.answer, strict=True)
@@ -75,10 +83,13 @@ def _seconds(
     clients: int,
     rounds: int,
 ) -> float:
-    recording.play(compiler, device, lanes, min(clients, max(lanes.width, recording.clients)))
+    cohort = recording.cohort(clients)
+    recording.play(
+        compiler, device, lanes, cohort[: max(lanes.width, recording.clients)]
+    )
     times = []
     for _ in range(rounds):
         start = time.perf_counter()
-        recording.play(compiler, device, lanes, clients)
+        recording.play(compiler, device, lanes, cohort)
         times.append(time.perf_counter() - start)
     return statistics.median(times)

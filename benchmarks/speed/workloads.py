@@ -42,7 +42,7 @@ class Workload:
     image_shape: tuple[int, ...] = (28, 28)
 
     def population(self, examples: Examples) -> list[Examples]:
-        """Cuts `examples` into clients. For images of another shape, it makes some up."""
+        """Cuts `examples` into clients. It makes up images of any other shape."""
         random, mean = np.random.default_rng(0), self.examples_per_client
         if examples.images.shape[1:] != self.image_shape:
             count = _MADE_UP_CLIENTS * mean

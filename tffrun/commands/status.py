@@ -1,4 +1,4 @@
-"""Shows each worker's devices, versions, load, cache and engine, or why it does not answer.
+"""Shows each worker's devices, versions, load, cache and engine, or why it is silent.
 
 Usage: tffrun-status [--workers=a:8000,b:8000] [--json]
 

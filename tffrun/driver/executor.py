@@ -39,7 +39,9 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
             Cache(_SERVER_GRAPH_BYTES),
-            Scheduler(links, settings.options, settings.timeout, settings.heartbeat_timeout),
+            Scheduler(
+                links, settings.options, settings.timeout, settings.heartbeat_timeout
+            ),
         )
         self.record, self.keys = record, keys
         self.threads = concurrent.futures.ThreadPoolExecutor(

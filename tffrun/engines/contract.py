@@ -29,7 +29,7 @@ class OutOfMemory(errors.Error):
 
 
 class Passed(errors.Error):
-    """These clients of a group are for the next engine. That is no fault of this one."""
+    """These clients of a group are for the next engine, by no fault of this one."""
 
     def __init__(self, reason: str, clients: Sequence[int]) -> None:
         super().__init__(reason)

@@ -11,7 +11,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tffrun import errors
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.contract import COMPILED, Engine, OutOfMemory, Passed, PreparedPass, Refused, Totals
+from tffrun.engines.contract import (
+    COMPILED,
+    Engine,
+    OutOfMemory,
+    Passed,
+    PreparedPass,
+    Refused,
+    Totals,
+)
 from tffrun.engines.devices import Device
 from tffrun.engines.fallbacks import Fallbacks, Ladder
 from tffrun.engines.slots import Slots
@@ -252,7 +260,9 @@ class ShardLoop:
             )
         return self._fail(ClientFailed(turn.group[0].index, message))
 
-    def _put_back(self, turn: Turn, histories: Mapping[int, History] | None = None) -> None:
+    def _put_back(
+        self, turn: Turn, histories: Mapping[int, History] | None = None
+    ) -> None:
         with self._changed:
             self._turns.put_back(turn, histories)
             self._is_asking = False

@@ -83,7 +83,9 @@ class Slots:
         with self._changed:
             return min(wanted, self._halved.get(computation, wanted))
 
-    def halve_groups(self, computation: Hashable, too_many: int, device: Device) -> None:
+    def halve_groups(
+        self, computation: Hashable, too_many: int, device: Device
+    ) -> None:
         size = (too_many + 1) // 2
         with self._changed:
             if size < self._halved.get(computation, too_many):

@@ -70,7 +70,9 @@ class Turns:
             heapq.heappush(self._waiting, (self._added, client, History()))
             self._added += 1
 
-    def put_back(self, turn: Turn, histories: Mapping[int, History] | None = None) -> None:
+    def put_back(
+        self, turn: Turn, histories: Mapping[int, History] | None = None
+    ) -> None:
         """`histories` has the new ones, by the client's index."""
         for position, client in enumerate(turn.group, turn.position):
             history = (histories or {}).get(client.index, turn.history)
@@ -84,7 +86,11 @@ class Turns:
         if position >= self.finished + window * (1 if history else group_size):
             return None
         group = [heapq.heappop(self._waiting)[1]]
-        while not history and len(group) < group_size and self._follows(position + len(group)):
+        while (
+            not history
+            and len(group) < group_size
+            and self._follows(position + len(group))
+        ):
             group.append(heapq.heappop(self._waiting)[1])
         return Turn(position, group, history, window)
 

@@ -38,7 +38,9 @@ def decode(shard: pb.Shard, blobs: Blobs) -> tuple[Pass, Options]:
     pass_ = Pass(routines[0], shard.num_results, zero, fold, tuple(shard.kept))
     if shard.engine not in list(Choice):
         raise Malformed("A shard asks for an unknown engine.")
-    engine = Choice.IF_POSSIBLE if shard.xla and shard.rewrites else Choice(shard.engine)
+    engine = (
+        Choice.IF_POSSIBLE if shard.xla and shard.rewrites else Choice(shard.engine)
+    )
     ahead = shard.outlook
     outlook = Outlook(ahead.clients, ahead.steps, tuple(ahead.batch_sizes))
     return pass_, Options(shard.rewrites, engine, outlook)

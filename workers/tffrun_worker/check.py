@@ -1,31 +1,44 @@
-"""`tffrun-worker --check`: trains a small model on each device, and on the CPU."""
+"""`tffrun-worker --check`: trains a small model on each device, with each engine."""
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tffrun import errors
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
+from tffrun.engines.compiled.engine import CompiledEngine
+from tffrun.engines.compiled.store import Store
+from tffrun.engines.contract import Declined
 from tffrun.engines.devices import HOST, Device
+from tffrun.engines.residents import Residents
 from tffrun.engines.tensorflow import datasets, eager, trace
 from tffrun.engines.tensorflow.caller import Caller
 from tffrun.graphs import importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import placement
+from tffrun.plan import keys
 from tffrun.plan.blob import Blob
-from tffrun.plan.passes import Options
+from tffrun.plan.clients import Client, Shared
+from tffrun.plan.passes import Choice, Options, Outlook, Pass, Routine
+from tffrun.plan.values import Dataset
 
 # Recent GPUs multiply in TensorFloat-32, which keeps about three digits.
 _TOLERANCE = 1e-2
+_CACHE_BYTES = 2**26
 _MATHS = ("Conv2D", "MatMul")
 _BATCH = tf.TensorSpec([None, 8, 8, 1]), tf.TensorSpec([None], tf.int64)
 
 
 def report(devices: Sequence[Device]) -> int:
     """Prints what happened on each device, and returns the exit code."""
-    graph, caller = _training_graph(), Caller(Cache(2**26), Cancellation(), Options())
+    graph, caller = (
+        _training_graph(),
+        Caller(Cache(_CACHE_BYTES), Cancellation(), Options()),
+    )
     random = np.random.default_rng(0)
     examples = random.random((32, 8, 8, 1), np.float32), random.integers(0, 10, 32)
     with tf.device(nodes.HOST):
@@ -49,14 +62,55 @@ def report(devices: Sequence[Device]) -> int:
         ops = collections.defaultdict(set)
         for node in placed:
             ops[node.device.rpartition("device:")[2]].add(node.op)
-        difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        difference = _difference(actual, expected)
         ok = difference < _TOLERANCE and (device.is_host or _is_placed(ops, device))
         passed &= bool(ok)
         verdict = "ok" if ok else "FAILED"
         print(f"{device}: {verdict}, and differs from the CPU by {difference:.1e}")
         for name, kinds in sorted(ops.items()):
             print(f"  on {name}: {' '.join(sorted(kinds))}")
+        passed &= _report_compiled(graph, dataset, devices, device, expected)
     return 0 if passed else 1
+
+
+def _report_compiled(
+    graph: Blob,
+    dataset: Dataset,
+    devices: Sequence[Device],
+    device: Device,
+    expected: np.ndarray,
+) -> bool:
+    """A worker does without an engine that it lacks, so that is no failure."""
+    cache, title = Cache(_CACHE_BYTES), f"{device}, compiled engine"
+    clients = [Client(index, [dataset], keys.random()) for index in range(2)]
+    engine = CompiledEngine(
+        cache,
+        Residents(cache, {}),
+        Store(),
+        devices,
+        Choice.IF_POSSIBLE,
+        Outlook(),
+        len(clients),
+    )
+    prepared = engine.prepare(
+        Pass(Routine(graph, (0,)), 1), Shared([]), devices[0], Cancellation()
+    )
+    if isinstance(prepared, Declined):
+        print(f"{title}: not available. {prepared.reason}")
+        return True
+    try:
+        _, results = prepared.fold([], clients, prepared.work(clients, device))
+    except (errors.Error, RuntimeError) as error:
+        print(f"{title}: FAILED: {error}")
+        return False
+    difference = np.max([_difference(change, expected) for (change,) in results])
+    verdict = "ok" if difference < _TOLERANCE else "FAILED"
+    print(f"{title}: {verdict}, and differs from the CPU by {difference:.1e}")
+    return verdict == "ok"
+
+
+def _difference(actual: Any, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
 def _is_placed(ops: Mapping[str, set[str]], device: Device) -> bool:

@@ -86,7 +86,7 @@ def define_flags() -> flags.FlagValues:
         "health_port", None, "Also answer health checks here, without TLS.", 1, 65535
     )
     number("metrics_port", None, "Serve Prometheus metrics here.", 1, 65535)
-    switch("check", "Train a few steps on each device, report, and exit.")
+    switch("check", "Train a few steps on each device and engine, report, and exit.")
     text("share", "0/1", "I/N: be worker I of N on this host, with one GPU in turn.")
     number("parent", None, "Exit when the process with this id has.", 1)
     return values

@@ -16,8 +16,7 @@ from tffrun import errors
 from tffrun.compiler.planner import Planner
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import value_serialization
-from tffrun.driver import messages
-from tffrun.driver import outlook
+from tffrun.driver import messages, outlook
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing

@@ -74,7 +74,13 @@ class _Call:
             yield from self._wait(loop, added)
             if options.outlook.steps:
                 worker.note_engine(loop, options)
-            yield from _send("done", loop.totals, fallbacks=loop.fallbacks, compiled=loop.compiled, why=loop.why)
+            yield from _send(
+                "done",
+                loop.totals,
+                fallbacks=loop.fallbacks,
+                compiled=loop.compiled,
+                why=loop.why,
+            )
         except ClientFailed as failed:
             failure = pb.Reply.Failure(client=failed.index, message=failed.message)
             yield from framing.chunks(pb.Reply(failure=failure))

@@ -86,7 +86,13 @@ class Worker:
         engines: list[Engine] = [*engine.ladder(self.cache, self._residents, options)]
         if options.engine is not Choice.TENSORFLOW:
             compiled = CompiledEngine(
-                self.cache, self._residents, self._store, self.slots.devices, options.engine, options.outlook, count
+                self.cache,
+                self._residents,
+                self._store,
+                self.slots.devices,
+                options.engine,
+                options.outlook,
+                count,
             )
             engines.insert(0, compiled)
         return ShardLoop(engines, self.slots, self._fallbacks, pass_, shared, count)

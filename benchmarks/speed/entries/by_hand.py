@@ -33,7 +33,10 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
 
     @tf.function
     def train(
-        weights: list[tf.Tensor], pixels: tf.Tensor, labels: tf.Tensor, starts: tf.Tensor
+        weights: list[tf.Tensor],
+        pixels: tf.Tensor,
+        labels: tf.Tensor,
+        starts: tf.Tensor,
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         sums, loss = [tf.zeros_like(weight) for weight in weights], 0.0
         for client in tf.range(len(clients)):

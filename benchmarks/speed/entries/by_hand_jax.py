@@ -25,7 +25,9 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
     size = workload.batch_size
     data = [jnp.asarray(np.concatenate([x, x[:size]])) for x in (pixels, labels)]
 
-    def loss_of(weights: Weights, batch: Weights, rows: jax.Array, key: jax.Array) -> jax.Array:
+    def loss_of(
+        weights: Weights, batch: Weights, rows: jax.Array, key: jax.Array
+    ) -> jax.Array:
         logits = _logits(workload.name, weights, batch[0], key)
         losses = -jnp.sum(jax.nn.log_softmax(logits) * jax.nn.one_hot(batch[1], 10), 1)
         return jnp.sum(losses, where=jnp.arange(size) < rows) / rows
@@ -44,7 +46,9 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
                 moved = [w - workload.learning_rate * slope for w, slope in pairs]
                 return moved, carried[1] + loss * rows
 
-            own, loss = lax.fori_loop(0, -((first - end) // size), step, (weights, totals[1]))
+            own, loss = lax.fori_loop(
+                0, -((first - end) // size), step, (weights, totals[1])
+            )
             sums = [s + (end - first) * w for s, w in zip(totals[0], own, strict=True)]
             return (sums, loss), None
 
@@ -74,7 +78,9 @@ def _dense(kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
 
 def _convolve(kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
     layout = "NHWC", "HWIO", "NHWC"
-    maps = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout)
+    maps = lax.conv_general_dilated(
+        x, kernel, (1, 1), "VALID", dimension_numbers=layout
+    )
     return jax.nn.relu(maps + bias)
 
 

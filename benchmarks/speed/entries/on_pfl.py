@@ -50,7 +50,9 @@ def _train(job: Job, workload: Workload) -> list[Round]:
             train_cohort_size=workload.clients,
             val_cohort_size=0,
         ),
-        SimulatedBackend(training_data=data, val_data=None, postprocessors=[WeightByDatapoints()]),
+        SimulatedBackend(
+            training_data=data, val_data=None, postprocessors=[WeightByDatapoints()]
+        ),
         PyTorchModel(
             module,
             local_optimizer_create=torch.optim.SGD,

@@ -36,7 +36,9 @@ def measure(
                 start, count = time.perf_counter(), _examples(cohort)
                 calls = [pool.submit(trainer, weights) for trainer in trainers]
                 sums, losses = zip(*(call.result() for call in calls), strict=True)
-                weights = [sum(map(np.asarray, s)) / count for s in zip(*sums, strict=True)]
+                weights = [
+                    sum(map(np.asarray, s)) / count for s in zip(*sums, strict=True)
+                ]
                 loss = sum(map(float, losses)) / count
                 rounds.append(Round(time.perf_counter() - start, loss))
             yield Measurement(job.entry, workload.name, "same", rounds)

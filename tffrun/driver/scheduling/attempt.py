@@ -124,7 +124,9 @@ class Attempt:
                 case "done":
                     done = reply.done
                     totals = _receive(done, reader, owner)
-                    return ShardOutput(results, totals, list(done.fallbacks), done.compiled, done.why)
+                    return ShardOutput(
+                        results, totals, list(done.fallbacks), done.compiled, done.why
+                    )
                 case _:
                     raise errors.ComputationError(
                         f"The computation failed at client {reply.failure.client}, on "

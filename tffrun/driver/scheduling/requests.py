@@ -33,7 +33,7 @@ class Requests:
         given = (*self._assignment.shared, *own)
         named = any(isinstance(v, ResidentDataset) and v.name for v in given)
         if named or self._assignment.pass_.kept:
-            return "It would make a dataset that must stay the same anew, with other draws."
+            return "It would make anew, with other draws, a dataset that must stay."
         return ""
 
     def write(self, shard: Shard, *, one_at_a_time: bool) -> pb.Shard:

@@ -79,7 +79,9 @@ class _Dispatcher:
                 output, task.output = task.output, None
                 compiled, why = compiled + output.compiled, why or output.why
                 yield output
-            verdict = self._scheduler.options.verdict(compiled, len(self._assignment.clients), why)
+            verdict = self._scheduler.options.verdict(
+                compiled, len(self._assignment.clients), why
+            )
             note_engine(self._timing, *verdict, self._assignment.reads_datasets)
         finally:
             for attempt in list(self._board.attempts):

@@ -119,14 +119,17 @@ def chunks(
         share, counts = capacity // len(active), [0] * (width + 1)
         rows, parts = [], []
         for lane in active:
-            assert (run := runs[lane])
+            run = runs[lane]
+            assert run
             first, last = done[lane], min(done[lane] + share, len(run.rows))
             done[lane], counts[lane + 1] = last, last - first
             rows.append(run.rows[first:last])
             if last - first == len(run.rows):
                 parts.append(run.data)
             else:
-                parts.append([x[run.offsets[first] : run.offsets[last]] for x in run.data])
+                parts.append(
+                    [x[run.offsets[first] : run.offsets[last]] for x in run.data]
+                )
 
         schedule = np.zeros((3, max(capacity, width + 2)), np.uint32)
         every = np.concatenate(rows)

@@ -77,7 +77,9 @@ class Compiler:
         """Compiles `recipe(module)` for arguments like these."""
         self._variants[kind := (graph and graph.digest, device)] += 1
         if graph and self._variants[kind] > MAX_VARIANTS:
-            raise Unsupported(f"Its tensors come in over {MAX_VARIANTS} sets of shapes.")
+            raise Unsupported(
+                f"Its tensors come in over {MAX_VARIANTS} sets of shapes."
+            )
         place = jax.sharding.SingleDeviceSharding(device)
         specs = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
@@ -87,7 +89,11 @@ class Compiler:
             self.compilations += 1
             function = recipe(module) if module else recipe()
             jitted = jax.jit(function, donate_argnums=donate, out_shardings=place)
-            return jitted.lower(*specs).compile(_options(device))
+            try:
+                return jitted.lower(*specs).compile()
+            except (TypeError, ValueError, NotImplementedError) as error:
+                cause = str(error).partition("\n")[0].rstrip(".")
+                raise Unsupported(f"JAX cannot compile it: {cause}.") from None
 
         key = (
             module and _digest(module),
@@ -98,11 +104,6 @@ class Compiler:
         )
         load = functools.partial(_load, device=device)
         return self._store.fetch(key, make, serialize_executable.serialize, load)
-
-
-def _options(device: jax.Device) -> dict[str, Any]:
-    import json
-    return json.loads(os.environ.get("OPTS", "{}"))
 
 
 def _load(kept: Any, device: jax.Device) -> Function:
@@ -132,5 +133,5 @@ def _target(device: jax.Device) -> tuple[object, ...]:
     return (
         *(jax.__version__, jax.lib.__version__, os.environ.get("XLA_FLAGS")),
         *(device.client.platform_version, device.device_kind, device.id),
-        *(platform.machine(), features, _options(device)),
+        *(platform.machine(), features),
     )

@@ -51,7 +51,7 @@ class CompiledEngine:
         if not obstacle and choice is Choice.AUTO:
             on_cpu = home.type == HOST.type
             obstacle = program.unpadded or payoff.objection(
-                program.survey, self.outlook, on_cpu=on_cpu
+                program.survey, self.outlook, program.model_bytes(shared), on_cpu=on_cpu
             )
         if not obstacle:
             from tffrun.engines.compiled.prepared import Prepared
@@ -69,7 +69,9 @@ class CompiledEngine:
         if (kept := self.cache.get(key)) is not None:
             return kept
         work, fold = (
-            routine and caller.executable(routine.graph, HOST, keyed=True).draft
+            caller.executable(routine.graph, HOST, keyed=True).draft
+            if routine
+            else None
             for routine in (pass_.work, pass_.fold)
         )
         assert work

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class TensorFlowHost:
     caller: Caller
     cache: Cache
     cancel: Cancellation
-    batch_sizes: Collection[int]
+    batch_sizes: frozenset[int]
     window: int
 
     def check(self) -> None:
@@ -63,7 +63,9 @@ class TensorFlowHost:
 
     def read(self, lane: int, loop: Loop, dataset: Any) -> Iterator[Run]:
         positions = tuple(each.position for each in loop.components)
-        is_static = all(c.shape is not None and None not in c.shape for c in loop.components)
+        is_static = all(
+            c.shape is not None and None not in c.shape for c in loop.components
+        )
         sizes = None if is_static else self.batch_sizes
         entry = None
         if loop.reading is Reading.ONLY:
@@ -77,13 +79,17 @@ class TensorFlowHost:
         (iterator,) = start([variant], self.cancel)
         limit = eager.to_tensor(np.array(self.window, np.int64))
         for number in itertools.count():
-            size, count, *arrays = map(eager.to_array, fetch([iterator, limit], self.cancel))
+            size, count, *arrays = map(
+                eager.to_array, fetch([iterator, limit], self.cancel)
+            )
             columns = map(_shapes, arrays[1::3], arrays[2::3])
             shapes = list(zip(*columns, strict=True)) or [()] * int(count)
             runs = batches.runs_of(arrays[::3], shapes, sizes)
             is_whole = number == 0 and size < self.window
             if entry and is_whole and not dataset.made[1] & effects.VARYING:
-                nbytes = sum(x.nbytes for x in arrays) + _BYTES_TO_HOLD_A_RUN * len(runs)
+                nbytes = sum(x.nbytes for x in arrays) + _BYTES_TO_HOLD_A_RUN * len(
+                    runs
+                )
                 self.cache.put(entry, runs, nbytes)
             yield from runs
             if size < self.window:
@@ -113,4 +119,6 @@ def _functions(
     dtypes: tuple[int, ...], positions: tuple[int, ...], reading: Reading
 ) -> list[eager.Function]:
     graphs = reader.opener(dtypes, reading), reader.reader(dtypes, positions)
-    return [eager.Function(control_flow.functional(g), in_one_thread=True) for g in graphs]
+    return [
+        eager.Function(control_flow.functional(g), in_one_thread=True) for g in graphs
+    ]

@@ -103,7 +103,9 @@ class Group:
         sources = tuple(x if isinstance(x, int) else _is_own(x) for x in operands)
         others = iter(map(_type, given))
         kinds = tuple(map(_type, totals))
-        types = tuple(kinds[x] if isinstance(x, int) else next(others) for x in operands)
+        types = tuple(
+            kinds[x] if isinstance(x, int) else next(others) for x in operands
+        )
 
         def module() -> Computation:
             return keeping(self.compiler.module(graph, types), kinds)
@@ -121,7 +123,9 @@ class Group:
         if isinstance(value, Own):
             rows = np.asarray(value.rows)
             return [rows[lane, ...] for lane in range(self.count)]
-        return [np.asarray(value) if isinstance(value, jax.Array) else value] * self.count
+        return [
+            np.asarray(value) if isinstance(value, jax.Array) else value
+        ] * self.count
 
     def _call(self, stage: Call, operands: Sequence[Value]) -> Sequence[Value]:
         if not stage.obstacle:
@@ -165,10 +169,12 @@ class Group:
         self, loop: Loop, dataset: Value, state: Sequence[Value], fixed: Sequence[Value]
     ) -> Sequence[Value]:
         state, fixed = (list(map(self._on_device, each)) for each in (state, fixed))
-        types = (tuple(map(_type, each)) for each in (state, fixed))
+        types = tuple(map(_type, state)), tuple(map(_type, fixed))
         step = Step(self.compiler, loop.step, *types, self.must_pad)
         sources = [
-            itertools.chain.from_iterable(map(step.fit, self.host.read(lane, loop, each)))
+            itertools.chain.from_iterable(
+                map(step.fit, self.host.read(lane, loop, each))
+            )
             for lane, each in enumerate(self.each_clients(dataset))
         ]
         waiting = [next(source, None) for source in sources]
@@ -192,7 +198,9 @@ class Group:
     ) -> Sequence[Any]:
         lanes, types = self.lanes, step.arguments(like.types)
         pattern = step.pattern(like) if like.is_padded else None
-        module = (lambda: pattern.module) if pattern else lambda: step.module(like.types)
+        module = (
+            (lambda: pattern.module) if pattern else lambda: step.module(like.types)
+        )
         recipe = functools.partial(
             mapping.steps,
             lanes=lanes,
@@ -208,7 +216,9 @@ class Group:
         for data, schedule in batches.chunks(runs, lanes.width, capacity):
             self.host.check()
             arguments = list(rows), *constant, data, schedule
-            rows = self._invoke(step.graph, types, module, recipe, arguments, donate=[0])
+            rows = self._invoke(
+                step.graph, types, module, recipe, arguments, donate=[0]
+            )
             # A GPU runs this chunk while the next is packed and copied, and no more.
             self._settle(leave=1)
         return rows
@@ -245,7 +255,10 @@ class Group:
         if isinstance(value, Own):
             return value
         each = value if isinstance(value, list) else [value]
-        if not all(isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf" for x in each):
+        if not all(
+            isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf"
+            for x in each
+        ):
             raise Unsupported("It takes a value that is not an array of numbers.")
         if not isinstance(value, list):
             return value

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -51,6 +51,11 @@ class Instruction:
         assert isinstance(self.type, Array), f"{self.opcode} gives a tuple."
         return self.type
 
+    @property
+    def arrays(self) -> list[Array]:
+        """The type of a tuple of arrays."""
+        return cast(list[Array], self.type)
+
     def refused(self, problem: str) -> Unsupported:
         origin = f"the op {self.origin}" if self.origin else "an op"
         return Unsupported(f"XLA's {self.opcode}, for {origin}, {problem}.")
@@ -64,8 +69,7 @@ class Computation:
     @property
     def results(self) -> list[Array]:
         """Of a module, whose root is a tuple of arrays."""
-        types: Any = self.instructions[self.root].type
-        return types
+        return self.instructions[self.root].arrays
 
     def walk(self) -> Iterator[Instruction]:
         for instruction in self.instructions:

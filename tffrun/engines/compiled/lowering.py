@@ -73,7 +73,7 @@ def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
     graph = identities.bypass_identities(GraphDef.FromString(bytes(blob.data)))
     graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
     graph = markers.with_markers(graph)
-    variables, first = [], len(nodes.arguments(graph))
+    variables, first = list[tf.TensorSpec](), len(nodes.arguments(graph))
     for node in graph.node:
         if node.op == "VarHandleOp":
             spec = tf.TensorSpec(node.attr["shape"].shape, node.attr["dtype"].type)
@@ -140,7 +140,9 @@ class _Reader:
             operands=tuple(places[each] for each in proto.operand_ids),
             options=options,
             called=tuple(map(self.computation, proto.called_computation_ids)),
-            literal=_literal(proto, kind, found) if proto.opcode == "constant" else None,
+            literal=_literal(proto, kind, found)
+            if proto.opcode == "constant"
+            else None,
         )
 
 

@@ -43,7 +43,9 @@ def each(module: Computation, lanes: Lanes, is_own: Sequence[bool]) -> Function:
     """The function takes how many lanes are in use, and the arguments."""
 
     def function(count: jax.Array, arguments: Arrays) -> Any:
-        return _across(lanes, once(module, lanes), count, arguments, is_own, module.results)
+        return _across(
+            lanes, once(module, lanes), count, arguments, is_own, module.results
+        )
 
     return function
 
@@ -75,7 +77,11 @@ def fold(module: Computation, lanes: Lanes, sources: Sequence[int | bool]) -> Fu
 
 
 def steps(
-    module: Computation, lanes: Lanes, is_own: Sequence[bool], size: int, is_padded: bool
+    module: Computation,
+    lanes: Lanes,
+    is_own: Sequence[bool],
+    size: int,
+    is_padded: bool,
 ) -> Function:
     """Takes each client through a run of batches of up to `size` rows.
 
@@ -143,7 +149,11 @@ def _lane(array: jax.Array, lane: Any, is_own: bool = True) -> jax.Array:
 
 def _count(lanes: Lanes, count: jax.Array, body: Callable[..., Any], start: Any) -> Any:
     first = np.uint32(0)
-    return body(first, start) if lanes.width == 1 else lax.fori_loop(first, count, body, start)
+    return (
+        body(first, start)
+        if lanes.width == 1
+        else lax.fori_loop(first, count, body, start)
+    )
 
 
 def _across(

@@ -54,7 +54,7 @@ class Pattern:
         self.admit(shorter, size - 1)
 
     def admit(self, module: Computation, rows: int) -> None:
-        """Notes the constants of the module for `rows`, or raises if it does not fit."""
+        """Notes the constants of the module for `rows`, or raises if it is unlike."""
         for ours, theirs in _pairs(self.module, module, deep=True):
             if self._shrunk(ours.type, rows) != theirs.type:
                 raise ours.refused("has a size out of proportion to the batch's")
@@ -125,7 +125,11 @@ def _marked_type(owner: Instruction, full: Type, shorter: Type) -> Type:
             axes = range(len(full.dims))
             padded = tuple(at for at in axes if full.dims[at] != shorter.dims[at])
             return full._replace(padded=padded)
-    elif isinstance(full, list) and len(full) == len(shorter):
+    elif (
+        isinstance(full, list)
+        and isinstance(shorter, list)
+        and len(full) == len(shorter)
+    ):
         pairs = zip(full, shorter, strict=True)
         return [_marked_type(owner, *pair) for pair in pairs]
     raise owner.refused("has a rank that depends on the batch's size")
@@ -135,7 +139,7 @@ def _keeps_corners(instruction: Instruction, operands: list) -> bool:
     if instruction.opcode in _ALWAYS_KEEP_IT:
         return True
     if instruction.opcode == "rng-bit-generator":  # Numbers are drawn row by row.
-        return _before_padding(instruction.type[1]) in ([], [1])
+        return _before_padding(instruction.arrays[1]) in ([], [1])
     if not any(isinstance(each, Array) and each.padded for each in operands):
         return True
     first, options = operands[0], instruction.options

@@ -5,6 +5,7 @@ compiled already, or on how many rounds have run, or a run would not repeat to t
 """
 
 import dataclasses
+import importlib.metadata
 import math
 from collections.abc import Iterable
 
@@ -17,12 +18,17 @@ from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Outlook
 from tffrun.plan.stages import Script
 
-ROUNDS = 50  # Within which compiling must be paid back.
+ROUNDS = 100  # Within which compiling must be paid back.
 
-# Rough seconds. The GPU's are guesses, which no GPU has checked.
-_TO_COMPILE, _TO_COMPILE_AN_OP = 0.6, 0.004
-_SAVED_ON_A_CLIENT = {"CPU": 2e-4, "GPU": 1e-3}
-_SAVED_ON_AN_OP = {"CPU": 2e-6, "GPU": 1e-5}
+# Rough seconds, fitted to the speed benchmark. A GPU's are guesses.
+_TO_COMPILE, _TO_COMPILE_AN_OP = 2.0, 0.012
+_SAVED_ON_A_CLIENT = {"CPU": 2.5e-4, "GPU": 2e-3}
+_SAVED_ON_AN_OP = {"CPU": 5e-7, "GPU": 1e-5}
+# XLA's matrix products are slower on a CPU than oneDNN's, and JAX 0.4's much slower.
+_HAS_OLD_JAX = importlib.metadata.version("jax").startswith("0.4.")
+_LOST_ON_A_BYTE = (
+    2e-10 if _HAS_OLD_JAX else 4e-11
+)  # Of the model, each time it is used.
 _USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's.
 
 _FREE = frozenset({"Const", "NoOp", "Identity"})
@@ -49,29 +55,40 @@ class Survey:
 
 def survey(graph: GraphDef, script: Script) -> Survey:
     steps = [_parse(loop.step) for loop in script.loops()]
-    shapes = [c.shape and c.shape[1:] for loop in script.loops() for c in loop.components]
+    shapes = [
+        c.shape and c.shape[1:] for loop in script.loops() for c in loop.components
+    ]
     shapes += map(nodes.shape_of, nodes.arguments(graph))
     variables = (node for node in graph.node if node.op == "VarHandleOp")
     return Survey(
         sum(_count(s.node, Library(s.library.function), 1) for s in steps),
         sum(_count(s.node, Library(s.library.function), _USUAL_TURNS) for s in steps),
-        sum(4 * abs(math.prod(d.size for d in v.attr["shape"].shape.dim)) for v in variables),
+        sum(
+            4 * abs(math.prod(d.size for d in v.attr["shape"].shape.dim))
+            for v in variables
+        ),
         any("Conv" in node.op for node in nodes.everywhere(graph)),
         any(shape is None or None in shape for shape in shapes),
     )
 
 
-def objection(found: Survey, outlook: Outlook, *, on_cpu: bool) -> str:
+def objection(
+    found: Survey, outlook: Outlook, model_bytes: int, *, on_cpu: bool
+) -> str:
     """Returns why compiling would not pay, or nothing if it would."""
     if found.has_open_shapes:
         return "Its tensors may differ in shape, and each shape is compiled anew."
     if on_cpu and found.has_convolution:
-        return "TensorFlow's convolutions are faster on a CPU."
+        return "It has convolutions, which TensorFlow runs faster on a CPU."
     kind = "CPU" if on_cpu else "GPU"
+    needed = (_TO_COMPILE + found.written * _TO_COMPILE_AN_OP) / ROUNDS
     saved = outlook.clients * _SAVED_ON_A_CLIENT[kind]
     saved += outlook.steps * found.run * _SAVED_ON_AN_OP[kind]
-    if ROUNDS * saved < _TO_COMPILE + found.written * _TO_COMPILE_AN_OP:
+    if saved < needed:
         return "It is too little work to pay for compiling."
+    uses = outlook.clients + outlook.steps * found.run / max(1, found.written)
+    if on_cpu and saved - uses * model_bytes * _LOST_ON_A_BYTE < needed:
+        return "Its time goes to large ops, which TensorFlow runs as fast on a CPU."
     return ""
 
 

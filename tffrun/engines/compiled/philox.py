@@ -6,6 +6,7 @@ Philox 4x32-10, whose block `i` has the counter plus `i`, laid out in row-major 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,27 +21,35 @@ _HALF = np.uint64(32)
 _LEAST_UNIFORM = 1e-7  # Keeps a normal draw's logarithm finite.
 
 
-def scramble(seed: jax.Array) -> jax.Array:
+def scramble(seed: jax.Array, on_cpu: bool) -> jax.Array:
     """Returns the key and the two halves of the counter that a seed stands for."""
     low, high = lax.bitcast_convert_type(seed.astype(np.int64), np.uint64)
-    words = _block(jnp.asarray(_SCRAMBLING_KEY), low, high)
+    words = _block(jnp.asarray(_SCRAMBLING_KEY), low, high, on_cpu)
     return jnp.stack([_join(*words[:2]), np.uint64(0), _join(*words[2:])])
 
 
 def draw(
-    name: str, operands: Sequence[jax.Array], dims: Sequence[int], dtype: str
+    name: str,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int],
+    dtype: str,
+    on_cpu: bool,
 ) -> jax.Array:
     """Returns the bits of a draw, as the unsigned `dtype` of the same width."""
     key, counter, *bounds = operands
     size, is_wide = math.prod(dims), dtype == "uint64"
     low = counter[0] + lax.iota(np.uint64, math.ceil(size / (2 if is_wide else 4)))
-    words = _block(key[0], low, counter[1] + (low < counter[0]).astype(np.uint64))
+    words = _block(
+        key[0], low, counter[1] + (low < counter[0]).astype(np.uint64), on_cpu
+    )
     pairs = words[:2], words[2:]
 
     if name in ("uniform", "normal"):
         found = [_double(*p) for p in pairs] if is_wide else list(map(_single, words))
         if name == "normal":
-            found = [x for two in zip(*[iter(found)] * 2, strict=True) for x in _normal(*two)]
+            found = [
+                x for two in zip(*[iter(found)] * 2, strict=True) for x in _normal(*two)
+            ]
     else:
         found = [_join(*pair) for pair in pairs] if is_wide else words
         if name == "integers":
@@ -50,16 +59,21 @@ def draw(
     return flat[:size].reshape(dims)
 
 
-def _block(key: jax.Array, low: jax.Array, high: jax.Array) -> list[jax.Array]:
-    words, keys = [*_halves(low), *_halves(high)], _halves(key)
-    for _ in range(_ROUNDS):
+def _block(
+    key: jax.Array, low: jax.Array, high: jax.Array, on_cpu: bool
+) -> list[jax.Array]:
+    def mix(_: jax.Array, state: Any) -> Any:
+        words, keys = state
         (low_0, high_0), (low_1, high_1) = (
             _halves(word.astype(np.uint64) * multiplier)
             for word, multiplier in zip(words[::2], _MULTIPLIERS, strict=True)
         )
         words = [high_1 ^ words[1] ^ keys[0], low_1, high_0 ^ words[3] ^ keys[1], low_0]
-        keys = [each + step for each, step in zip(keys, _KEY_STEPS, strict=True)]
-    return words
+        return words, [each + step for each, step in zip(keys, _KEY_STEPS, strict=True)]
+
+    # Unrolled, XLA's CPU code would do all the rounds again for each of the four words.
+    start = [*_halves(low), *_halves(high)], _halves(key)
+    return lax.fori_loop(0, _ROUNDS, mix, start, unroll=not on_cpu)[0]
 
 
 def _halves(wide: jax.Array) -> list[jax.Array]:

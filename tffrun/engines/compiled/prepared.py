@@ -63,15 +63,17 @@ class Prepared:
         self._home = home = engine.devices[0]
         cards = [each.card for each in engine.devices if each.card is not None]
         self._places = {d: placing.find(cards, d.index) for d in engine.devices}
-        self._plain = TensorFlowEngine(engine.cache, engine.residents, Options()).prepare(
-            pass_, shared, home, cancel
-        )
-        self._takes_key = caller.executable(pass_.work.graph, HOST, keyed=True).draft.takes_key
+        self._plain = TensorFlowEngine(
+            engine.cache, engine.residents, Options()
+        ).prepare(pass_, shared, home, cancel)
+        self._takes_key = caller.executable(
+            pass_.work.graph, HOST, keyed=True
+        ).draft.takes_key
         self._shared = shared
         self._copies: dict[Device, list[Any]] = {}
         self._lock = threading.Lock()
 
-        nbytes, self._lanes = max(shared.nbytes, program.survey.variable_bytes), None
+        nbytes, self._lanes = program.model_bytes(shared), None
         if home.is_host:
             self._size, self._lanes = sizing.on_cpu(nbytes, engine.count, home.slots)
         else:
@@ -169,7 +171,9 @@ class Prepared:
         if work.group.device != home:
             outputs = [_moved(value, home) for value in outputs]
         at_hand = [*self._shared_on(self._home), *range(len(totals)), *outputs]
-        named = dict(zip(script.parameters, self._pass.fold.select(at_hand), strict=True))
+        named = dict(
+            zip(script.parameters, self._pass.fold.select(at_hand), strict=True)
+        )
         at_home = dataclasses.replace(work.group, device=home)
         with contextlib.suppress(Unsupported, Unsound, Uneven):
             return at_home.fold(call.graph, totals, [named[n] for n in call.inputs])
@@ -177,7 +181,9 @@ class Prepared:
 
 
 def _moved(value: Value, device: jax.Device) -> Value:
-    return jax.device_put(value, device) if isinstance(value, Own | jax.Array) else value
+    return (
+        jax.device_put(value, device) if isinstance(value, Own | jax.Array) else value
+    )
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from tffrun.graphs import batch_sizes
 from tffrun.graphs.pipeline import Draft
 from tffrun.graphs.staging import cutting
 from tffrun.plan.blob import Blob
+from tffrun.plan.clients import Shared
 from tffrun.plan.stages import Call, Script
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Program:
             self.obstacle = found and f"It has {found}."
         self.survey = payoff.survey(work.graph, self.script)
         self.batch_sizes = batch_sizes.named_in(work.graph)
+
+    def model_bytes(self, shared: Shared) -> int:
+        """A model is a client's variables, or else among the values that all get."""
+        return max(shared.nbytes, self.survey.variable_bytes)
 
     @functools.cached_property
     def fold(self) -> tuple[Script, Call] | None:

@@ -3,8 +3,8 @@
 from tffrun.engines.compiled.mapping import Lanes
 
 # On a CPU a group only saves calls, which matters for small models alone.
-_CPU_BYTES, _CPU_WIDTH = 2**20, 32
-_GROUPS_A_SLOT = 4  # So that the cores finish together.
+_CPU_BYTES, _CPU_WIDTH = 2**21, 64
+_MANY_CLIENTS = 32  # For each slot.
 
 MAX_WIDTH = 1024
 # Of the model, for each lane of a GPU. Two groups work at once, with weights, slopes,
@@ -19,7 +19,9 @@ def on_cpu(model_bytes: int, clients: int, slots: int) -> tuple[int, Lanes]:
     So every client goes through the same code, and gives the same bits in any group.
     """
     width = _floor_power(min(_CPU_WIDTH, _CPU_BYTES // (model_bytes + 1)))
-    size = max(1, min(width, clients // (_GROUPS_A_SLOT * slots)))
+    # Slots should finish together, and the work of many clients evens out by itself.
+    groups = slots * (2 if clients >= _MANY_CLIENTS * slots else 4)
+    size = max(1, min(width, clients // groups))
     return size, Lanes(width, is_vectorised=False, on_cpu=True)
 
 

@@ -44,7 +44,9 @@ class Step:
             shorter = self.module(run.with_rows(run.size - 1))
             return Pattern(self.module(full), shorter, run.size)
 
-        return self.compiler.once((Pattern, self.graph.digest, self.arguments(full)), make)
+        return self.compiler.once(
+            (Pattern, self.graph.digest, self.arguments(full)), make
+        )
 
     def fit(self, run: Run) -> list[Run]:
         """Returns `run`, or its parts if the padded step cannot take it all."""

@@ -71,7 +71,8 @@ class Step:
         """Returns how much of an axis is real."""
         if axis not in kind.padded:
             return np.int32(kind.dims[axis])
-        assert (padding := self.setting.padding)
+        padding = self.setting.padding
+        assert padding
         return padding.rows * np.int32(kind.dims[axis] // padding.size)
 
     def mask(

@@ -55,7 +55,9 @@ def serialize(variant: tf.Tensor) -> bytes:
     return serialized
 
 
-def from_serialized(serialized: bytes, length: int | None = None) -> tuple[Dataset, bool]:
+def from_serialized(
+    serialized: bytes, length: int | None = None
+) -> tuple[Dataset, bool]:
     """Like `capture`, from what `serialize` gave."""
     graph = GraphDef.FromString(serialized)
     effects.refuse_callbacks(graph)

@@ -69,9 +69,7 @@ def element_dtypes(reduce: NodeDef, library: Library) -> tuple[int, ...]:
     return tuple(argument.type for argument in arguments[first:last])
 
 
-def build_loop(
-    builder: Builder, reduce: NodeDef, source: Source
-) -> Replacement:
+def build_loop(builder: Builder, reduce: NodeDef, source: Source) -> Replacement:
     """Builds the loop that does what `reduce` does."""
     library = builder.library
     start = source.start(builder, reduce)

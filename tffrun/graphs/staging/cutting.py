@@ -159,7 +159,7 @@ class _Cutter:
         return list(names.values())
 
     def _calls(self, names: set[str]) -> None:
-        """Adds a call for what XLA cannot do and all before it, and one for the rest."""
+        """Adds a call for all up to what XLA cannot do, and one for the rest."""
         found = {
             name: obstacle
             for name, node in self._left.items()
@@ -277,7 +277,10 @@ class _Cutter:
             self._value(dataset),
             self._reading(reduce),
             dtypes,
-            tuple(Component(at - first, nodes.shape_of(arguments[at])) for at in components),
+            tuple(
+                Component(at - first, nodes.shape_of(arguments[at]))
+                for at in components
+            ),
             (*map(self._value, operands[:first]), *_names(bindings, written)),
             _names(bindings, fixed),
             (
@@ -309,7 +312,10 @@ class _Cutter:
         return Repeat(
             script(test, [0], []),
             script(body, changed, written),
-            (*(self._value(operands[at]) for at in changed), *_names(bindings, written)),
+            (
+                *(self._value(operands[at]) for at in changed),
+                *_names(bindings, written),
+            ),
             _names(bindings, fixed),
             (
                 *(f"{loop.name}:{at}" for at in changed),

@@ -163,8 +163,8 @@ def _reduce(
         Targuments=[dtypes[at] for at in fixed],
         output_types=[dtypes[at] for at in state],
         output_shapes=[None] * len(state),
-        **{WAS_ITERATOR: True},
     )
+    builder.by_name[reduce].attr[WAS_ITERATOR].b = True
     after = list(values)
     for port, at in enumerate(state):
         after[at] = f"{reduce}:{port}"

@@ -36,7 +36,9 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
 
 def _turns(builder: Builder, loop: NodeDef) -> str | None:
     test = to_graph(builder.library[loop.attr["cond"].func.name])
-    outside = dict(zip((a.name for a in nodes.arguments(test)), loop.input, strict=False))
+    outside = dict(
+        zip((a.name for a in nodes.arguments(test)), loop.input, strict=False)
+    )
     by_name = {node.name: node for node in test.node}
     less = by_name[nodes.source(test, 0)[0]]
     if less.op != "Less" or less.attr["T"].type != tf.int32:

@@ -38,7 +38,9 @@ def reader(dtypes: Sequence[int], positions: Sequence[int]) -> GraphDef:
     """
 
     def flatten(element: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        parts = ([tf.reshape(element[at], [-1]), tf.shape(element[at])] for at in positions)
+        parts = (
+            [tf.reshape(element[at], [-1]), tf.shape(element[at])] for at in positions
+        )
         return [tensor for pair in parts for tensor in pair]
 
     @tf.function(autograph=False)

@@ -97,7 +97,9 @@ def _same_each_turn(
     maker = body.by_name[nodes.split(tensor)[0]]
     is_read = maker.op == "ReadVariableOp"
     given = body.by_name[nodes.split(maker.input[0])[0]] if is_read else maker
-    if given.op != "_Arg" or given.attr["index"].i in nodes.changed_positions(body.graph):
+    if given.op != "_Arg" or given.attr["index"].i in nodes.changed_positions(
+        body.graph
+    ):
         return None
     value = loop.input[given.attr["index"].i]
     if not is_read:

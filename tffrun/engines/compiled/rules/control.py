@@ -70,7 +70,7 @@ def _marker(
                 step.require(condition, kind)
             return np.True_
         case "scramble":
-            return philox.scramble(*operands)
+            return philox.scramble(operands[0], step.setting.on_cpu)
         case "integers":
             step.require(operands[2] < operands[3])
             return _Source(custom_call_target, operands)
@@ -81,6 +81,8 @@ def _marker(
 
 @rule("rng-bit-generator")
 def _draw(step: Step, source: _Source) -> Value:
-    state, bits = step.instruction.type
-    drawn = philox.draw(source.distribution, source.operands, bits.dims, bits.dtype)
+    state, bits = step.instruction.arrays
+    drawn = philox.draw(
+        source.distribution, source.operands, bits.dims, bits.dtype, step.setting.on_cpu
+    )
     return np.zeros(state.dims, state.dtype), drawn

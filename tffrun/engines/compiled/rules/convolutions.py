@@ -7,7 +7,7 @@ plain loops, so the usual cases are written as those.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,9 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, option: Any) -> "Window":
         def each(name: str) -> list[Any]:
-            return [axis.get(name, 0) for axis in option["dimensions"]] if option else []
+            return (
+                [axis.get(name, 0) for axis in option["dimensions"]] if option else []
+            )
 
         return cls(
             each("size"),
@@ -85,12 +87,41 @@ def _convolution(
     kernel = step.mask(kernel, step.types[1], [axes.rhs_spec[1]], 0)
     pairs = zip(axes.rhs_spec[2:], shape.reversed, strict=True)
     kernel = lax.rev(kernel, [axis for axis, is_reversed in pairs if is_reversed])
+    if not step.setting.on_cpu:
+        return lax.conv_general_dilated(x, kernel, *shape[1:5], axes, **groups)
+
+    edges = [(0, 0, 0)] * x.ndim
+    for axis, (low, high), gap in zip(
+        axes.lhs_spec[2:], shape.padding, shape.spread, strict=True
+    ):
+        edges[axis] = low, high, gap - 1
+    x = lax.pad(x, np.zeros((), x.dtype), edges)
     places = [step.result.dims[axis] for axis in axes.out_spec[2:]]
     is_filter = 0 < math.prod(places) < min(math.prod(shape.sizes), _MAX_SLICES + 1)
-    if step.setting.on_cpu and is_filter and set(groups.values()) <= {1}:
-        return _as_one_product(x, kernel, shape, axes, places)
+    if is_filter and set(groups.values()) <= {1}:
+        found = _as_one_product(x, kernel, shape, axes, places)
+    else:
+        found = _in_usual_layout(x, kernel, shape, axes, groups)
+    batch, feature, *spatial = axes.out_spec
+    return found.transpose(np.argsort([batch, *spatial, feature]))
+
+
+def _in_usual_layout(
+    x: jax.Array,
+    kernel: jax.Array,
+    window: Window,
+    axes: lax.ConvDimensionNumbers,
+    groups: Mapping[str, int],
+) -> jax.Array:
+    """XLA's quick code takes only that, with features last, and no padding."""
+    batch, feature, *spatial = axes.lhs_spec
+    x = x.transpose(batch, *spatial, feature)
+    kernel = kernel.transpose(*axes.rhs_spec[2:], *axes.rhs_spec[1::-1])
+    last = x.ndim - 1
+    images = (0, last, *range(1, last))
+    usual = lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
     return lax.conv_general_dilated(
-        x, kernel, shape.strides, shape.padding, shape.spread, shape.dilation, axes, **groups
+        x, kernel, window.strides, "VALID", None, window.dilation, usual, **groups
     )
 
 
@@ -102,26 +133,24 @@ def _as_one_product(
     places: Sequence[int],
 ) -> jax.Array:
     """For a large window that stops at few `places`, as a filter's gradient has."""
-    x, kernel = (  # To the layout that a layer's images have: summed axes first.
-        array.transpose(*order[1:], order[0])
-        for array, order in [(x, axes.lhs_spec), (kernel, axes.rhs_spec)]
-    )
-    edges = [(*p, gap - 1) for p, gap in zip(window.padding, window.spread, strict=True)]
-    x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = x.transpose(*axes.lhs_spec[1:], axes.lhs_spec[0])  # The summed axes first.
+    kernel = kernel.transpose(*axes.rhs_spec[1:], axes.rhs_spec[0])
 
     def under(place: Sequence[int]) -> jax.Array:
         each = zip(place, window.strides, window.sizes, window.dilation, strict=True)
-        cuts = (slice(n * by, n * by + (size - 1) * gap + 1, gap) for n, by, size, gap in each)
+        cuts = (
+            slice(n * by, n * by + (size - 1) * gap + 1, gap)
+            for n, by, size, gap in each
+        )
         return x[:, *cuts]
 
     patches = jnp.concatenate(list(map(under, np.ndindex(*places))), -1)
     product = jnp.tensordot(patches, kernel, [tuple(range(x.ndim - 1))] * 2)
-    product = product.reshape(*places, x.shape[-1], kernel.shape[-1])
-    return product.transpose(np.argsort([*axes.out_spec[2:], *axes.out_spec[:2]]))
+    return jnp.moveaxis(product.reshape(*places, x.shape[-1], -1), -2, 0)
 
 
 def _tiles(step: Step, x: jax.Array, window: Window) -> list[jax.Array] | None:
-    """Returns the element at each place of windows that lie side by side, if they do."""
+    """Returns the elements at each place of the windows, if those tile `x`."""
     if not (
         step.setting.on_cpu
         and window.sizes == window.strides
@@ -130,9 +159,22 @@ def _tiles(step: Step, x: jax.Array, window: Window) -> list[jax.Array] | None:
         and {*window.spread, *window.dilation} == {1}
     ):
         return None
-    ends = [length - length % size for length, size in zip(x.shape, window.sizes, strict=True)]
-    places = np.ndindex(*window.sizes)
-    return [lax.slice(x, place, ends, window.sizes) for place in places] if all(ends) else None
+    ends = [
+        length - length % size
+        for length, size in zip(x.shape, window.sizes, strict=True)
+    ]
+    if not all(ends):
+        return None
+    split = [
+        n
+        for end, size in zip(ends, window.sizes, strict=True)
+        for n in (end // size, size)
+    ]
+    x = lax.slice(x, [0] * x.ndim, ends).reshape(split)
+    return [
+        x[*(index for at in place for index in (slice(None), at))]
+        for place in np.ndindex(*window.sizes)
+    ]
 
 
 @rule("reduce-window", "window")
@@ -142,7 +184,9 @@ def _pool(step: Step, x: jax.Array, start: jax.Array, window: Any = None) -> jax
     if nothing is None or not isinstance(start, np.ndarray):
         raise step.instruction.refused("combines in a way of its own")
     if tiles := _tiles(step, x, shape):
-        return functools.reduce(PLAIN[opcode or ""], tiles, jnp.full_like(tiles[0], start))
+        return functools.reduce(
+            PLAIN[opcode or ""], tiles, jnp.full_like(tiles[0], start)
+        )
     return lax.reduce_window(x, start, PLAIN[opcode or ""], *shape[:5])
 
 
@@ -158,7 +202,9 @@ def _unpool(
     if tiles := _tiles(step, x, shape):
         return _unpool_tiles(step, tiles, slope, shape.sizes) + start
     step.require(x == x, step.types[0])  # Which NaN gets the slope is left open.
-    _, backwards = jax.vjp(lambda x: lax.reduce_window(x, least, lax.max, *shape[:3]), x)
+    _, backwards = jax.vjp(
+        lambda x: lax.reduce_window(x, least, lax.max, *shape[:3]), x
+    )
     return backwards(slope)[0] + start
 
 
@@ -168,13 +214,20 @@ def _unpool_tiles(
     """The first of a window's largest elements gets its slope."""
     most, chosen = tiles[0], jnp.zeros(slope.shape, np.int32)
     for place, tile in enumerate(tiles[1:], 1):
-        most, chosen = lax.max(most, tile), jnp.where(tile > most, np.int32(place), chosen)
+        most, chosen = (
+            lax.max(most, tile),
+            jnp.where(tile > most, np.int32(place), chosen),
+        )
     step.require(most == most, step.types[1])
     split = [*itertools.chain(*zip(slope.shape, sizes, strict=True))]
     outer, inner = range(0, len(split), 2), range(1, len(split), 2)
     places = np.arange(len(tiles), dtype=np.int32).reshape(sizes)
-    spread = functools.partial(lax.broadcast_in_dim, shape=split, broadcast_dimensions=outer)
+    spread = functools.partial(
+        lax.broadcast_in_dim, shape=split, broadcast_dimensions=outer
+    )
     is_chosen = spread(chosen) == lax.broadcast_in_dim(places, split, inner)
-    whole = jnp.where(is_chosen, spread(slope), 0).reshape(np.multiply(slope.shape, sizes))
+    whole = jnp.where(is_chosen, spread(slope), 0).reshape(
+        np.multiply(slope.shape, sizes)
+    )
     rest = zip(step.result.dims, whole.shape, strict=True)
     return jnp.pad(whole, [(0, wanted - found) for wanted, found in rest])

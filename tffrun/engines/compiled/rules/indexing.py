@@ -35,7 +35,9 @@ def _unsigned(index: jax.Array) -> jax.Array:
 def _require_window(step: Step, window: Array, starts: Sequence[jax.Array]) -> None:
     for axis, start in enumerate(starts):
         if isinstance(start, jax.Array) or start != 0:
-            step.require((start >= 0) & (start <= _last_start(step, window, axis, axis)))
+            step.require(
+                (start >= 0) & (start <= _last_start(step, window, axis, axis))
+            )
 
 
 def _last_start(step: Step, window: Array, axis: int, operand_axis: int) -> Any:
@@ -44,7 +46,9 @@ def _last_start(step: Step, window: Array, axis: int, operand_axis: int) -> Any:
     last = np.int32(operand.dims[operand_axis] - window.dims[axis])
     if operand_axis not in operand.padded:
         return last
-    return jnp.minimum(last, step.length(operand, operand_axis) - step.length(window, axis))
+    return jnp.minimum(
+        last, step.length(operand, operand_axis) - step.length(window, axis)
+    )
 
 
 @rule("gather", "gather_dimension_numbers")
@@ -92,7 +96,9 @@ class _Windows:
         axes = range(len(step.types[0].dims))
         kept = (axis for axis in axes if axis not in self.numbers[1])
         self._axes = dict(zip(kept, self.numbers[0], strict=True))
-        self.sizes = [windows.dims[self._axes[a]] if a in self._axes else 1 for a in axes]
+        self.sizes = [
+            windows.dims[self._axes[a]] if a in self._axes else 1 for a in axes
+        ]
 
     def checked(self, indices: jax.Array) -> jax.Array:
         """Requires them to be in range, and returns them with their vectors last."""

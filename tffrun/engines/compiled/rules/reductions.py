@@ -1,5 +1,6 @@
 """Opcodes that combine elements along axes. Padding is masked on its way in."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from tffrun.engines.compiled.hlo import Computation
 from tffrun.engines.compiled.rules.elementwise import PLAIN
 from tffrun.engines.compiled.translation import Step, Value, rule
 
+_FEW_ROWS = 16
+
 
 def combiner(computation: Computation) -> str | None:
     """Returns the opcode that a computation applies to its two parameters, in order."""
@@ -23,7 +26,7 @@ def combiner(computation: Computation) -> str | None:
 
 
 def neutral(opcode: str | None, dtype: np.dtype) -> np.ndarray | None:
-    """Returns the value that changes nothing under this opcode, if it is a known one."""
+    """Returns the value that changes nothing under this opcode, if one is known."""
     if dtype.kind == "b":
         values: dict[str | None, Any] = {"and": True, "or": False}
     else:
@@ -64,12 +67,19 @@ def _dot(
         [given.get(f"{side}_{kind}_dimensions", ()) for side in ("lhs", "rhs")]
         for kind in ("contracting", "batch")
     )
-    return lax.dot_general(
-        step.mask(left, step.types[0], summed[0], 0),
-        step.mask(right, step.types[1], summed[1], 0),
-        (summed, paired),
-        preferred_element_type=step.result.dtype,
-    )
+    left = step.mask(left, step.types[0], summed[0], 0)
+    right = step.mask(right, step.types[1], summed[1], 0)
+    is_matrices = left.ndim == right.ndim == 2 and len(summed[0]) == 1 and not paired[0]
+    if step.setting.on_cpu and is_matrices and hasattr(lax, "optimization_barrier"):
+        rows = list(map(jnp.moveaxis, (left, right), summed, (0, 0)))
+        if 0 < len(rows[0]) <= _FEW_ROWS < min(step.result.dims):
+            # Such as a layer's gradient. As a sum of products it fuses with the update
+            # of the weights, which are then passed over once and not three times. The
+            # barrier, which JAX 0.4 lacks, keeps the factors from being fused in too.
+            rows = lax.optimization_barrier(rows)
+            return functools.reduce(lax.add, map(jnp.outer, *rows))
+    dtype = step.result.dtype
+    return lax.dot_general(left, right, (summed, paired), preferred_element_type=dtype)
 
 
 class _Features:

@@ -1,11 +1,13 @@
 """Plans and runs client graphs in the test's own process, as a worker would."""
 
 import contextlib
+import dataclasses
 
 import tensorflow_federated as tff
 
 from benchmarks.assignments import KEY, first_assignment, keyed_clients  # noqa: F401
 from tffrun.compiler import computations
+from tffrun.driver import outlook
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.devices import HOST, Device
@@ -39,14 +41,22 @@ def work(assignment, cache=None, device=HOST, options=FAST, client=0, shared=Non
     return [output.numpy() for output in outputs]
 
 
-def run_shard(assignment, devices=(Device(slots=2),), options=FAST, cache_bytes=2**28):  # noqa: B008
-    """Runs the cohort as one shard. Returns its results in order, and its totals."""
-    worker, count = Worker(devices, cache_bytes, 2**30, {}), len(assignment.clients)
+def finished_shard(assignment, worker, options):
+    """Runs the cohort as one shard. Returns its results in order, and its loop."""
+    count, before = len(assignment.clients), worker.slots.finished
+    options = dataclasses.replace(options, outlook=outlook.of(assignment, 1))
     loop = worker.open_shard(
         assignment.pass_, options, Shared(assignment.shared), count
     )
     with contextlib.closing(loop):
         loop.add(keyed_clients(assignment))
         results = loop.wait(count, timeout=120)
-    assert worker.slots.finished == loop.finished == count
-    return [value for index in sorted(results) for value in results[index]], loop.totals
+    assert worker.slots.finished - before == loop.finished == count
+    return [value for index in sorted(results) for value in results[index]], loop
+
+
+def run_shard(assignment, devices=(Device(slots=2),), options=FAST, cache_bytes=2**28):  # noqa: B008
+    """Returns the results in order, and the totals."""
+    worker = Worker(devices, cache_bytes, 2**30, {})
+    results, loop = finished_shard(assignment, worker, options)
+    return results, loop.totals

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,6 +74,18 @@ def test_apps_reach_nothing_below_launching():
 
 def test_plan_needs_no_tensorflow():
     assert not importers("tffrun/plan", "tensorflow")
+
+
+def test_translator_and_mapping_need_only_jax_and_numpy():
+    script = (
+        "import sys, types;"
+        "sys.modules['tffrun'] = package = types.ModuleType('tffrun');"
+        f"package.__path__ = [{str(ROOT / 'tffrun')!r}];"
+        "sys.modules.update(tensorflow=None, grpc=None, absl=None);"
+        "import benchmarks.replay.run"
+    )
+
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 
 
 def test_no_module_reads_a_private_field_of_another_object():

@@ -1,15 +1,14 @@
 """The shard loop, over a made-up engine that fails as each test tells it to."""
 
 import contextlib
-import math
 import threading
 
 import numpy as np
 import pytest
 
 from tffrun import errors
-from tffrun.engines import host, shard_loop
-from tffrun.engines.contract import Declined, OutOfMemory
+from tffrun.engines import host
+from tffrun.engines.contract import COMPILED, Declined, OutOfMemory, Passed
 from tffrun.engines.devices import Device
 from tffrun.engines.fallbacks import Fallbacks
 from tffrun.engines.shard_loop import ClientFailed, ShardLoop
@@ -110,7 +109,9 @@ def test_fast_engine_that_fails_is_given_up_for_good_with_one_warning(
 @pytest.mark.falls_back
 def test_engine_that_declines_is_asked_once():
     asked = []
-    fast = Listing("speed", lambda *_: asked.append(1) or Declined("Not today."))
+    fast = Listing(
+        "speed", lambda *_: asked.append(1) or Declined("Not today.", warn=True)
+    )
 
     (warning,) = run(fast, Listing("plain")).fallbacks
 
@@ -131,18 +132,52 @@ def test_client_that_fails_on_every_engine_is_named_and_costs_no_engine(method):
     assert not fallbacks.of(PASS.identity)
 
 
-@pytest.mark.falls_back
 @pytest.mark.parametrize("method", ["work", "fold"])
-def test_group_that_fails_where_each_client_succeeds_fails_nothing(monkeypatch, method):
+def test_group_that_fails_where_each_client_succeeds_fails_nothing(method):
     def hook(called, indices):
         if called == method and len(indices) > 1:
             raise ValueError("too many")
 
-    monkeypatch.setattr(shard_loop, "QUICK_SECONDS", math.inf)
+    assert not run(Listing("plain", hook, group_size=4)).fallbacks
 
-    (warning,) = run(Listing("plain", hook, group_size=4)).fallbacks
 
-    assert "calls that clients share" in warning
+def test_engine_that_does_not_pay_declines_quietly_and_is_asked_again():
+    fallbacks, plain = Fallbacks(), Listing("plain")
+    busy = Listing(COMPILED, lambda *_: Declined("Too small."))
+
+    first = run(busy, plain, fallbacks=fallbacks)
+    second = run(Listing(COMPILED), plain, fallbacks=fallbacks)
+
+    assert (first.compiled, first.why, first.fallbacks) == (0, "Too small.", [])
+    assert (second.compiled, second.why) == (COUNT, "")
+
+
+def test_client_that_is_passed_on_takes_no_other_with_it():
+    def hook(method, indices):
+        if method == "work" and 6 in indices:
+            raise Passed("Odd.", [6])
+
+    plain = Listing("plain")
+    loop = run(Listing(COMPILED, hook, group_size=4), plain)
+
+    assert plain.worked == [6]
+    assert (loop.compiled, loop.why, loop.fallbacks) == (COUNT - 1, "Odd.", [])
+
+
+def test_groups_are_halved_until_they_fit(caplog):
+    sizes = []
+
+    def hook(method, indices):
+        if method == "work" and len(indices) > 5:
+            raise OutOfMemory("OOM")
+        sizes.extend([len(indices)] * (method == "fold"))
+
+    run(Listing("plain", hook, group_size=COUNT))
+
+    assert sizes == [5] * 4
+    assert caplog.messages == [
+        f"CPU:0 ran out of memory: now groups of {size}." for size in (10, 5)
+    ]
 
 
 def test_error_in_the_totals_is_the_computations():

@@ -8,7 +8,7 @@ from tests.generated.programs import NESTS, READS, Part, Program
 _DEPTH = 3
 _MOST_PARTS = 12
 _MOST_PIPELINES = 60  # Each takes tf.data milliseconds to start.
-_MANY = 24  # Enough for quick clients to share calls.
+_MANY = 24
 
 
 def generate(seed: int) -> Program:
@@ -65,7 +65,7 @@ class _Place:
         return Program(sizes, self.stages(), (*earlier, self.work()))
 
     def quick_program(self) -> Program:
-        """Only a client that reads its dataset once, to the end, can share a call."""
+        """Many clients, which read their ready batches once."""
         inner = self._inside(depth=1, is_traced=True, has_variables=True)
         read = Part("reduce", 0, inner.steps())
         work = Part("traced_work", 0, (*inner.steps(0), read))

@@ -68,8 +68,9 @@ def test_compiled_step_gives_stock_weights(request, oracle, workers):
     process = models.fed_avg("dense", Loop.DATASET_REDUCE)
     state, expected = oracle(process)
 
-    with tffrun.connect(request.getfixturevalue(workers), xla=True):
+    with tffrun.connect(request.getfixturevalue(workers), xla=True) as cluster:
         assert_close(models.train(process, state, models.clients()), expected)
+        assert cluster.timings()[-2].engine == "compiled"
 
 
 def test_rewrites_change_no_bit_of_a_dense_model(start_worker):

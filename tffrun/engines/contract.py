@@ -29,11 +29,16 @@ class OutOfMemory(errors.Error):
 
 
 class Passed(errors.Error):
-    """These clients of a group are for the next engine, by no fault of this one."""
+    """These clients of a group are for the next engine, by no fault of this one.
 
-    def __init__(self, reason: str, clients: Sequence[int]) -> None:
+    Attributes:
+        needs_host: Whether they may be at fault, in a way that only TensorFlow's CPU
+            kernels report. On a GPU, an id that is out of range reads zeros.
+    """
+
+    def __init__(self, reason: str, clients: Sequence[int], *, needs_host: bool = False) -> None:
         super().__init__(reason)
-        self.clients = clients
+        self.clients, self.needs_host = clients, needs_host
 
 
 class Refused(errors.Error):

@@ -20,7 +20,7 @@ from tffrun.engines.contract import (
     Refused,
     Totals,
 )
-from tffrun.engines.devices import Device
+from tffrun.engines.devices import HOST, Device
 from tffrun.engines.fallbacks import Fallbacks, Ladder
 from tffrun.engines.slots import Slots
 from tffrun.engines.turns import History, Turn, Turns, Worked
@@ -128,7 +128,7 @@ class ShardLoop:
         narrowed = self._slots.narrowed(self._computation)
         window = min(self._widest, narrowed or self._widest)
         if narrowed:
-            self._turns.drop_work_beyond(window)
+            self._turns.drop_work_beyond(window, self._group_size or 1)
         while not (self._failure or self._cancel.is_cancelled or self._is_asking) and (
             turn := self._turns.start(window, self._group_size or 1)
         ):
@@ -138,7 +138,7 @@ class ShardLoop:
     def _take(self, turn: Turn) -> None:
         try:
             with self._slots.occupy(self._computation) as device:
-                self._work(turn, device)
+                self._work(turn, HOST if turn.history.needs_host else device)
             self._fold_in_turn()
         except BaseException as error:  # A bug of ours, which the pool would hide.
             self._fail(ClientFailed(turn.group[0].index, errors.describe(error)))
@@ -167,10 +167,11 @@ class ShardLoop:
         size = prepared.group_size()
         if size > 1:
             size = self._slots.largest_group(self._computation, size)
-        if size == self._group_size and len(turn.group) <= size:
-            return False
-        self._group_size = size
-        self._put_back(turn)
+        with self._changed:
+            if size == self._group_size and len(turn.group) <= size:
+                return False
+            self._group_size = size
+            self._put_back(turn)
         return True
 
     def _fold_in_turn(self) -> None:
@@ -203,7 +204,7 @@ class ShardLoop:
             self._results.update((c.index, each) for c, each in pairs if each)
             self._turns.finished += len(turn.group)
             self.compiled += len(turn.group) * (engine.name == COMPILED)
-            self._why = self._why or turn.history.passes.get(COMPILED, "")
+            self._why = self._why or turn.history.passed_on.get(COMPILED, "")
             self._start_more()
             if self.finished >= self._awaited:
                 self._changed.notify()
@@ -233,8 +234,8 @@ class ShardLoop:
         if isinstance(error, Refused):
             return self._fail(error)
         if isinstance(error, Passed):
-            passes = {**history.passes, engine.name: message}
-            history = dataclasses.replace(history, passes=passes)
+            passed_on = {**history.passed_on, engine.name: message}
+            history = dataclasses.replace(history, passed_on=passed_on, needs_host=error.needs_host)
             return self._put_back(turn, dict.fromkeys(error.clients, history))
         if lacks_memory and len(turn.group) > 1:
             self._slots.halve_groups(self._computation, len(turn.group), device)

@@ -14,19 +14,22 @@ class History:
 
     Attributes:
         failures: What each engine that has failed it said.
-        passes: What each engine that has passed it on said.
+        passed_on: What each engine that has passed it on said.
+        is_apart: Whether a group that it was in has failed.
+        needs_host: Whether it must run on the CPU.
     """
 
     failures: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    passes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    passed_on: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_apart: bool = False
+    needs_host: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.failures or self.passes or self.is_apart)
+        return bool(self.failures or self.passed_on or self.is_apart)
 
     @property
     def engines(self) -> list[str]:
-        return [*self.failures, *self.passes]
+        return [*self.failures, *self.passed_on]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,10 +103,10 @@ class Turns:
     def next_to_fold(self) -> Worked | None:
         return self._worked.pop(self.finished, None)
 
-    def drop_work_beyond(self, window: int) -> None:
+    def drop_work_beyond(self, window: int, group_size: int) -> None:
         """Frees the work that a narrower window has no room for, to be done again."""
         for position in list(self._worked):
-            if position >= self.finished + window:
+            if position >= self.finished + window * group_size:
                 self.put_back(self._worked.pop(position).turn)
 
     def clear(self) -> None:

@@ -23,7 +23,7 @@ from tffrun.plan.blob import Blob
 
 Lower = Callable[[Blob, Sequence[Array]], Computation]
 
-MAX_VARIANTS = 24  # Of one graph on one device.
+MAX_VARIANTS = 24  # Of one graph.
 
 _T = TypeVar("_T")
 
@@ -33,6 +33,11 @@ def wide_types() -> contextlib.AbstractContextManager[Any]:
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
+def lacks_memory(error: Exception) -> bool:
+    """JAX has no class for it, and raises both `RuntimeError` and `ValueError`."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
 class Compiler:
     """One computation's. Any thread may use it, and waits only for what it needs.
 
@@ -40,13 +45,14 @@ class Compiler:
 
     Attributes:
         compilations: How many functions it has compiled, and not found on disk.
+        variants: The types that it has compiled each graph for, by the graph's digest.
     """
 
     def __init__(self, lower: Lower, store: Store) -> None:
         self.compilations = 0
         self._lower, self._store = lower, store
         self._made: dict[Hashable, Any] = {}
-        self._variants: collections.Counter[Hashable] = collections.Counter()
+        self.variants: dict[bytes, set[Hashable]] = collections.defaultdict(set)
         self._locks: dict[Hashable, threading.Lock] = {}
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -68,6 +74,7 @@ class Compiler:
     def function(
         self,
         graph: Blob | None,
+        types: Hashable,
         module: Computation | None,
         recipe: "functools.partial[Function]",
         arguments: Sequence[Any],
@@ -75,11 +82,12 @@ class Compiler:
         donate: Sequence[int] = (),
     ) -> Function:
         """Compiles `recipe(module)` for arguments like these."""
-        self._variants[kind := (graph and graph.digest, device)] += 1
-        if graph and self._variants[kind] > MAX_VARIANTS:
+        seen = self.variants[graph.digest] if graph else set()
+        if len(seen | {types}) > MAX_VARIANTS:
             raise Unsupported(
                 f"Its tensors come in over {MAX_VARIANTS} sets of shapes."
             )
+        seen.add(types)
         place = jax.sharding.SingleDeviceSharding(device)
         specs = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
@@ -92,6 +100,8 @@ class Compiler:
             try:
                 return jitted.lower(*specs).compile()
             except (TypeError, ValueError, NotImplementedError) as error:
+                if lacks_memory(error):
+                    raise
                 cause = str(error).partition("\n")[0].rstrip(".")
                 raise Unsupported(f"JAX cannot compile it: {cause}.") from None
 
@@ -100,6 +110,7 @@ class Compiler:
             recipe.func.__name__,
             recipe.keywords,
             jax.tree.map(lambda x: f"{x.dtype}{x.shape}", specs),
+            jax.config.jax_default_matmul_precision,
             _target(device),
         )
         load = functools.partial(_load, device=device)

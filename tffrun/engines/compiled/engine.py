@@ -50,7 +50,7 @@ class CompiledEngine:
         obstacle = program.obstacle
         if not obstacle and choice is Choice.AUTO:
             on_cpu = home.type == HOST.type
-            obstacle = program.unpadded or payoff.objection(
+            obstacle = payoff.objection(
                 program.survey, self.outlook, program.model_bytes(shared), on_cpu=on_cpu
             )
         if not obstacle:

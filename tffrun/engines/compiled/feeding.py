@@ -43,14 +43,14 @@ class TensorFlowHost:
 
     Attributes:
         batch_sizes: Those that batches may be padded to.
-        window: How many bytes of a dataset to read at once.
+        read_bytes: How much of a dataset to read at once.
     """
 
     caller: Caller
     cache: Cache
     cancel: Cancellation
     batch_sizes: frozenset[int]
-    window: int
+    read_bytes: int
 
     def check(self) -> None:
         self.cancel.check()
@@ -69,7 +69,13 @@ class TensorFlowHost:
         sizes = None if is_static else self.batch_sizes
         entry = None
         if loop.reading is Reading.ONLY:
-            entry = Run, feeding.identity(dataset.value), positions, sizes, self.window
+            entry = (
+                Run,
+                feeding.identity(dataset.value),
+                positions,
+                sizes,
+                self.read_bytes,
+            )
             if (kept := self.cache.get(entry)) is not None:
                 yield from kept
                 return
@@ -77,7 +83,7 @@ class TensorFlowHost:
         variant = self._made(lane, dataset)
         start, fetch = _functions(loop.dtypes, positions, loop.reading)
         (iterator,) = start([variant], self.cancel)
-        limit = eager.to_tensor(np.array(self.window, np.int64))
+        limit = eager.to_tensor(np.array(self.read_bytes, np.int64))
         for number in itertools.count():
             size, count, *arrays = map(
                 eager.to_array, fetch([iterator, limit], self.cancel)
@@ -85,14 +91,14 @@ class TensorFlowHost:
             columns = map(_shapes, arrays[1::3], arrays[2::3])
             shapes = list(zip(*columns, strict=True)) or [()] * int(count)
             runs = batches.runs_of(arrays[::3], shapes, sizes)
-            is_whole = number == 0 and size < self.window
+            is_whole = number == 0 and size < self.read_bytes
             if entry and is_whole and not dataset.made[1] & effects.VARYING:
                 nbytes = sum(x.nbytes for x in arrays) + _BYTES_TO_HOLD_A_RUN * len(
                     runs
                 )
                 self.cache.put(entry, runs, nbytes)
             yield from runs
-            if size < self.window:
+            if size < self.read_bytes:
                 return
 
     def _made(self, lane: int, operand: Any) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -32,7 +32,7 @@ class Own(NamedTuple):
     rows: Any
 
 
-Value: TypeAlias = Any
+Held: TypeAlias = Any
 """An array that the lanes share, an `Own`, or a list of each client's on the host."""
 
 
@@ -76,7 +76,7 @@ class Group:
     must_pad: bool = False
     _flags: list[jax.Array] = dataclasses.field(default_factory=list)
 
-    def run(self, script: Script, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, script: Script, arguments: Sequence[Held]) -> list[Held]:
         """Raises `Unsound`, `Uneven` or `Unsupported` if it cannot give the results."""
         values = dict(zip(script.parameters, arguments, strict=True))
         for stage in script.stages:
@@ -95,12 +95,15 @@ class Group:
         return [values[name] for name in script.results]
 
     def fold(
-        self, graph: Blob, totals: Sequence[Any], operands: Sequence[Value | int]
+        self, graph: Blob, totals: Sequence[Any], operands: Sequence[Held | int]
     ) -> Sequence[Any]:
         """An integer among `operands` is a position among the `totals`."""
         given = [self._on_device(x) for x in operands if not isinstance(x, int)]
         totals = list(map(self._on_device, totals))
-        sources = tuple(x if isinstance(x, int) else _is_own(x) for x in operands)
+        sources = tuple(
+            x if isinstance(x, int) else "own" if _is_own(x) else "shared"
+            for x in operands
+        )
         others = iter(map(_type, given))
         kinds = tuple(map(_type, totals))
         types = tuple(
@@ -116,7 +119,7 @@ class Group:
         self._settle()
         return results
 
-    def each_clients(self, value: Value) -> Sequence[Any]:
+    def each_clients(self, value: Held) -> Sequence[Any]:
         """Brings a value to the host."""
         if isinstance(value, list):
             return value
@@ -127,7 +130,7 @@ class Group:
             np.asarray(value) if isinstance(value, jax.Array) else value
         ] * self.count
 
-    def _call(self, stage: Call, operands: Sequence[Value]) -> Sequence[Value]:
+    def _call(self, stage: Call, operands: Sequence[Held]) -> Sequence[Held]:
         if not stage.obstacle:
             try:
                 return self._call_compiled(stage.graph, operands)
@@ -141,22 +144,22 @@ class Group:
         ]
         return [list(column) for column in zip(*rows, strict=True)]
 
-    def _call_compiled(self, graph: Blob, operands: Sequence[Value]) -> Sequence[Value]:
+    def _call_compiled(self, graph: Blob, operands: Sequence[Held]) -> Sequence[Held]:
         operands = list(map(self._on_device, operands))
         types, is_own = tuple(map(_type, operands)), tuple(map(_is_own, operands))
         module = functools.partial(self.compiler.module, graph, types)
         arrays = list(map(_array, operands))
         if not any(is_own):
             lanes = dataclasses.replace(self.lanes, width=1)
-            recipe = functools.partial(mapping.once, lanes=lanes)
+            recipe = functools.partial(mapping.shared, lanes=lanes)
             return self._invoke(graph, types, module, recipe, (arrays,))
         recipe = functools.partial(mapping.each, lanes=self.lanes, is_own=is_own)
         arguments = np.uint32(self.count), arrays
         return list(map(Own, self._invoke(graph, types, module, recipe, arguments)))
 
     def _repeat(
-        self, stage: Repeat, state: Sequence[Value], fixed: Sequence[Value]
-    ) -> Sequence[Value]:
+        self, stage: Repeat, state: Sequence[Held], fixed: Sequence[Held]
+    ) -> Sequence[Held]:
         while True:
             (answer,) = self.run(stage.test, [*state, *fixed])
             if len(answers := set(map(bool, self.each_clients(answer)))) > 1:
@@ -166,8 +169,8 @@ class Group:
             state = self.run(stage.body, [*state, *fixed])
 
     def _loop(
-        self, loop: Loop, dataset: Value, state: Sequence[Value], fixed: Sequence[Value]
-    ) -> Sequence[Value]:
+        self, loop: Loop, dataset: Held, state: Sequence[Held], fixed: Sequence[Held]
+    ) -> Sequence[Held]:
         state, fixed = (list(map(self._on_device, each)) for each in (state, fixed))
         types = tuple(map(_type, state)), tuple(map(_type, fixed))
         step = Step(self.compiler, loop.step, *types, self.must_pad)
@@ -177,15 +180,20 @@ class Group:
             )
             for lane, each in enumerate(self.each_clients(dataset))
         ]
-        waiting = [next(source, None) for source in sources]
+        waiting = _next_runs(dict(enumerate(sources)))
         is_own = tuple(map(_is_own, state))
         recipe = functools.partial(mapping.spread, lanes=self.lanes, is_own=is_own)
         rows = self._invoke(None, step.state, None, recipe, (list(map(_array, state)),))
-        while first := next(filter(None, waiting), None):
-            runs = [run if run and run.kind == first.kind else None for run in waiting]
-            rows = self._steps(step, first, runs, rows, fixed)
-            for lane, run in enumerate(runs):
-                waiting[lane] = next(sources[lane], None) if run else waiting[lane]
+        while waiting:
+            first = waiting[min(waiting)]
+            alike = {lane: r for lane, r in waiting.items() if r.kind == first.kind}
+            runs = list(map(alike.get, range(self.count)))
+            try:
+                rows = self._steps(step, first, runs, rows, fixed)
+            except Unsupported as error:
+                raise Unsupported(str(error), list(alike)) from None
+            waiting = {lane: run for lane, run in waiting.items() if lane not in alike}
+            waiting |= _next_runs({lane: sources[lane] for lane in alike})
         return list(map(Own, rows))
 
     def _steps(
@@ -194,7 +202,7 @@ class Group:
         like: Run,
         runs: Sequence[Run | None],
         rows: Sequence[Any],
-        fixed: Sequence[Value],
+        fixed: Sequence[Held],
     ) -> Sequence[Any]:
         lanes, types = self.lanes, step.arguments(like.types)
         pattern = step.pattern(like) if like.is_padded else None
@@ -226,7 +234,7 @@ class Group:
     def _invoke(
         self,
         graph: Blob | None,
-        types: object,
+        types: Hashable,
         module: Callable[[], Computation] | None,
         recipe: "functools.partial[mapping.Function]",
         arguments: Sequence[Any],
@@ -236,7 +244,13 @@ class Group:
         function = self.compiler.once(
             (*key, self.device),
             lambda: self.compiler.function(
-                graph, module and module(), recipe, arguments, self.device, donate
+                graph,
+                types,
+                module and module(),
+                recipe,
+                arguments,
+                self.device,
+                donate,
             ),
         )
         results, sound = function(*arguments)
@@ -251,7 +265,7 @@ class Group:
                 if not sound.all():
                     raise Unsound(np.flatnonzero(~sound).tolist(), _UNSOUND)
 
-    def _on_device(self, value: Value) -> Value:
+    def _on_device(self, value: Held) -> Held:
         if isinstance(value, Own):
             return value
         each = value if isinstance(value, list) else [value]
@@ -268,15 +282,29 @@ class Group:
         return Own(np.stack([*value, *idle]))
 
 
-def _is_own(value: Value) -> bool:
+def _next_runs(sources: Mapping[int, Iterator[Run]]) -> dict[int, Run]:
+    """Returns that of each lane which has one. A refusal names all that it concerns."""
+    found, refused = {}, {}
+    for lane, source in sources.items():
+        try:
+            if run := next(source, None):
+                found[lane] = run
+        except Unsupported as error:
+            refused[lane] = str(error)
+    if refused:
+        raise Unsupported(refused[min(refused)], list(refused))
+    return found
+
+
+def _is_own(value: Held) -> bool:
     return isinstance(value, Own | list)
 
 
-def _array(value: Value) -> Any:
+def _array(value: Held) -> Any:
     return value.rows if isinstance(value, Own) else value
 
 
-def _type(value: Value) -> Array:
+def _type(value: Held) -> Array:
     if isinstance(value, Own):
         return Array(_name(value.rows.dtype), value.rows.shape[1:])
     return Array(_name(value.dtype), value.shape)

@@ -2,14 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 
 class Unsupported(Exception):
-    """A graph or a module cannot be compiled. The message says what is in the way."""
+    """A graph or a module cannot be compiled. The message says what is in the way.
+
+    Attributes:
+        lanes: The clients of a group that it concerns, unless it concerns them all.
+    """
+
+    def __init__(self, message: str, lanes: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.lanes = lanes
 
 
 class Array(NamedTuple):

@@ -55,8 +55,9 @@ def lower(graph: Blob, arguments: Sequence[Array]) -> Computation:
     try:
         serialized = function.hlo(specs, list(map(_blank_variable, variables)))
     except (ValueError, tf.errors.OpError) as error:
-        cause = re.sub(r"\s+", " ", str(error).partition("Stack trace")[0])[:300]
-        cause = cause.removeprefix("Failed getting HLO text: '").strip("' .")
+        # The first sentence. A long account of XLA follows it.
+        cause = re.split(r"\.\s|\n", str(error))[0].strip("' .")
+        cause = cause.removeprefix("Failed getting HLO text: '")
         raise Unsupported(f"TensorFlow cannot lower it to XLA: {cause}.") from None
     module = hlo_pb2.HloModuleProto.FromString(serialized)
     entry = _Reader(module).computation(module.entry_computation_id, count)
@@ -64,6 +65,9 @@ def lower(graph: Blob, arguments: Sequence[Array]) -> Computation:
         is_parameter = each.opcode == "parameter"
         if is_parameter and each.options.get("parameter_number", 0) >= len(specs):
             raise Unsupported("It may read a variable that has no value yet.")
+    if isinstance(kind := entry.instructions[entry.root].type, Array):  # A lone result.
+        root = Instruction("tuple", [kind], (entry.root,))
+        return Computation((*entry.instructions, root), len(entry.instructions))
     return entry
 
 
@@ -71,6 +75,8 @@ def lower(graph: Blob, arguments: Sequence[Array]) -> Computation:
 def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
     """XLA makes no variables, so the function takes them after its arguments."""
     graph = identities.bypass_identities(GraphDef.FromString(bytes(blob.data)))
+    if not list_bounds.only_gradients_read_lists(graph):
+        raise Unsupported("It reads a list that grows, whose length XLA does not keep.")
     graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
     graph = markers.with_markers(graph)
     variables, first = list[tf.TensorSpec](), len(nodes.arguments(graph))
@@ -105,8 +111,8 @@ class _Reader:
     def computation(self, number: int, results: int | None = None) -> Computation:
         """Reads what the root, or its first `results`, and any checks need."""
         proto = self._protos[number]
-        if results is not None:
-            (root,) = (each for each in proto.instructions if each.id == proto.root_id)
+        (root,) = (each for each in proto.instructions if each.id == proto.root_id)
+        if results is not None and root.opcode == "tuple":
             del root.operand_ids[results:], root.shape.tuple_shapes[results:]
         needed, live = {proto.root_id}, []
         for each in reversed(proto.instructions):
@@ -134,6 +140,8 @@ class _Reader:
         }
         for each in options.get("slice_dimensions", ()):
             each.pop("limit", None)
+        for each in options.get("padding_config", {}).get("dimensions", ()):
+            each.pop("edge_padding_high", None)
         return dataclasses.replace(
             found,
             type=kind,

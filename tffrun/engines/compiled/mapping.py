@@ -34,7 +34,7 @@ class Lanes:
     on_cpu: bool
 
 
-def once(module: Computation, lanes: Lanes) -> Function:
+def shared(module: Computation, lanes: Lanes) -> Function:
     """For arguments that all clients share."""
     return lambda arguments: translation.run(module, arguments, Setting(lanes.on_cpu))
 
@@ -44,18 +44,18 @@ def each(module: Computation, lanes: Lanes, is_own: Sequence[bool]) -> Function:
 
     def function(count: jax.Array, arguments: Arrays) -> Any:
         return _across(
-            lanes, once(module, lanes), count, arguments, is_own, module.results
+            lanes, shared(module, lanes), count, arguments, is_own, module.results
         )
 
     return function
 
 
-def fold(module: Computation, lanes: Lanes, sources: Sequence[int | bool]) -> Function:
+def fold(module: Computation, lanes: Lanes, sources: Sequence[int | str]) -> Function:
     """Folds the lanes in, in order, so that sums do not depend on the grouping.
 
     The function takes how many lanes are in use, the totals, and the other arguments.
-    Each of `sources` is a position among the totals, or else says whether the next of
-    those arguments is the clients' own.
+    Each of `sources` is a position among the totals, or else stands for the next of
+    those arguments, and says whether that is `own` or `shared`.
     """
 
     def function(count: jax.Array, totals: Arrays, others: Arrays) -> Any:
@@ -63,12 +63,12 @@ def fold(module: Computation, lanes: Lanes, sources: Sequence[int | bool]) -> Fu
             totals, was_sound = carried
             given = iter(others)
             arguments = [
-                _lane(next(given), lane, source)
-                if isinstance(source, bool)
+                _lane(next(given), lane, source == "own")
+                if isinstance(source, str)
                 else totals[source]
                 for source in sources
             ]
-            totals, sound = once(module, lanes)(arguments)
+            totals, sound = shared(module, lanes)(arguments)
             return totals, was_sound & sound
 
         return _count(lanes, count, add, (tuple(totals), np.True_))

@@ -11,6 +11,7 @@ the constants, such as the divisor of a mean, that go with it.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -110,10 +111,11 @@ def _pairs(
             return "constant"
         return each.opcode, each.operands, each.options, len(each.called)
 
-    outlines = (list(map(outline, each.instructions)) for each in (ours, theirs))
-    if ours.root != theirs.root or next(outlines) != next(outlines):
-        raise Unsupported("Its ops depend on the size of the batch.")
-    for one, other in zip(ours.instructions, theirs.instructions, strict=True):
+    if ours.root != theirs.root and len(ours.instructions) == len(theirs.instructions):
+        raise Unsupported("Its result depends on the size of the batch.")
+    for one, other in itertools.zip_longest(ours.instructions, theirs.instructions):
+        if not (one and other and outline(one) == outline(other)):
+            raise (one or other).refused("depends on the batch's size")
         yield one, other
         for called in zip(one.called, other.called, strict=True) if deep else ():
             yield from _pairs(*called, deep=True)
@@ -156,15 +158,21 @@ def _keeps_corners(instruction: Instruction, operands: list) -> bool:
             return masked is not None or not named & set(first.padded)
         case "pad":
             axes = options["padding_config"]["dimensions"]
-            return not any(axes[at] for at in first.padded)
+            kept = instruction.array
+            return all(
+                not axes[at] and at in kept.padded and kept.dims[at] == first.dims[at]
+                for at in first.padded
+            )
         case "dynamic-update-slice":
             update = operands[1]
-            return all(update.dims[at] == first.dims[at] for at in update.padded)
+            return all(
+                at in first.padded and update.dims[at] == first.dims[at]
+                for at in update.padded
+            )
         case "scatter":
-            windows = options["scatter_dimension_numbers"].get("update_window_dims", ())
-            return not set(windows) & set(operands[2].padded) or (
-                not options["scatter_dimension_numbers"].get("inserted_window_dims")
-                and operands[2].dims[-len(windows) :] == first.dims
+            numbers = options["scatter_dimension_numbers"]
+            return not set(numbers.get("update_window_dims", ())) & set(
+                operands[2].padded
             )
         case "reduce-window" | "select-and-scatter":
             window = list(zip(*Window.of(options["window"]), strict=True))

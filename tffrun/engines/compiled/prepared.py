@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import tensorflow as tf
 
 from tffrun import errors
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import placing, sizing
-from tffrun.engines.compiled.compiler import wide_types
+from tffrun.engines.compiled.compiler import lacks_memory, wide_types
 from tffrun.engines.compiled.feeding import Given, TensorFlowHost
-from tffrun.engines.compiled.group import Group, Own, Uneven, Unsound, Value
+from tffrun.engines.compiled.group import Group, Own, Uneven, Unsound, Held
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.program import Program
-from tffrun.engines.compiled.steps import Unpadded
 from tffrun.engines.contract import OutOfMemory, Passed, Refused
 from tffrun.engines.devices import HOST, Device
 from tffrun.engines.tensorflow import eager
@@ -27,7 +27,7 @@ from tffrun.engines.tensorflow.failures import in_plain_words
 from tffrun.engines.tensorflow.feeding import Use
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Choice, Options, Pass
-from tffrun.plan.values import Value as PlainValue
+from tffrun.plan.values import Value
 
 if TYPE_CHECKING:
     from tffrun.engines.compiled.engine import CompiledEngine
@@ -39,7 +39,7 @@ _GROUP_BYTES, _CLIENT_BYTES = 2**28, 2**22
 @dataclasses.dataclass(frozen=True)
 class _Work:
     group: Group
-    outputs: Sequence[Value]
+    outputs: Sequence[Held]
 
 
 class Prepared:
@@ -90,8 +90,6 @@ class Prepared:
     @in_plain_words
     def work(self, group: Sequence[Client], device: Device) -> _Work:
         is_auto, place = self._choice is Choice.AUTO, self._places[device]
-        if found := self._program.obstacle or (is_auto and self._program.unpadded):
-            raise self._giving_up(group, found)
         on_cpu = place.platform == "cpu"
         lanes = self._lanes or sizing.vectorised_lanes(len(group), on_cpu=on_cpu)
         host = TensorFlowHost(
@@ -108,18 +106,25 @@ class Prepared:
                 return _Work(running, running.run(self._program.script, arguments))
         except Unsound as error:
             clients = [group[lane].index for lane in error.lanes]
-            raise Passed(error.reason, clients) from None
-        except Unpadded as error:
-            self._program.unpadded = str(error)
-            raise self._giving_up(group, str(error)) from None
+            raise Passed(error.reason, clients, needs_host=True) from None
         except Unsupported as error:
-            self._program.obstacle = str(error)
-            raise self._giving_up(group, str(error)) from None
+            if self._choice is Choice.COMPILED:
+                raise Refused(str(error)) from None
+            # Only these, and nothing is noted for later. Otherwise the engine that a
+            # client gets would depend on who ran before it.
+            clients = [group[lane].index for lane in error.lanes or range(len(group))]
+            raise Passed(str(error), clients) from None
+        except (errors.Error, tf.errors.OpError, MemoryError, Uneven):
+            raise
+        except Exception as error:  # A fault of the engine's own.
+            if self._choice is Choice.COMPILED:
+                raise Refused(f"{errors.describe(error)}.") from error
+            raise
 
     @in_plain_words
     def fold(
         self, totals: list[Any], group: Sequence[Client], work: _Work
-    ) -> tuple[list[Any], list[list[PlainValue]]]:
+    ) -> tuple[list[Any], list[list[Value]]]:
         with _on_jax():
             folded = self._fold_compiled(totals, work) if self._pass.fold else totals
             outputs = work.outputs[: None if folded is None else self._pass.num_results]
@@ -131,15 +136,10 @@ class Prepared:
         totals, results = self._plain.fold(self.export(totals), group, tensors)
         return self._plain.export(totals), results
 
-    def export(self, totals: list[Any]) -> list[PlainValue]:
+    def export(self, totals: list[Any]) -> list[Value]:
         return [np.asarray(x) if isinstance(x, jax.Array) else x for x in totals]
 
-    def _giving_up(self, group: Sequence[Client], reason: str) -> Exception:
-        if self._choice is Choice.COMPILED:
-            return Refused(reason)
-        return Passed(reason, [client.index for client in group])
-
-    def _arguments(self, group: Sequence[Client], device: Device) -> list[Value]:
+    def _arguments(self, group: Sequence[Client], device: Device) -> list[Held]:
         own = map(list, zip(*(client.values for client in group), strict=True))
         arguments = self._pass.work.select([*self._shared_on(device), *own])
         for at, value in enumerate(arguments):
@@ -175,12 +175,17 @@ class Prepared:
             zip(script.parameters, self._pass.fold.select(at_hand), strict=True)
         )
         at_home = dataclasses.replace(work.group, device=home)
-        with contextlib.suppress(Unsupported, Unsound, Uneven):
+        try:
             return at_home.fold(call.graph, totals, [named[n] for n in call.inputs])
-        return None
+        except Unsupported:
+            return None
+        except Unsound:
+            if at_home.count > 1:  # So that only the one is folded on TensorFlow.
+                raise Uneven from None
+            return None
 
 
-def _moved(value: Value, device: jax.Device) -> Value:
+def _moved(value: Held, device: jax.Device) -> Held:
     return (
         jax.device_put(value, device) if isinstance(value, Own | jax.Array) else value
     )
@@ -191,7 +196,7 @@ def _on_jax() -> Iterator[None]:
     try:
         with wide_types():
             yield
-    except RuntimeError as error:  # JAX has moved its own class between versions.
-        if "RESOURCE_EXHAUSTED" in str(error):
+    except (RuntimeError, ValueError) as error:
+        if lacks_memory(error):
             raise OutOfMemory(errors.describe(error)) from None
         raise

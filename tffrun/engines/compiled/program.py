@@ -26,12 +26,11 @@ class Program:
 
     Attributes:
         script: The client's work in stages, unless there is an `obstacle`.
-        obstacle: Why it cannot be compiled. Lowering may find one later.
-        unpadded: Why it would have to be compiled for each size of batch.
+        obstacle: Why it cannot be compiled, as far as that shows before lowering.
     """
 
     def __init__(self, work: Draft, fold: Draft | None, store: Store) -> None:
-        self.obstacle = self.unpadded = ""
+        self.obstacle = ""
         self._fold, self._store = fold, store
         self._compiler: Compiler | None = None
         self._lock = threading.Lock()

@@ -11,16 +11,12 @@ from tffrun.engines.compiled.padding import Pattern
 from tffrun.plan.blob import Blob
 
 
-class Unpadded(Unsupported):
-    """A step would have to be compiled for each size of batch."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Step:
     """A loop's step, for a state and fixed values of these types.
 
     Attributes:
-        must_pad: Whether to raise `Unpadded`, rather than compile for each size.
+        must_pad: Whether to refuse a step, rather than compile it for each size.
     """
 
     compiler: Compiler
@@ -53,11 +49,11 @@ class Step:
         if not run.size or (seen := (run.kind, run.distinct_rows)) in self._fitting:
             return [run]
         try:
-            # A batch of one asks too, so that the answer is the same for each client.
+            # A batch of one asks too, so that it is not compiled all alone.
             pattern = self.pattern(run) if run.is_padded or self.must_pad else None
-        except Unsupported as error:
+        except Unsupported:
             if self.must_pad:
-                raise Unpadded(str(error)) from None
+                raise
             return run.exactly()
         if pattern and run.is_padded:
             try:

@@ -46,15 +46,16 @@ class Store:
             return make()
         name = hashlib.sha256(repr((_source_digest(), key)).encode()).hexdigest()
         file = folder / (name + _SUFFIX)
-        # zlib has a checksum, so a damaged entry is made again.
-        with contextlib.suppress(OSError, zlib.error):
+        # zlib has a checksum. An entry that is damaged, or that JAX turns down, is made
+        # again.
+        with contextlib.suppress(OSError, zlib.error, RuntimeError, ValueError):
             kept = pickle.loads(zlib.decompress(file.read_bytes()))
             os.utime(file)
             return unpack(kept)
         made = make()
         try:
             self._write(file, zlib.compress(pickle.dumps(pack(made)), 1))
-        except OSError as error:
+        except (OSError, RuntimeError, ValueError) as error:
             self._do_without(str(error))
         return made
 

@@ -20,7 +20,7 @@ from jax import lax
 
 from tffrun.engines.compiled.hlo import Array, Computation, Instruction
 
-Value = Any
+Traced = Any
 """An array, or a tuple of values."""
 
 
@@ -44,7 +44,7 @@ class Setting:
     padding: Padding | None = None
 
 
-class Step:
+class Site:
     """What a rule sees of the instruction that it translates."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Step:
     def result(self) -> Array:
         return self.instruction.array
 
-    def run(self, which: int, arguments: Sequence[Value]) -> tuple[Value, jax.Array]:
+    def run(self, which: int, arguments: Sequence[Traced]) -> tuple[Traced, jax.Array]:
         return run(self.instruction.called[which], arguments, self.setting)
 
     def length(self, kind: Array, axis: int) -> Any:
@@ -92,12 +92,12 @@ class Step:
         self._conditions.append(jnp.all(condition))
 
 
-_RULES: dict[str, tuple[Callable[..., Value], frozenset[str]]] = {}
-_F = TypeVar("_F", bound=Callable[..., Value])
+_RULES: dict[str, tuple[Callable[..., Traced], frozenset[str]]] = {}
+_F = TypeVar("_F", bound=Callable[..., Traced])
 
 
 def rule(opcode: str, *options: str) -> Callable[[_F], _F]:
-    """Registers a function of a `Step`, the operands, and these options if set."""
+    """Registers a function of a `Site`, the operands, and these options if set."""
 
     def register(function: _F) -> _F:
         _RULES[opcode] = function, frozenset(options)
@@ -107,10 +107,10 @@ def rule(opcode: str, *options: str) -> Callable[[_F], _F]:
 
 
 def run(
-    computation: Computation, arguments: Sequence[Value], setting: Setting
-) -> tuple[Value, jax.Array]:
+    computation: Computation, arguments: Sequence[Traced], setting: Setting
+) -> tuple[Traced, jax.Array]:
     """Returns the result, and whether it is sound."""
-    values: list[Value] = []
+    values: list[Traced] = []
     conditions: list[jax.Array] = []
     for instruction in computation.instructions:
         options: Mapping[str, Any] = instruction.options
@@ -122,8 +122,8 @@ def run(
         translate, known = _RULES[instruction.opcode]
         if unknown := options.keys() - known:
             raise instruction.refused(f"has the option {min(unknown)}")
-        step = Step(instruction, computation, setting, conditions)
+        site = Site(instruction, computation, setting, conditions)
         operands = (values[at] for at in instruction.operands)
-        values.append(translate(step, *operands, **options))
+        values.append(translate(site, *operands, **options))
     sound = functools.reduce(lax.bitwise_and, conditions) if conditions else np.True_
     return values[computation.root], sound

@@ -19,7 +19,7 @@ from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, to_graph
 from tffrun.graphs.rewrites import generators, identities, inlining, loop_state, loops
-from tffrun.graphs.staging import iterators, obstacles, variables
+from tffrun.graphs.staging import iterators, obstacles, scans, variables
 from tffrun.graphs.staging.variables import Binding
 from tffrun.plan.blob import Blob
 from tffrun.plan.stages import Call, Component, Loop, Reading, Repeat, Script, Stage
@@ -45,7 +45,7 @@ def cut(graph: GraphDef) -> Script:
         raise Uncuttable("Two calls in it share a seeded generator.")
     if any(result.attr["T"].type == tf.variant for result in nodes.results(graph)):
         raise Uncuttable("It returns a dataset.")
-    graph = iterators.iterators_to_reduces(_tidy(graph))
+    graph = iterators.iterators_to_reduces(scans.fuse_scans(_tidy(graph)))
     return _Cutter(graph, is_nested=False).script()
 
 
@@ -165,6 +165,13 @@ class _Cutter:
             for name, node in self._left.items()
             if name in names and (obstacle := self._obstacle(node))
         }
+        for node in map(self._left.__getitem__, found):
+            origins = map(self._origin, nodes.data_inputs(node))
+            gives = (output.dtype for output in nodes.outputs(node))
+            if tf.variant in gives and any(each.is_variable for each in origins):
+                raise Uncuttable(
+                    f"Its {node.op} takes a variable, which steps may change."
+                )
         on_host = self._needed_by(self._left[name] for name in found)
         self._call(on_host, next(iter(found.values()), ""))
         self._call(names - on_host, "")

@@ -1,7 +1,8 @@
 """Bounds the lists in which a loop saves values for its gradient, as XLA needs.
 
-The bound is read from a condition such as `time < steps`. It may be a guess, since a
-push beyond it is an index out of range, and so leaves the client to TensorFlow.
+The bound is read from a condition such as `time < steps`. It may be a guess, since
+spare room goes unread, and a push beyond it is an index out of range, which leaves the
+client to TensorFlow.
 """
 
 import tensorflow as tf
@@ -11,6 +12,39 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
+
+_STACKING = frozenset({"Identity", "TensorListPushBack", "TensorListPopBack"})
+
+
+def only_gradients_read_lists(graph: GraphDef) -> bool:
+    """Whether each list that starts empty is only pushed onto and popped.
+
+    XLA takes a list's bound for its length.
+    """
+    library = Library(graph.library.function)
+
+    def is_stack(scope: GraphDef, tensor: tuple[str, int]) -> bool:
+        for user in scope.node:
+            for at, reference in enumerate(nodes.data_inputs(user)):
+                if nodes.split(reference) != tensor or user.op == "_Retval":
+                    continue
+                if user.op in nodes.LOOPS:
+                    body = to_graph(library[user.attr["body"].func.name])
+                    inside = nodes.arguments(body)[at].name, 0
+                    if not (
+                        is_stack(body, inside) and is_stack(scope, (user.name, at))
+                    ):
+                        return False
+                elif user.op not in _STACKING or not is_stack(scope, (user.name, 0)):
+                    return False
+        return True
+
+    return all(
+        is_stack(scope, (node.name, 0))
+        for scope in (graph, *map(to_graph, graph.library.function))
+        for node in scope.node
+        if node.op == "EmptyTensorList"
+    )
 
 
 def bound_lists(graph: GraphDef) -> GraphDef:

@@ -25,15 +25,22 @@ _DISTRIBUTIONS = {
 _SEEDING = "StatelessRandomGetKeyCounter"
 DRAWS = frozenset({_SEEDING, *_DISTRIBUTIONS, *(f"{op}V2" for op in _DISTRIBUTIONS)})
 
-# Where a NaN falls in an order is left open, and the two do differ.
-_ORDERING = frozenset({"ArgMax", "ArgMin", "TopKV2", "InTopKV2"})
+# The two differ in where a NaN falls in an order, and in what an infinite logit gives.
+_NO_NAN = frozenset(
+    {"ArgMax", "ArgMin", "MaxPool", "MaxPool3D", "MaxPoolGrad", "MaxPool3DGrad"}
+)
+_FINITE = frozenset(
+    {"InTopKV2", "SoftmaxCrossEntropyWithLogits", "CheckNumerics", "CheckNumericsV2"}
+)
 _LABELLED = frozenset({"SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"})
-_CHECKED = _ORDERING | _LABELLED | {"Assert", "CheckNumerics", "CheckNumericsV2"}
+_CHECKED = _NO_NAN | _FINITE | _LABELLED | {"Assert", "ClipByValue"}
+_GATED = frozenset({"ReluGrad", "Relu6Grad"})
 _PHILOX, _ANY_ALGORITHM = 1, 3
 
 
 def with_markers(graph: GraphDef) -> GraphDef:
     graph = replace_everywhere(graph, lambda node: node.op in _CHECKED, _checked)
+    graph = replace_everywhere(graph, lambda node: node.op in _GATED, _gated)
     return replace_everywhere(graph, lambda node: node.op in DRAWS, _drawn)
 
 
@@ -60,14 +67,14 @@ def _checked(builder: Builder, node: NodeDef) -> Replacement:
     first, dtype = node.input[0], builder.dtype(node.input[0])
     if node.op == "Assert":
         return Replacement([], _check(builder, [first], node))
-    if node.op.startswith("CheckNumerics"):
-        finite = builder.op("IsFinite", [first], T=dtype)
-        same = builder.after(first, [_check(builder, [finite], node)])
-        return Replacement([same], same)
 
     conditions = []
-    if node.op in _ORDERING:
+    if node.op in _NO_NAN:
         conditions.append(builder.op("Equal", [first, first], T=dtype))
+    if node.op in _FINITE:
+        conditions.append(builder.op("IsFinite", [first], T=dtype))
+    if node.op == "ClipByValue":
+        conditions.append(builder.op("LessEqual", node.input[1:3], T=dtype))
     if node.op in _LABELLED:
         labels, kind = node.input[1], builder.dtype(node.input[1])
         shape = builder.op("Shape", [first], T=dtype, out_type=kind)
@@ -76,9 +83,23 @@ def _checked(builder: Builder, node: NodeDef) -> Replacement:
         conditions.append(builder.op("GreaterEqual", [labels, zero], T=kind))
         conditions.append(builder.op("Less", [labels, classes], T=kind))
     checked = builder.add(node, "checked/")
+    if node.op.startswith("CheckNumerics"):
+        nodes.change_op(checked, "Identity")
     checked.input.append(nodes.control(_check(builder, conditions, node)))
     ports = range(len(nodes.outputs(node)))
     return Replacement([f"{checked.name}:{port}" for port in ports], checked.name)
+
+
+def _gated(builder: Builder, node: NodeDef) -> Replacement:
+    """TensorFlow multiplies by 0 where XLA selects, so it lets a NaN through."""
+    (slope, x), dtype = node.input[:2], node.attr["T"].type
+    is_open = builder.op("Greater", [x, builder.constant(0, dtype)], T=dtype)
+    if node.op == "Relu6Grad":
+        below = builder.op("Less", [x, builder.constant(6, dtype)], T=dtype)
+        is_open = builder.op("LogicalAnd", [is_open, below])
+    gate = builder.op("Cast", [is_open], SrcT=tf.bool, DstT=dtype)
+    product = builder.op("Mul", [slope, gate, *nodes.control_inputs(node)], T=dtype)
+    return Replacement([product], product)
 
 
 def _drawn(builder: Builder, node: NodeDef) -> Replacement:

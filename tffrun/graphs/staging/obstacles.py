@@ -15,7 +15,7 @@ from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
 from tffrun.graphs.staging import markers
 
-_ON_ANY_NUMBERS = r"""
+ON_ANY_NUMBERS = r"""
     _Arg | _Retval | NoOp | Const | Identity(N)? | StopGradient | PreventGradient
     | Snapshot | EnsureShape | Assert | CheckNumerics(V2)?
     | (Stateless)?(If|While|Case) | (Stateful)?PartitionedCall
@@ -33,14 +33,14 @@ _ON_ANY_NUMBERS = r"""
     | Square | SquaredDifference | Maximum | Minimum | ClipByValue
     | (Not)?Equal | (Less|Greater)(Equal)? | Logical(And|Or|Not) | Select(V2)?
     | Bitwise(And|Or|Xor) | Invert
-    | Sum | Prod | Max | Min | All | Any | Cumsum | Arg(Max|Min) | TopKV2 | InTopKV2
+    | Sum | Prod | Max | Min | All | Any | Cumsum | Arg(Max|Min) | InTopKV2
     | EmptyTensorList
     | TensorList(
         Reserve | FromTensor | Stack | (Get|Set)Item | (Push|Pop)Back | Length
         | ElementShape
     )
 """
-_ON_FLOATS = r"""
+ON_FLOATS = r"""
     RealDiv | (Div|Mul)NoNan | Reciprocal(Grad)? | Pow | Mean | L2Loss
     | (Sqrt|Rsqrt|Tanh|Sigmoid)(Grad)? | Exp | Expm1 | Log | Log1p | Xlogy | Xdivy
     | Sin | Cos | Erf | Erfc | Floor | Ceil | Round | Rint | Is(Finite|Inf|Nan)
@@ -76,10 +76,14 @@ def of_node(node: NodeDef, library: Library, *, by_xla: bool = False) -> str:
             return "a draw in a function with jit_compile=True"
         if tf.as_dtype(nodes.outputs(node)[0].dtype).size < 4:
             return f"the op {node.op} on a narrow type"
-    elif _matches(_ON_FLOATS, node.op):
-        if not tf.as_dtype(node.attr["T"].type).is_floating:
+    elif _matches(ON_FLOATS, node.op):
+        if not tf.as_dtype(
+            node.attr["T" if "T" in node.attr else "Tout"].type
+        ).is_floating:
             return f"the op {node.op} on integers"
-    elif not _matches(_ON_ANY_NUMBERS, node.op):
+    elif node.op == "OneHot" and tf.as_dtype(nodes.attribute(node, "TI").type).size < 4:
+        return "the op OneHot on narrow indices"
+    elif not _matches(ON_ANY_NUMBERS, node.op):
         return f"the op {node.op}"
 
     if node.op != "Assert" and not _is_message(node):

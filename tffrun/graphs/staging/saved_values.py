@@ -4,8 +4,8 @@ With an unknown batch size, a recurrent layer saves the shapes of its intermedia
 needs a shape while it compiles, and cannot follow a value through a list. It does know
 the shape of a list's elements. So a shape travels as an empty tensor that has it.
 
-The layer also saves its weights, the same on each turn. Those go straight to the
-gradient.
+The layer also saves its weights, and the size of its input, which are the same on each
+turn. Those go straight to the gradient.
 """
 
 import tensorflow as tf
@@ -17,6 +17,9 @@ from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
 from tffrun.graphs.rewrites import loop_state
 from tffrun.graphs.staging import variables
+
+_SIZES = frozenset({"TensorListLength", "TensorListElementShape"})
+_READS = _SIZES | {"ReadVariableOp"}
 
 
 def simplify_saved_values(graph: GraphDef) -> GraphDef:
@@ -59,6 +62,10 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
                 body = bodies[backward.name]
                 argument = body.add_argument(outer.dtype(value))
                 body.add_result(argument)
+                maker = bodies[name].by_name[nodes.split(push.input[1])[0]]
+                if maker.op in _SIZES:  # XLA sees these only where they are used.
+                    argument = body.op(maker.op, [argument])
+                    body.by_name[argument].attr.MergeFrom(maker.attr)
                 _redirect(nodes.consumers(body.graph, pop.name), pop, argument)
                 passed.append((backward, value))
     for loop, value in passed:
@@ -93,16 +100,20 @@ def _is_a_shape(body: Builder, tensor: str) -> bool:
 def _same_each_turn(
     outer: Builder, loop: NodeDef, body: Builder, tensor: str
 ) -> str | None:
-    """Returns a tensor outside a loop that `tensor` equals on every turn, if any."""
+    """Returns a tensor outside a loop that `tensor` equals on every turn, if any.
+
+    For the size of a list, it is that list.
+    """
     maker = body.by_name[nodes.split(tensor)[0]]
-    is_read = maker.op == "ReadVariableOp"
-    given = body.by_name[nodes.split(maker.input[0])[0]] if is_read else maker
+    given = (
+        body.by_name[nodes.split(maker.input[0])[0]] if maker.op in _READS else maker
+    )
     if given.op != "_Arg" or given.attr["index"].i in nodes.changed_positions(
         body.graph
     ):
         return None
     value = loop.input[given.attr["index"].i]
-    if not is_read:
+    if maker.op != "ReadVariableOp":
         return value
     test = to_graph(outer.library[loop.attr["cond"].func.name])
     if variables.is_written(body.graph, given.name, outer.library) or any(
@@ -110,8 +121,8 @@ def _same_each_turn(
     ):
         return None
     # Read where the loop would. Whatever writes it later waits for the loop.
-    inputs = [value, *map(nodes.control, loop.input)]
-    read = outer.op("ReadVariableOp", inputs, dtype=maker.attr["dtype"].type)
+    read = outer.op(maker.op, [value, *map(nodes.control, loop.input)])
+    outer.by_name[read].attr.MergeFrom(maker.attr)
     loop.input.append(nodes.control(read))
     return read
 

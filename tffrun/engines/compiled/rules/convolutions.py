@@ -17,7 +17,7 @@ from jax import lax
 
 from tffrun.engines.compiled.rules.elementwise import PLAIN
 from tffrun.engines.compiled.rules.reductions import combiner, neutral
-from tffrun.engines.compiled.translation import Step, rule
+from tffrun.engines.compiled.translation import Site, rule
 
 _MAX_SLICES = 49
 
@@ -74,7 +74,7 @@ def axes_of(given: Any) -> lax.ConvDimensionNumbers:
     "batch_group_count",
 )
 def _convolution(
-    step: Step,
+    site: Site,
     x: jax.Array,
     kernel: jax.Array,
     convolution_dimension_numbers: Any,
@@ -83,11 +83,11 @@ def _convolution(
 ) -> jax.Array:
     axes, shape = axes_of(convolution_dimension_numbers), Window.of(window)
     # A filter's gradient sums over the batch, which then stands as the features.
-    x = step.mask(x, step.types[0], [axes.lhs_spec[1]], 0)
-    kernel = step.mask(kernel, step.types[1], [axes.rhs_spec[1]], 0)
+    x = site.mask(x, site.types[0], [axes.lhs_spec[1]], 0)
+    kernel = site.mask(kernel, site.types[1], [axes.rhs_spec[1]], 0)
     pairs = zip(axes.rhs_spec[2:], shape.reversed, strict=True)
     kernel = lax.rev(kernel, [axis for axis, is_reversed in pairs if is_reversed])
-    if not step.setting.on_cpu:
+    if not site.setting.on_cpu:
         return lax.conv_general_dilated(x, kernel, *shape[1:5], axes, **groups)
 
     edges = [(0, 0, 0)] * x.ndim
@@ -96,7 +96,7 @@ def _convolution(
     ):
         edges[axis] = low, high, gap - 1
     x = lax.pad(x, np.zeros((), x.dtype), edges)
-    places = [step.result.dims[axis] for axis in axes.out_spec[2:]]
+    places = [site.result.dims[axis] for axis in axes.out_spec[2:]]
     is_filter = 0 < math.prod(places) < min(math.prod(shape.sizes), _MAX_SLICES + 1)
     if is_filter and set(groups.values()) <= {1}:
         found = _as_one_product(x, kernel, shape, axes, places)
@@ -149,10 +149,10 @@ def _as_one_product(
     return jnp.moveaxis(product.reshape(*places, x.shape[-1], -1), -2, 0)
 
 
-def _tiles(step: Step, x: jax.Array, window: Window) -> list[jax.Array] | None:
+def _tiles(site: Site, x: jax.Array, window: Window) -> list[jax.Array] | None:
     """Returns the elements at each place of the windows, if those tile `x`."""
     if not (
-        step.setting.on_cpu
+        site.setting.on_cpu
         and window.sizes == window.strides
         and math.prod(window.sizes) <= _MAX_SLICES
         and set(window.padding) == {(0, 0)}
@@ -178,12 +178,12 @@ def _tiles(step: Step, x: jax.Array, window: Window) -> list[jax.Array] | None:
 
 
 @rule("reduce-window", "window")
-def _pool(step: Step, x: jax.Array, start: jax.Array, window: Any = None) -> jax.Array:
-    opcode, shape = combiner(step.instruction.called[0]), Window.of(window)
+def _pool(site: Site, x: jax.Array, start: jax.Array, window: Any = None) -> jax.Array:
+    opcode, shape = combiner(site.instruction.called[0]), Window.of(window)
     nothing = neutral(opcode, x.dtype)
     if nothing is None or not isinstance(start, np.ndarray):
-        raise step.instruction.refused("combines in a way of its own")
-    if tiles := _tiles(step, x, shape):
+        raise site.instruction.refused("combines in a way of its own")
+    if tiles := _tiles(site, x, shape):
         return functools.reduce(
             PLAIN[opcode or ""], tiles, jnp.full_like(tiles[0], start)
         )
@@ -192,16 +192,15 @@ def _pool(step: Step, x: jax.Array, start: jax.Array, window: Any = None) -> jax
 
 @rule("select-and-scatter", "window")
 def _unpool(
-    step: Step, x: jax.Array, slope: jax.Array, start: jax.Array, window: Any
+    site: Site, x: jax.Array, slope: jax.Array, start: jax.Array, window: Any
 ) -> jax.Array:
-    select, scatter = step.instruction.called
+    select, scatter = site.instruction.called
     direction = select.instructions[select.root].options.get("comparison_direction")
     if (combiner(select), direction, combiner(scatter)) != ("compare", "GE", "add"):
-        raise step.instruction.refused("is not the gradient of max pooling")
+        raise site.instruction.refused("is not the gradient of max pooling")
     shape, least = Window.of(window), neutral("maximum", x.dtype)
-    if tiles := _tiles(step, x, shape):
-        return _unpool_tiles(step, tiles, slope, shape.sizes) + start
-    step.require(x == x, step.types[0])  # Which NaN gets the slope is left open.
+    if tiles := _tiles(site, x, shape):
+        return _unpool_tiles(site, tiles, slope, shape.sizes) + start
     _, backwards = jax.vjp(
         lambda x: lax.reduce_window(x, least, lax.max, *shape[:3]), x
     )
@@ -209,7 +208,7 @@ def _unpool(
 
 
 def _unpool_tiles(
-    step: Step, tiles: Sequence[jax.Array], slope: jax.Array, sizes: Sequence[int]
+    site: Site, tiles: Sequence[jax.Array], slope: jax.Array, sizes: Sequence[int]
 ) -> jax.Array:
     """The first of a window's largest elements gets its slope."""
     most, chosen = tiles[0], jnp.zeros(slope.shape, np.int32)
@@ -218,7 +217,6 @@ def _unpool_tiles(
             lax.max(most, tile),
             jnp.where(tile > most, np.int32(place), chosen),
         )
-    step.require(most == most, step.types[1])
     split = [*itertools.chain(*zip(slope.shape, sizes, strict=True))]
     outer, inner = range(0, len(split), 2), range(1, len(split), 2)
     places = np.arange(len(tiles), dtype=np.int32).reshape(sizes)
@@ -229,5 +227,5 @@ def _unpool_tiles(
     whole = jnp.where(is_chosen, spread(slope), 0).reshape(
         np.multiply(slope.shape, sizes)
     )
-    rest = zip(step.result.dims, whole.shape, strict=True)
+    rest = zip(site.result.dims, whole.shape, strict=True)
     return jnp.pad(whole, [(0, wanted - found) for wanted, found in rest])

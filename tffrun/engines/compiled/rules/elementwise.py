@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tffrun.engines.compiled.translation import Step, rule
+from tffrun.engines.compiled.translation import Site, rule
 
 PLAIN = {
     "abs": lax.abs,
@@ -58,34 +58,34 @@ for _opcode, _function in PLAIN.items():
 
 @rule("divide")
 @rule("remainder")
-def _divide(step: Step, dividend: jax.Array, divisor: jax.Array) -> jax.Array:
+def _divide(site: Site, dividend: jax.Array, divisor: jax.Array) -> jax.Array:
     if np.issubdtype(divisor.dtype, np.integer):
-        step.require(divisor != 0, step.result)
-    function = lax.div if step.instruction.opcode == "divide" else lax.rem
+        site.require(divisor != 0, site.result)
+    function = lax.div if site.instruction.opcode == "divide" else lax.rem
     return function(dividend, divisor)
 
 
 @rule("compare", "comparison_direction", "comparison_type", "comparison_order")
 def _compare(
-    step: Step, left: jax.Array, right: jax.Array, **options: str
+    site: Site, left: jax.Array, right: jax.Array, **options: str
 ) -> jax.Array:
     is_total = any("TOTAL" in str(each).upper() for each in options.values())
     if is_total and np.issubdtype(left.dtype, np.floating):
-        raise step.instruction.refused("orders NaNs")
+        raise site.instruction.refused("orders NaNs")
     return _COMPARISONS[options["comparison_direction"]](left, right)
 
 
 @rule("convert")
-def _convert(step: Step, x: jax.Array) -> jax.Array:
-    dtype = np.dtype(step.result.dtype)
+def _convert(site: Site, x: jax.Array) -> jax.Array:
+    dtype = np.dtype(site.result.dtype)
     if np.issubdtype(x.dtype, np.floating) and np.issubdtype(dtype, np.integer):
         # What becomes of a number that does not fit is up to the processor.
         limits = np.iinfo(dtype)
         fits = (x > float(limits.min - 1)) & (x < float(limits.max + 1))
-        step.require(fits, step.result)
+        site.require(fits, site.result)
     return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
 @rule("bitcast-convert")
-def _bitcast(step: Step, x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, np.dtype(step.result.dtype))
+def _bitcast(site: Site, x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.dtype(site.result.dtype))

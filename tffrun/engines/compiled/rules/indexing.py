@@ -10,20 +10,20 @@ from jax import lax
 
 from tffrun.engines.compiled.hlo import Array
 from tffrun.engines.compiled.rules.reductions import combiner
-from tffrun.engines.compiled.translation import Step, rule
+from tffrun.engines.compiled.translation import Site, rule
 
 
 @rule("dynamic-slice")
-def _dynamic_slice(step: Step, x: jax.Array, *starts: jax.Array) -> jax.Array:
-    _require_window(step, step.result, starts)
-    return lax.dynamic_slice(x, list(map(_unsigned, starts)), step.result.dims)
+def _dynamic_slice(site: Site, x: jax.Array, *starts: jax.Array) -> jax.Array:
+    _require_window(site, site.result, starts)
+    return lax.dynamic_slice(x, list(map(_unsigned, starts)), site.result.dims)
 
 
 @rule("dynamic-update-slice")
 def _dynamic_update(
-    step: Step, x: jax.Array, update: jax.Array, *starts: jax.Array
+    site: Site, x: jax.Array, update: jax.Array, *starts: jax.Array
 ) -> jax.Array:
-    _require_window(step, step.types[1], starts)
+    _require_window(site, site.types[1], starts)
     return lax.dynamic_update_slice(x, update, list(map(_unsigned, starts)))
 
 
@@ -32,50 +32,50 @@ def _unsigned(index: jax.Array) -> jax.Array:
     return index.astype(f"uint{8 * index.dtype.itemsize}")
 
 
-def _require_window(step: Step, window: Array, starts: Sequence[jax.Array]) -> None:
+def _require_window(site: Site, window: Array, starts: Sequence[jax.Array]) -> None:
     for axis, start in enumerate(starts):
         if isinstance(start, jax.Array) or start != 0:
-            step.require(
-                (start >= 0) & (start <= _last_start(step, window, axis, axis))
+            site.require(
+                (start >= 0) & (start <= _last_start(site, window, axis, axis))
             )
 
 
-def _last_start(step: Step, window: Array, axis: int, operand_axis: int) -> Any:
+def _last_start(site: Site, window: Array, axis: int, operand_axis: int) -> Any:
     """Returns where a window can start, in the padded operand and in the real one."""
-    operand = step.types[0]
+    operand = site.types[0]
     last = np.int32(operand.dims[operand_axis] - window.dims[axis])
     if operand_axis not in operand.padded:
         return last
     return jnp.minimum(
-        last, step.length(operand, operand_axis) - step.length(window, axis)
+        last, site.length(operand, operand_axis) - site.length(window, axis)
     )
 
 
 @rule("gather", "gather_dimension_numbers")
 def _gather(
-    step: Step, x: jax.Array, indices: jax.Array, gather_dimension_numbers: Any
+    site: Site, x: jax.Array, indices: jax.Array, gather_dimension_numbers: Any
 ) -> jax.Array:
     names = "offset_dims", "collapsed_slice_dims", "start_index_map"
-    layout = _Windows(step, step.result, gather_dimension_numbers, names)
+    layout = _Windows(site, site.result, gather_dimension_numbers, names)
     numbers = lax.GatherDimensionNumbers(*layout.numbers)
     return lax.gather(x, layout.checked(indices), numbers, layout.sizes, mode="clip")
 
 
 @rule("scatter", "scatter_dimension_numbers")
 def _scatter(
-    step: Step,
+    site: Site,
     x: jax.Array,
     indices: jax.Array,
     updates: jax.Array,
     scatter_dimension_numbers: Any,
 ) -> jax.Array:
-    kind = step.types[2]
+    kind = site.types[2]
     names = "update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"
-    layout = _Windows(step, kind, scatter_dimension_numbers, names)
-    if (how := combiner(step.instruction.called[0])) not in ("add", "subtract"):
-        raise step.instruction.refused("does not add, so its order would matter")
+    layout = _Windows(site, kind, scatter_dimension_numbers, names)
+    if (how := combiner(site.instruction.called[0])) not in ("add", "subtract"):
+        raise site.instruction.refused("does not add, so its order would matter")
     across = set(range(updates.ndim)) - set(layout.numbers[0])
-    updates = step.mask(updates if how == "add" else -updates, kind, across, 0)
+    updates = site.mask(updates if how == "add" else -updates, kind, across, 0)
     numbers = lax.ScatterDimensionNumbers(*layout.numbers)
     # An index that is out of range is padding, or else makes the run unsound.
     mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -86,14 +86,14 @@ class _Windows:
     """The windows of the first operand that a gather reads, or a scatter writes."""
 
     def __init__(
-        self, step: Step, windows: Array, given: Mapping[str, Any], names: Sequence[str]
+        self, site: Site, windows: Array, given: Mapping[str, Any], names: Sequence[str]
     ) -> None:
         if unknown := given.keys() - {*names, "index_vector_dim"}:
-            raise step.instruction.refused(f"has the option {min(unknown)}")
-        self._step, self._windows = step, windows
+            raise site.instruction.refused(f"has the option {min(unknown)}")
+        self._site, self._windows = site, windows
         self._vector_axis = given.get("index_vector_dim", 0)
         self.numbers = [tuple(given.get(name, ())) for name in names]
-        axes = range(len(step.types[0].dims))
+        axes = range(len(site.types[0].dims))
         kept = (axis for axis in axes if axis not in self.numbers[1])
         self._axes = dict(zip(kept, self.numbers[0], strict=True))
         self.sizes = [
@@ -102,16 +102,16 @@ class _Windows:
 
     def checked(self, indices: jax.Array) -> jax.Array:
         """Requires them to be in range, and returns them with their vectors last."""
-        step, axis = self._step, self._vector_axis
+        site, axis = self._site, self._vector_axis
         if axis == indices.ndim:
             indices = indices[..., None]
         lasts = [
-            _last_start(step, self._windows, self._axes[at], at)
+            _last_start(site, self._windows, self._axes[at], at)
             if at in self._axes
-            else step.length(step.types[0], at) - np.int32(1)
+            else site.length(site.types[0], at) - np.int32(1)
             for at in self.numbers[2]
         ]
         if lasts:
             last = lax.broadcast_in_dim(jnp.stack(lasts), indices.shape, [axis])
-            step.require((indices >= 0) & (indices <= last), step.types[1])
+            site.require((indices >= 0) & (indices <= last), site.types[1])
         return jnp.moveaxis(indices, axis, -1)

@@ -12,7 +12,7 @@ from jax import lax
 
 from tffrun.engines.compiled.hlo import Computation
 from tffrun.engines.compiled.rules.elementwise import PLAIN
-from tffrun.engines.compiled.translation import Step, Value, rule
+from tffrun.engines.compiled.translation import Site, Traced, rule
 
 _FEW_ROWS = 16
 
@@ -37,21 +37,24 @@ def neutral(opcode: str | None, dtype: np.dtype) -> np.ndarray | None:
 
 
 @rule("reduce", "dimensions")
-def _reduce(step: Step, *operands: jax.Array, dimensions: Sequence[int] = ()) -> Value:
+def _reduce(site: Site, *operands: jax.Array, dimensions: Sequence[int] = ()) -> Traced:
     arrays, starts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    opcode, kind = combiner(step.instruction.called[0]), step.types[0]
+    opcode, kind = combiner(site.instruction.called[0]), site.types[0]
     if (nothing := neutral(opcode, arrays[0].dtype)) is not None:
         combine = PLAIN[opcode or ""]
-        masked = step.mask(arrays[0], kind, dimensions, nothing)
+        masked = site.mask(arrays[0], kind, dimensions, nothing)
         reduced = lax.reduce(masked, nothing, combine, dimensions)
+        if opcode in ("maximum", "minimum") and masked.dtype.kind == "f":
+            # Some of XLA's code for these skips a NaN.
+            reduced = jnp.where(jnp.isnan(masked).any(dimensions), np.nan, reduced)
         if isinstance(starts[0], np.ndarray) and starts[0] == nothing:
             return reduced
         return combine(reduced, starts[0])
     if set(dimensions) & set(kind.padded):
-        raise step.instruction.refused("searches along the batch")
+        raise site.instruction.refused("searches along the batch")
 
-    def combine_tuples(left: Value, right: Value) -> Value:
-        result, _ = step.run(0, [*left, *right])
+    def combine_tuples(left: Traced, right: Traced) -> Traced:
+        result, _ = site.run(0, [*left, *right])
         return result if len(arrays) > 1 else (result,)
 
     results = lax.reduce(arrays, starts, combine_tuples, dimensions)
@@ -60,39 +63,39 @@ def _reduce(step: Step, *operands: jax.Array, dimensions: Sequence[int] = ()) ->
 
 @rule("dot", "dot_dimension_numbers")
 def _dot(
-    step: Step, left: jax.Array, right: jax.Array, dot_dimension_numbers: Any = None
+    site: Site, left: jax.Array, right: jax.Array, dot_dimension_numbers: Any = None
 ) -> jax.Array:
     given = dot_dimension_numbers or {}
     summed, paired = (
         [given.get(f"{side}_{kind}_dimensions", ()) for side in ("lhs", "rhs")]
         for kind in ("contracting", "batch")
     )
-    left = step.mask(left, step.types[0], summed[0], 0)
-    right = step.mask(right, step.types[1], summed[1], 0)
+    left = site.mask(left, site.types[0], summed[0], 0)
+    right = site.mask(right, site.types[1], summed[1], 0)
     is_matrices = left.ndim == right.ndim == 2 and len(summed[0]) == 1 and not paired[0]
-    if step.setting.on_cpu and is_matrices and hasattr(lax, "optimization_barrier"):
+    if site.setting.on_cpu and is_matrices and hasattr(lax, "optimization_barrier"):
         rows = list(map(jnp.moveaxis, (left, right), summed, (0, 0)))
-        if 0 < len(rows[0]) <= _FEW_ROWS < min(step.result.dims):
+        if 0 < len(rows[0]) <= _FEW_ROWS < min(site.result.dims):
             # Such as a layer's gradient. As a sum of products it fuses with the update
             # of the weights, which are then passed over once and not three times. The
             # barrier, which JAX 0.4 lacks, keeps the factors from being fused in too.
             rows = lax.optimization_barrier(rows)
             return functools.reduce(lax.add, map(jnp.outer, *rows))
-    dtype = step.result.dtype
+    dtype = site.result.dtype
     return lax.dot_general(left, right, (summed, paired), preferred_element_type=dtype)
 
 
 class _Features:
     """The statistics of batch normalisation, over all axes but one."""
 
-    def __init__(self, step: Step, axis: int) -> None:
-        self._step, self._axis, self._kind = step, axis, step.types[0]
+    def __init__(self, site: Site, axis: int) -> None:
+        self._site, self._axis, self._kind = site, axis, site.types[0]
         self._others = [at for at in range(len(self._kind.dims)) if at != axis]
-        lengths = (step.length(self._kind, at) for at in self._others)
+        lengths = (site.length(self._kind, at) for at in self._others)
         self.count = jnp.asarray(math.prod(lengths), self._kind.dtype)
 
     def sum(self, x: jax.Array) -> jax.Array:
-        return self._step.mask(x, self._kind, self._others, 0).sum(self._others)
+        return self._site.mask(x, self._kind, self._others, 0).sum(self._others)
 
     def spread(self, x: jax.Array) -> jax.Array:
         return lax.broadcast_in_dim(x, self._kind.dims, [self._axis])
@@ -100,30 +103,30 @@ class _Features:
 
 @rule("batch-norm-inference", "epsilon", "feature_index")
 def _normalize(
-    step: Step, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
+    site: Site, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
 ) -> jax.Array:
     scale, offset, mean, variance = others
-    spread = _Features(step, feature_index).spread
+    spread = _Features(site, feature_index).spread
     factor = scale * lax.rsqrt(variance + epsilon)
     return (x - spread(mean)) * spread(factor) + spread(offset)
 
 
 @rule("batch-norm-training", "epsilon", "feature_index")
 def _measure_and_normalize(
-    step: Step, x: jax.Array, scale: jax.Array, offset: jax.Array, **options: Any
-) -> Value:
-    features = _Features(step, options.get("feature_index", 0))
+    site: Site, x: jax.Array, scale: jax.Array, offset: jax.Array, **options: Any
+) -> Traced:
+    features = _Features(site, options.get("feature_index", 0))
     mean = features.sum(x) / features.count
     variance = features.sum(jnp.square(x - features.spread(mean))) / features.count
-    return _normalize(step, x, scale, offset, mean, variance, **options), mean, variance
+    return _normalize(site, x, scale, offset, mean, variance, **options), mean, variance
 
 
 @rule("batch-norm-grad", "epsilon", "feature_index")
 def _normalize_backwards(
-    step: Step, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
-) -> Value:
+    site: Site, x: jax.Array, *others: jax.Array, epsilon: float, feature_index: int = 0
+) -> Traced:
     scale, mean, variance, slope = others
-    features = _Features(step, feature_index)
+    features = _Features(site, feature_index)
     spread, factor = features.spread, lax.rsqrt(variance + epsilon)
     normal = (x - spread(mean)) * spread(factor)
     to_scale, to_offset = features.sum(slope * normal), features.sum(slope)

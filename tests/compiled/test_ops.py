@@ -228,13 +228,23 @@ def dilated(x, _):
     """XLA moves rows for these, so they are compiled for each size."""
     image = tf.reshape(tf.pad(x, [[0, 0], [2, 3]], "REFLECT"), [-1, 3, 3, 1])
     return ops.BatchToSpaceND(
-        input=2 * ops.SpaceToBatchND(input=image, block_shape=[2, 2], paddings=[[1, 0]] * 2),
+        input=2
+        * ops.SpaceToBatchND(input=image, block_shape=[2, 2], paddings=[[1, 0]] * 2),
         block_shape=[2, 2],
         crops=[[0, 1]] * 2,
     )
 
 
-STEPS = [dilated, elementwise, pairwise, reductions, moves, windows, control_flow, draws]
+STEPS = [
+    dilated,
+    elementwise,
+    pairwise,
+    reductions,
+    moves,
+    windows,
+    control_flow,
+    draws,
+]
 
 
 def on_variables(dataset):

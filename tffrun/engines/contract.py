@@ -36,7 +36,9 @@ class Passed(errors.Error):
             kernels report. On a GPU, an id that is out of range reads zeros.
     """
 
-    def __init__(self, reason: str, clients: Sequence[int], *, needs_host: bool = False) -> None:
+    def __init__(
+        self, reason: str, clients: Sequence[int], *, needs_host: bool = False
+    ) -> None:
         super().__init__(reason)
         self.clients, self.needs_host = clients, needs_host
 

@@ -235,7 +235,9 @@ class ShardLoop:
             return self._fail(error)
         if isinstance(error, Passed):
             passed_on = {**history.passed_on, engine.name: message}
-            history = dataclasses.replace(history, passed_on=passed_on, needs_host=error.needs_host)
+            history = dataclasses.replace(
+                history, passed_on=passed_on, needs_host=error.needs_host
+            )
             return self._put_back(turn, dict.fromkeys(error.clients, history))
         if lacks_memory and len(turn.group) > 1:
             self._slots.halve_groups(self._computation, len(turn.group), device)

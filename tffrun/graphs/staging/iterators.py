@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from tffrun.graphs import effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library, rewrite_scopes, to_graph
@@ -41,6 +42,8 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
 def _convert(
     scope: GraphDef, library: Library, iterator: NodeDef, start: NodeDef, loop: NodeDef
 ) -> GraphDef | None:
+    if _reads_in_between(scope, library, start, loop):
+        return None
     inputs = nodes.data_inputs(loop)
     body = to_graph(library[loop.attr["body"].func.name])
     at = [nodes.split(name)[0] for name in inputs].index(iterator.name)
@@ -74,6 +77,18 @@ def _convert(
         for node in (nodes.arguments(graph)[at], nodes.results(graph)[at]):
             node.attr["T"].type = tf.int32.as_datatype_enum
     return Builder.replacing(scope, library, replace)
+
+
+def _reads_in_between(
+    scope: GraphDef, library: Library, start: NodeDef, loop: NodeDef
+) -> bool:
+    """A reduce makes its iterator later, and a shuffle's order goes by who is first."""
+    by_name, analysis = {n.name: n for n in scope.node}, effects.Analysis(library)
+    return any(
+        effects.Effect.READS in analysis.of_node(by_name[name], by_name).when_called
+        and start.name in nodes.ancestors(scope, [name])
+        for name in nodes.ancestors(scope, [loop.name]) - {start.name, loop.name}
+    )
 
 
 def _flag(condition: GraphDef) -> int | None:

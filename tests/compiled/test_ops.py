@@ -16,7 +16,6 @@ from tests.compiled.both import (
     new_worker,
     summing,
 )
-
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.staging import obstacles
 
@@ -97,6 +96,8 @@ def reductions(x, y):
             x,
             weights(4, 3),
         ),
+        math.top_k(tf.round(x), 3),
+        tf.__internal__.ops.broadcast_weights(x[:, :1], x),
         ops.BatchMatMulV3(x=x[:, None], y=x[..., None], Tout=tf.float32),
     ]
 

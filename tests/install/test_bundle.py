@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tensorflow_federated as tff
 
 import tffrun
 from tffrun.launch import startup
@@ -38,6 +39,17 @@ def test_bundled_tff_runs_a_program_that_sets_no_context():
         "6",
     ], result.stderr
     assert "Apache License" in (BUNDLE / "tensorflow_federated/LICENSE").read_text()
+
+
+def test_tffs_own_models_build_without_a_seed():
+    client = tff.simulation.baselines.ClientSpec(num_epochs=1, batch_size=2)
+    emnist = tff.simulation.baselines.emnist
+    task = emnist.create_character_recognition_task(
+        client, model_id="2nn", use_synthetic_data=True
+    )
+
+    assert task.model_fn().trainable_variables
+    assert tff.simulation.models.mnist.create_keras_model().trainable_variables
 
 
 def test_driver_does_without_the_slow_imports():

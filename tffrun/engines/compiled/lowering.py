@@ -22,7 +22,7 @@ from tffrun.engines.compiled.hlo import (
 from tffrun.engines.tensorflow import eager
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import identities, resources
-from tffrun.graphs.staging import list_bounds, markers, saved_values
+from tffrun.graphs.staging import list_bounds, markers, saved_values, substitutes
 from tffrun.plan.blob import Blob
 
 _DTYPES = {
@@ -78,7 +78,7 @@ def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
     if not list_bounds.only_gradients_read_lists(graph):
         raise Unsupported("It reads a list that grows, whose length XLA does not keep.")
     graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
-    graph = markers.with_markers(graph)
+    graph = markers.with_markers(substitutes.with_substitutes(graph))
     variables, first = list[tf.TensorSpec](), len(nodes.arguments(graph))
     for node in graph.node:
         if node.op == "VarHandleOp":

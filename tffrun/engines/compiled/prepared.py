@@ -15,7 +15,7 @@ from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import placing, sizing
 from tffrun.engines.compiled.compiler import lacks_memory, wide_types
 from tffrun.engines.compiled.feeding import Given, TensorFlowHost
-from tffrun.engines.compiled.group import Group, Own, Uneven, Unsound, Held
+from tffrun.engines.compiled.group import Group, Held, Own, Uneven, Unsound
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.program import Program
 from tffrun.engines.contract import OutOfMemory, Passed, Refused

@@ -2,7 +2,8 @@
 
 XLA has kernels for more ops than are listed here. But some of those answer otherwise
 than TensorFlow's, or say nothing where TensorFlow raises. So an op is listed only if
-the two agree, given the checks of `markers` and those on indices in the translator.
+the two agree, given `substitutes`, the checks of `markers`, and those on indices in the
+translator.
 """
 
 import functools
@@ -34,6 +35,7 @@ ON_ANY_NUMBERS = r"""
     | (Not)?Equal | (Less|Greater)(Equal)? | Logical(And|Or|Not) | Select(V2)?
     | Bitwise(And|Or|Xor) | Invert
     | Sum | Prod | Max | Min | All | Any | Cumsum | Arg(Max|Min) | InTopKV2
+    | TopKV2 | DenseToDenseSetOperation
     | EmptyTensorList
     | TensorList(
         Reserve | FromTensor | Stack | (Get|Set)Item | (Push|Pop)Back | Length

@@ -37,7 +37,7 @@ def assigned(function, datasets):
 
 
 def summing(step):
-    """Returns a function of a dataset, which adds up a digest of each step's tensors."""
+    """Returns a function of a dataset, which adds up digests of each step's tensors."""
 
     @tf.autograph.experimental.do_not_convert
     def add(so_far, batch):

@@ -138,11 +138,12 @@ def test_worker_refuses_to_be_the_chief():
 def test_check_compares_the_device_with_the_cpu():
     result = command("tffrun_worker.command", "--check", "--device=xla_cpu")
 
-    verdict, host, device = result.stdout.splitlines()
+    verdict, host, device, compiled = result.stdout.splitlines()
     assert (result.returncode, result.stderr) == (0, "")
     assert verdict.startswith("XLA_CPU:0: ok")
     assert "TensorListGetItem" in host
     assert "VarHandleOp" in device
+    assert "compiled engine: ok" in compiled
 
 
 def test_status_shows_workers_and_why_one_does_not_answer(addresses):

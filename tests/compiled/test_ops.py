@@ -48,6 +48,7 @@ def elementwise(x, _):
         with_slopes(positive, tf.abs(x) + 0.1),
         [each(1 / tf.round(x)) for each in (math.is_finite, math.is_inf, math.is_nan)],
         tf.round(tf.floor(4 * x) / 2),
+        ops.SoftplusGrad(gradients=x, features=2 * x),
     ]
 
 

@@ -84,7 +84,7 @@ def starts_workers(values: flags.FlagValues) -> bool:
 def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
     """Connects to the workers that are named anywhere, or else starts some."""
     for name in ("timeout", "rewrites", "xla", "engine"):
-        options[name] = values[name].value
+        options[name] = getattr(values, name)
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
     if starts_workers(values):

@@ -122,3 +122,5 @@ def test_rebuilt_datasets_and_graphs_are_not_sent_again(addresses):
     assert weights / 2 < second.bytes_sent < weights + 2000
     assert weights < second.bytes_received < weights + 2000
     assert min(first.planning, first.sending, first.computing, first.merging) > 0
+    assert min(first.worker_data, first.worker_compiling, first.worker_computing) > 0
+    assert second.between > 0

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.scheduling.scheduler import Scheduler
 from tffrun.driver.seeds import KeySource
 from tffrun.driver.settings import Settings
-from tffrun.driver.timing import Timing, measure
+from tffrun.driver.timing import Gaps, Timing, measure
 from tffrun.driver.typed import Typed
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
@@ -35,6 +36,7 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         settings: Settings,
         record: Callable[[Timing], None],
         keys: KeySource,
+        gaps: Gaps | None = None,
     ) -> None:
         self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
@@ -43,7 +45,7 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
                 links, settings.options, settings.timeout, settings.heartbeat_timeout
             ),
         )
-        self.record, self.keys = record, keys
+        self.record, self.keys, self.gaps = record, keys, gaps or Gaps()
         self.threads = concurrent.futures.ThreadPoolExecutor(
             MAX_CONCURRENT_CALLS, "tffrun-call"
         )
@@ -56,7 +58,7 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
             default_num_clients=default_num_clients,
             simulate_secure_sums=secure or self._settings.simulate_secure_sums,
         )
-        return ExecutorFactory(self._links, settings, self.record, self.keys)
+        return ExecutorFactory(self._links, settings, self.record, self.keys, self.gaps)
 
     def create_executor(self, cardinalities: Mapping[Any, int]) -> "Executor":
         if any(link.closed.is_set() for link in self._links):
@@ -73,11 +75,13 @@ class Executor(tff_private.executor_base.Executor):
         self._factory = factory
         self._num_clients = num_clients
         self._timing = Timing()
+        self._began: float | None = None  # The call that `_timing` is for.
 
     def close(self) -> None:
         """Does nothing, as values are freed with their last reference."""
 
     async def create_value(self, value: Any, type_spec: Any = None) -> "ExecutorValue":
+        self._began = self._began or time.perf_counter()
         if isinstance(value, tff_private.computation_pb2.Computation):
             type_spec = tff_private.type_serialization.deserialize_type(value.type)
         type_spec = tff_private.executor_utils.reconcile_value_with_type_spec(
@@ -102,19 +106,21 @@ class Executor(tff_private.executor_base.Executor):
         call = comp.reference.applied_to(None if arg is None else arg.reference)
         cancel, factory = Cancellation(), self._factory
         timing, self._timing = self._timing, Timing()
-        running = factory.threads.submit(
-            factory.interpreter.call,
-            call,
-            self._num_clients,
-            factory.keys.next_key(),
-            cancel,
-            timing,
-        )
-        try:
-            leaves = await asyncio.wrap_future(running)
-        except asyncio.CancelledError:
-            cancel.cancel()
-            raise
+        began, self._began = self._began or time.perf_counter(), None
+        with factory.gaps.call(timing, began):
+            running = factory.threads.submit(
+                factory.interpreter.call,
+                call,
+                self._num_clients,
+                factory.keys.next_key(),
+                cancel,
+                timing,
+            )
+            try:
+                leaves = await asyncio.wrap_future(running)
+            except asyncio.CancelledError:
+                cancel.cancel()
+                raise
         factory.record(timing)
         return ExecutorValue(self, Typed(call.signature.result, leaves))
 

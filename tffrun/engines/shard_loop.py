@@ -23,6 +23,7 @@ from tffrun.engines.contract import (
 from tffrun.engines.devices import HOST, Device
 from tffrun.engines.fallbacks import Fallbacks, Ladder
 from tffrun.engines.slots import Slots
+from tffrun.engines.stopwatch import COMPILING, Stopwatch
 from tffrun.engines.turns import History, Turn, Turns, Worked
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
@@ -44,6 +45,7 @@ class ShardLoop:
     Attributes:
         totals: The accumulators, once every client has finished.
         compiled: How many clients the compiled engine has run.
+        stopwatch: What the slots have spent on it.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class ShardLoop:
     ) -> None:
         self.totals: list[Value] = []
         self.compiled, self._why = 0, ""
+        self.stopwatch = Stopwatch()
         self._slots, self._count, self._computation = slots, count, pass_.identity
         self._cancel = cancel = Cancellation()
         self._ladder = Ladder(
@@ -150,11 +153,14 @@ class ShardLoop:
         if self._cancel.is_cancelled or (narrowed and narrowed < turn.window):
             return self._put_back(turn)
         try:
-            if (prepared := self._ladder.prepared(engine)) is None:
-                return self._put_back(turn)
-            if not turn.history and self._regroup(turn, prepared):
-                return None
-            work = prepared.work(turn.group, device)
+            with self.stopwatch.running():
+                with COMPILING:
+                    prepared = self._ladder.prepared(engine)
+                if prepared is None:
+                    return self._put_back(turn)
+                if not turn.history and self._regroup(turn, prepared):
+                    return None
+                work = prepared.work(turn.group, device)
         except Exception as error:
             return self._recover(turn, engine, device, error)
         with self._changed:
@@ -190,7 +196,8 @@ class ShardLoop:
             return False
         turn, engine = worked.turn, worked.engine
         try:
-            results = self._fold(worked)
+            with self.stopwatch.running():
+                results = self._fold(worked)
         except Exception as error:
             del worked
             self._recover(turn, engine, self._slots.devices[0], error)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,14 @@ class Shared:
         return [value for value in self.values if isinstance(value, ResidentDataset)]
 
 
+class Spent(NamedTuple):
+    """The seconds that a worker spent on a shard, summed over its slots."""
+
+    data: float = 0.0
+    compiling: float = 0.0
+    computing: float = 0.0
+
+
 @dataclasses.dataclass(frozen=True)
 class ShardOutput:
     """A finished shard.
@@ -48,3 +57,4 @@ class ShardOutput:
     fallbacks: Sequence[str] = ()
     compiled: int = 0
     why: str = ""
+    spent: Spent = dataclasses.field(default_factory=Spent)

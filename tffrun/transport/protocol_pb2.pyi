@@ -142,19 +142,30 @@ class Reply(_message.Message):
         FINISHED_FIELD_NUMBER: _ClassVar[int]
         finished: int
         def __init__(self, finished: _Optional[int] = ...) -> None: ...
+    class Spent(_message.Message):
+        __slots__ = ("data", "compiling", "computing")
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        COMPILING_FIELD_NUMBER: _ClassVar[int]
+        COMPUTING_FIELD_NUMBER: _ClassVar[int]
+        data: float
+        compiling: float
+        computing: float
+        def __init__(self, data: _Optional[float] = ..., compiling: _Optional[float] = ..., computing: _Optional[float] = ...) -> None: ...
     class Values(_message.Message):
-        __slots__ = ("values", "blobs", "fallbacks", "compiled", "why")
+        __slots__ = ("values", "blobs", "fallbacks", "compiled", "why", "spent")
         VALUES_FIELD_NUMBER: _ClassVar[int]
         BLOBS_FIELD_NUMBER: _ClassVar[int]
         FALLBACKS_FIELD_NUMBER: _ClassVar[int]
         COMPILED_FIELD_NUMBER: _ClassVar[int]
         WHY_FIELD_NUMBER: _ClassVar[int]
+        SPENT_FIELD_NUMBER: _ClassVar[int]
         values: _containers.RepeatedCompositeFieldContainer[Value]
         blobs: _containers.RepeatedCompositeFieldContainer[BlobRef]
         fallbacks: _containers.RepeatedScalarFieldContainer[str]
         compiled: int
         why: str
-        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., compiled: _Optional[int] = ..., why: _Optional[str] = ...) -> None: ...
+        spent: Reply.Spent
+        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., compiled: _Optional[int] = ..., why: _Optional[str] = ..., spent: _Optional[_Union[Reply.Spent, _Mapping]] = ...) -> None: ...
     class Failure(_message.Message):
         __slots__ = ("client", "message")
         CLIENT_FIELD_NUMBER: _ClassVar[int]

@@ -1,7 +1,7 @@
 """The names and settings of the gRPC service."""
 
 VERSION = "1"  # A driver and a worker must have the same, so it never changes.
-REVISION = 2  # Counts what was added to the protocol. A worker reports its own.
+REVISION = 3  # Counts what was added to the protocol. A worker reports its own.
 VERSION_HEADER = "tffrun-protocol"
 
 DESCRIBE = "/tffrun.Worker/Describe"

@@ -80,6 +80,7 @@ class _Call:
                 fallbacks=loop.fallbacks,
                 compiled=loop.compiled,
                 why=loop.why,
+                spent=loop.stopwatch.spent._asdict(),
             )
         except ClientFailed as failed:
             failure = pb.Reply.Failure(client=failed.index, message=failed.message)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tffrun import errors
 from tffrun.driver.scheduling.sharding import Shard
 from tffrun.errors import Malformed
-from tffrun.plan.clients import ShardOutput
+from tffrun.plan.clients import ShardOutput, Spent
 from tffrun.plan.values import Value
 from tffrun.transport import framing, values
 from tffrun.transport import protocol_pb2 as pb
@@ -124,8 +124,14 @@ class Attempt:
                 case "done":
                     done = reply.done
                     totals = _receive(done, reader, owner)
+                    spent = Spent(*(getattr(done.spent, x) for x in Spent._fields))
                     return ShardOutput(
-                        results, totals, list(done.fallbacks), done.compiled, done.why
+                        results,
+                        totals,
+                        list(done.fallbacks),
+                        done.compiled,
+                        done.why,
+                        spent,
                     )
                 case _:
                     raise errors.ComputationError(

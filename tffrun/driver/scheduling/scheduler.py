@@ -18,7 +18,7 @@ from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.scheduling.board import MAX_LOSSES, Board, Deal, Task
 from tffrun.driver.scheduling.requests import Requests
 from tffrun.driver.scheduling.watchdog import Watchdog
-from tffrun.driver.timing import Timing, measure, note_engine
+from tffrun.driver.timing import Timing, measure, note_engine, note_spent
 from tffrun.plan.clients import ShardOutput
 from tffrun.plan.passes import Options
 from tffrun.transport.connection import Unreachable
@@ -78,6 +78,7 @@ class _Dispatcher:
                     self._tick()
                 output, task.output = task.output, None
                 compiled, why = compiled + output.compiled, why or output.why
+                note_spent(self._timing, output.spent)
                 yield output
             verdict = self._scheduler.options.verdict(
                 compiled, len(self._assignment.clients), why

@@ -16,6 +16,7 @@ import jax
 import jax.experimental
 from jax.experimental import serialize_executable
 
+from tffrun.engines import stopwatch
 from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
 from tffrun.engines.compiled.mapping import Function
 from tffrun.engines.compiled.store import Store
@@ -57,7 +58,7 @@ class Compiler:
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if (made := self._made.get(key)) is None:
-            with self._locks.setdefault(key, threading.Lock()):
+            with stopwatch.COMPILING, self._locks.setdefault(key, threading.Lock()):
                 if (made := self._made.get(key)) is None:
                     try:
                         made = make()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import batches
@@ -62,6 +63,9 @@ class TensorFlowHost:
         return [x if x.dtype in opaque else eager.to_array(x) for x in outputs]
 
     def read(self, lane: int, loop: Loop, dataset: Any) -> Iterator[Run]:
+        return stopwatch.DATA.each(self._read(lane, loop, dataset))
+
+    def _read(self, lane: int, loop: Loop, dataset: Any) -> Iterator[Run]:
         positions = tuple(each.position for each in loop.components)
         is_static = all(
             c.shape is not None and None not in c.shape for c in loop.components
@@ -121,6 +125,7 @@ def _shapes(joined: np.ndarray, ranks: np.ndarray) -> list[tuple[int, ...]]:
 
 
 @functools.lru_cache(64)
+@stopwatch.COMPILING
 def _functions(
     dtypes: tuple[int, ...], positions: tuple[int, ...], reading: Reading
 ) -> list[eager.Function]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from tffrun.engines import stopwatch
 from tffrun.engines.compiled import payoff
 from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.store import Store
@@ -51,6 +52,7 @@ class Program:
         return max(shared.nbytes, self.survey.variable_bytes)
 
     @functools.cached_property
+    @stopwatch.COMPILING
     def fold(self) -> tuple[Script, Call] | None:
         """The fold, if it can be compiled whole."""
         if self._fold is None or self._fold.effects.all:

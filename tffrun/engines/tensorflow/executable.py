@@ -10,6 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import eager
@@ -56,7 +57,7 @@ class Executable:
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._made:
-            with self._lock:
+            with stopwatch.COMPILING, self._lock:
                 if key not in self._made:
                     self._made[key] = make()
         return self._made[key]
@@ -114,5 +115,6 @@ def _bytes_when_loaded(graph: Blob) -> int:
 def _call_afresh(
     load: Callable[[], Callee], inputs: Sequence[tf.Tensor], cancel: Cancellation
 ) -> list[tf.Tensor]:
-    function = load()
+    with stopwatch.COMPILING:
+        function = load()
     return eager.keep_alive(function, function(inputs, cancel))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.residents import Residents
@@ -57,6 +58,7 @@ class Feeder:
     residents: Residents
     rewrites: bool
 
+    @stopwatch.DATA
     def dataset(
         self, value: Dataset | ResidentDataset, use: Use, cancel: Cancellation
     ) -> tuple[tf.Tensor, Effect]:
@@ -74,6 +76,7 @@ class Feeder:
 
         return self.dataset(self.residents.named(value, make), use, cancel)
 
+    @stopwatch.DATA
     def batches(
         self,
         value: Dataset | ResidentDataset,
@@ -160,6 +163,7 @@ def identity(dataset: Dataset | ResidentDataset) -> Hashable:
 
 
 @functools.lru_cache(64)
+@stopwatch.COMPILING
 def _reader(dtypes: tuple[int, ...]) -> eager.Function:
     graph = control_flow.functional(batch_reader(dtypes))
     return eager.Function(graph, in_one_thread=True)

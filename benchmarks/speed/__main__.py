@@ -45,9 +45,10 @@ _define_subset("workloads", list(WORKLOADS), "The models, each with its own coho
 _define_subset(
     "ways",
     WAYS,
-    "How the TFF program gets its clients: the same dataset objects every round, or "
-    "a fresh sample of a ClientData with a mapped and shuffled preprocess. Entries "
-    "that are not TFF always use the same clients.",
+    "How the TFF program gets its clients: the same dataset objects every round; "
+    "a fresh sample of a ClientData with a mapped and shuffled preprocess; that sample "
+    "as handles from cluster.client_data, to set against stock's fresh one; or as ids, "
+    "for its dataset_computation. Entries that are not TFF always use the same clients.",
 )
 flags.DEFINE_integer(
     "rounds", 4, "Rounds a run, with the cold one.", lower_bound=2, flag_values=FLAGS
@@ -113,7 +114,7 @@ def _jobs(inputs: Path) -> list[Job]:
     for name in FLAGS.entries:
         ways = [way for way in FLAGS.ways if way in launch.ENTRIES[name].ways]
         if not ways:
-            print(f"Skipping {name}: it runs only with --ways=same.")
+            print(f"Skipping {name}: it runs in none of these ways.")
         elif launch.ENTRIES[name].is_peer and not FLAGS.peers_python:
             print(f"Skipping {name}: it needs --peers_python.")
         else:
@@ -150,7 +151,8 @@ def _publish(runs: Sequence[Measurement]) -> None:
     if FLAGS.plot:
         from benchmarks.speed import plot
 
-        seconds = {way: report.medians(runs, way, report.warm_seconds) for way in ways}
+        shown = (way for way in ways if way in plot.TITLES)
+        seconds = {w: report.medians(runs, w, report.warm_seconds) for w in shown}
         plot.save(seconds, FLAGS.plot)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.speed.workloads import WORKLOADS, Examples, Workload
 
-WAYS = ("same", "fresh")
+WAYS = ("same", "fresh", "handles", "ids")
 
 
 @dataclasses.dataclass(frozen=True)

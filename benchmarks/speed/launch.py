@@ -16,6 +16,7 @@ from tffrun import errors
 
 _REPOSITORY = Path(__file__).parents[2]
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+_ON_STOCK = ("same", "fresh", "ids")
 _TORCHRUN = (
     *("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
     "--nproc-per-node=2",
@@ -38,8 +39,8 @@ class Entry:
 
 
 ENTRIES = {
-    "stock": Entry("on_stock", WAYS, environment=_ON_CPU),
-    "stock_iterator": Entry("on_stock", WAYS, environment=_ON_CPU),
+    "stock": Entry("on_stock", _ON_STOCK, environment=_ON_CPU),
+    "stock_iterator": Entry("on_stock", _ON_STOCK, environment=_ON_CPU),
     "flower": Entry("on_flower", is_peer=True, environment=_ON_CPU),
     "pfl": Entry("on_pfl", is_peer=True, launcher=_TORCHRUN, environment=_ON_CPU),
     "tffrun": Entry("on_tffrun", WAYS),

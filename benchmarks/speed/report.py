@@ -13,10 +13,7 @@ _STOCK_LOOPS = ("stock", "stock_iterator")
 
 
 def warm_seconds(run: Measurement) -> float:
-    return statistics.median(r.seconds for r in run.rounds[1:])
-
-
-def warm_seconds_with_making(run: Measurement) -> float:
+    """The making of the cohort's datasets counts."""
     return statistics.median(r.seconds + r.making_seconds for r in run.rounds[1:])
 
 
@@ -30,7 +27,9 @@ def medians(
     """Returns the median of `figure` over the repeats."""
     samples = collections.defaultdict(lambda: collections.defaultdict(list))
     for run in runs:
-        if run.way == way:
+        # Stock has no handles, so its script keeps the plain datasets.
+        is_plain = way == "handles" and run.entry in _STOCK_LOOPS
+        if run.way == ("fresh" if is_plain else way):
             samples[run.entry][run.workload].append(figure(run))
     return {
         entry: {workload: statistics.median(values) for workload, values in row.items()}
@@ -69,9 +68,6 @@ def tables(runs: Sequence[Measurement], ways: Sequence[str]) -> Iterator[str]:
     for way in ways:
         title = f"Seconds a warm round, {way} cohorts"
         yield from timing(f"{title}:", medians(runs, way, warm_seconds))
-        if way == "fresh":
-            seconds = medians(runs, way, warm_seconds_with_making)
-            yield from timing(f"{title}, with making the datasets:", seconds)
         losses = medians(runs, way, lambda run: run.rounds[-1].loss)
         title = f"Training loss in the last round, {way} cohorts:"
         yield _format(title, losses, "{:.4f}", with_mean=False)

@@ -93,7 +93,7 @@ def test_value_that_two_passes_read_is_computed_in_the_first_alone():
 
 @pytest.mark.parametrize(
     "make, datasets_stay, returns",
-    [(pure, False, True), (pure, True, False), (timed, True, True)],
+    [(timed, False, True), (pure, True, False), (timed, True, True)],
 )
 def test_dataset_is_made_again_only_if_it_must_stay_and_would_be_the_same(
     make, datasets_stay, returns
@@ -133,9 +133,20 @@ def test_each_reader_gets_its_own_pipeline_unless_making_it_has_effects(
         made = tff.federated_map(make, datasets)
         return tff.federated_map(read, (made, tff.federated_map(read, (made, x))))
 
-    (only,) = passes(two_readers, INTEGERS, np.int64)
+    (only,) = passes(two_readers, INTEGERS, np.int64, datasets_stay=True)
 
     assert ops(only)[op] == copies
+
+
+@pytest.mark.parametrize("make, is_apart", [(pure, True), (timed, False)])
+def test_dataset_that_is_only_built_is_no_part_of_the_work(make, is_apart):
+    def build_and_read(datasets, x):
+        made = tff.federated_map(pure, tff.federated_map(make, datasets))
+        return tff.federated_map(read, (made, x))
+
+    (only,) = passes(build_and_read, INTEGERS, np.int64)
+
+    assert ("MapDataset" not in ops(only)) is is_apart
 
 
 @pytest.mark.parametrize(

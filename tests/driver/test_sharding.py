@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import tffrun
 from tffrun.driver.scheduling import sharding
+from tffrun.plan.blob import Blob
 from tffrun.plan.clients import Client
-from tffrun.plan.values import ResidentDataset
+from tffrun.plan.values import Dataset, ResidentDataset
 
 
 def sized(nbytes):
@@ -64,3 +65,23 @@ def test_client_cannot_need_two_owners():
 
     with pytest.raises(tffrun.Error, match="Client 0 needs data from both a and b"):
         split([here], 2, [there])
+
+
+def homes(numbers, *, in_any_order=True):
+    cohort = [Dataset(Blob(b""), (), home=number) for number in numbers]
+    clients = [Client(index, [value]) for index, value in enumerate(cohort)]
+    shards = sharding.split(clients, [], 2, in_any_order=in_any_order)
+    found = {client.index: shard.home for shard in shards for client in shard.clients}
+    return [found[index] for index in range(len(numbers))]
+
+
+def test_clients_go_home_wherever_they_are_in_the_cohort():
+    assert homes([4, 7, 9, 2, 6, 1]) == [0, 1, 1, 0, 0, 1]
+
+
+def test_crowded_home_passes_clients_on():
+    assert homes([2] * 10) == [0] * 6 + [1] * 4
+
+
+def test_homes_do_not_count_where_the_order_matters():
+    assert homes([4, 7, 9, 2], in_any_order=False) == [None] * 4

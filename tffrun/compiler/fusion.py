@@ -44,7 +44,7 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
 
     def read(symbol: Symbol) -> str:
         if isinstance(symbol.producer, flow.Call) and inside(symbol):
-            if symbol.spec.is_dataset and _only_builds(symbol.producer):
+            if symbol.spec.is_dataset and only_builds(symbol.producer):
                 return run(symbol.producer)[symbol]
         elif symbol.spec.is_dataset or symbol not in tensors:
             tensors[symbol] = builder.argument(symbol.spec.dtype, symbol.spec.shape)
@@ -53,14 +53,14 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
 
     for call in flow.upstream(outputs, inside)[0]:
         assert isinstance(call, flow.Call)
-        if not _only_builds(call):
+        if not only_builds(call):
             tensors.update((s, tensor) for s, tensor in run(call).items() if inside(s))
     graph = builder.finish([read(symbol) for symbol in outputs])
     versions.shed_later_attributes(graph)  # Those of the nodes that we built.
     return Fused(graph, tuple(inputs))
 
 
-def _only_builds(call: flow.Call) -> bool:
+def only_builds(call: flow.Call) -> bool:
     """Whether a call just describes pipelines, so that repeating it changes nothing."""
     return (
         all(symbol.spec.is_dataset for symbol in call.outputs)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 from tffrun.compiler import flow, fusion
 from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Symbol
-from tffrun.compiler.plans import ClientWork, Plan, ServerWork
+from tffrun.compiler.plans import ClientWork, Description, Plan, ServerWork
 from tffrun.graphs import effects
+from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Pass
 
 
@@ -26,7 +27,8 @@ def layer(
     give another, its worker keeps it. `steady` says whether the parameters' datasets
     give the same elements each time that they are read.
     """
-    operations, _ = flow.upstream(results, lambda _: True)
+    described = {} if datasets_stay else _descriptions(results)
+    operations, _ = flow.upstream(results, lambda symbol: symbol not in described)
     ticks = _schedule(operations)
     again = _remakable(operations, steady=steady) if datasets_stay else set()
     needed = dict.fromkeys(results)
@@ -52,7 +54,32 @@ def layer(
             inputs = phase.shared + phase.own
             phases.append(phase)
         needed.update(dict.fromkeys(inputs))
-    return Plan(tuple(parameters), tuple(reversed(phases)), tuple(results))
+    in_order = (*described.values(), *reversed(phases))
+    return Plan(tuple(parameters), in_order, tuple(results))
+
+
+def _descriptions(results: Sequence[Symbol]) -> dict[Symbol, Description]:
+    """Returns the datasets that clients build from nothing but their own parameters.
+
+    Kept apart from the work that reads them, they can be cached and read quickly.
+    """
+    found: dict[Symbol, Description] = {}
+    for call in flow.upstream(results, lambda _: True)[0]:
+        if (
+            isinstance(call, Call)
+            and call.scope is CLIENTS
+            and len(call.outputs) == 1
+            and call.outputs[0] not in results
+            and fusion.only_builds(call)
+            and all(
+                each.scope is CLIENTS and (each.producer is None or each in found)
+                for each in call.inputs
+            )
+            and sum(each.spec.is_dataset for each in call.inputs) <= 1
+        ):
+            graph = Blob(call.graph.SerializeToString(deterministic=True))
+            found[call.outputs[0]] = Description(graph, call.inputs, call.outputs[0])
+    return found
 
 
 def _schedule(operations: Sequence[Operation]) -> dict[Operation, int]:
@@ -60,7 +87,7 @@ def _schedule(operations: Sequence[Operation]) -> dict[Operation, int]:
     for operation in operations:
         ready = 0
         for symbol in operation.inputs:
-            if symbol.producer is not None:
+            if symbol.producer in ticks:
                 merging = isinstance(symbol.producer, Aggregate)
                 ready = max(ready, ticks[symbol.producer] + merging)
         at_clients = isinstance(operation, Aggregate) or operation.scope is CLIENTS

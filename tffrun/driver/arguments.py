@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tffrun.compiler import structs, tff_private
 from tffrun.compiler.planner import Computation
-from tffrun.driver.client_data import DatasetHandle
+from tffrun.driver.handles import DatasetHandle
 from tffrun.engines.tensorflow import datasets
 from tffrun.plan.values import Dataset, ResidentDataset
 
@@ -91,7 +91,7 @@ def _strings(value: Any) -> np.ndarray:
 def _dataset(value: Any, type_spec: tff.SequenceType) -> Dataset | ResidentDataset:
     if isinstance(value, DatasetHandle):
         _check_elements(value.element_type, type_spec)
-        return value.resident
+        return value.value
     if isinstance(value, list):
         value = tff_private.tensorflow_utils.make_data_set_from_elements(
             None, value, type_spec.element

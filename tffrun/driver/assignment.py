@@ -19,3 +19,4 @@ class Assignment:
     key: bytes
     cancel: Cancellation
     reads_datasets: bool
+    is_in_any_order: bool = False

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from tffrun import errors
 from tffrun.driver import status
@@ -16,7 +16,10 @@ from tffrun.transport.connection import Unreachable
 from tffrun.transport.endpoint import Endpoint
 
 if TYPE_CHECKING:
-    from tffrun.driver.client_data import WorkerClientData
+    import tensorflow_federated as tff
+
+    from tffrun.driver.client_data import DriverClientData
+    from tffrun.driver.resident_data import WorkerClientData
 
 _TIMINGS_KEPT = 1000
 
@@ -72,10 +75,23 @@ class Cluster:
         """Returns where the time went in the last 1,000 calls, the newest last."""
         return list(self._timings)
 
-    def client_data(self) -> "WorkerClientData":
-        """Returns the clients that workers offer with `tffrun-worker --data`."""
-        from tffrun.driver import client_data
+    @overload
+    def client_data(self) -> "WorkerClientData": ...
+    @overload
+    def client_data(
+        self, client_data: "tff.simulation.datasets.ClientData"
+    ) -> "DriverClientData": ...
+    def client_data(self, client_data: Any = None) -> Any:
+        """Returns clients whose datasets are cheap handles, to use like a `ClientData`.
 
+        They are those of `client_data`, or else those that workers offer with
+        `tffrun-worker --data`.
+        """
+        from tffrun.driver import resident_data
+        from tffrun.driver.client_data import wrap
+
+        if client_data is not None:
+            return wrap(client_data)
         descriptions = {}
         for endpoint in self.endpoints:
             try:
@@ -85,7 +101,7 @@ class Cluster:
                     f"Cannot ask {endpoint} for its clients: {problem}"
                 ) from None
             descriptions[endpoint.address] = answer
-        return client_data.gather(descriptions)
+        return resident_data.gather(descriptions)
 
     def close(self) -> None:
         """Restores the default context, and ends any workers started for it."""

@@ -11,13 +11,13 @@ from tffrun import errors
 from tffrun.compiler import structs
 from tffrun.compiler.flow import CLIENTS, Symbol
 from tffrun.compiler.planner import Application, Planner, Returned
-from tffrun.compiler.plans import ClientWork, ServerWork
+from tffrun.compiler.plans import ClientWork, Description, ServerWork
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.timing import Timing, measure
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.devices import HOST
-from tffrun.engines.tensorflow import failures
+from tffrun.engines.tensorflow import failures, recipes
 from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
@@ -72,7 +72,14 @@ class Interpreter:
             for symbol, leaf in zip(plan.parameters, data, strict=True)
         }
         for number, phase in enumerate(plan.phases):
-            if isinstance(phase, ServerWork):
+            if isinstance(phase, Description):
+                with measure(timing, "sending"):
+                    own = [values[symbol] for symbol in phase.inputs]
+                    values[phase.output] = [
+                        recipes.made_by(phase.graph, [each[i] for each in own])
+                        for i in range(num_clients)
+                    ]
+            elif isinstance(phase, ServerWork):
                 with measure(timing, "merging"):
                     inputs = [values[symbol] for symbol in phase.inputs]
                     outputs = _at_server(phase.routine, inputs, caller)
@@ -91,6 +98,7 @@ class Interpreter:
                     keys.random() if exposed else keys.derive(key, number),
                     cancel,
                     phase.reads_datasets,
+                    phase.is_in_any_order,
                 )
                 values.update(self._clients(phase, assignment, caller, timing))
 

@@ -3,13 +3,8 @@
 It looks at the whole cohort, so that all shards choose alike, whoever runs them.
 """
 
-import functools
-
-from tensorflow.core.framework.graph_pb2 import GraphDef
-
 from tffrun.driver.assignment import Assignment
-from tffrun.graphs import batch_sizes
-from tffrun.plan.blob import Blob
+from tffrun.engines.tensorflow import recipes
 from tffrun.plan.passes import Outlook
 from tffrun.plan.values import Dataset, ResidentDataset
 
@@ -41,9 +36,4 @@ def _length(dataset: Dataset | ResidentDataset) -> float:
 def _batch_sizes(dataset: Dataset | ResidentDataset) -> frozenset[int]:
     if isinstance(dataset, Dataset):
         return dataset.batch_sizes
-    return frozenset().union(*map(_named_in, dataset.transforms))
-
-
-@functools.lru_cache(16)
-def _named_in(graph: Blob) -> frozenset[int]:
-    return batch_sizes.named_in(GraphDef.FromString(bytes(graph.data)))
+    return frozenset().union(*map(recipes.batch_sizes_of, dataset.transforms))

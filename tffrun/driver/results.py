@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.compiler import structs, tff_private
-from tffrun.driver.client_data import DatasetHandle
+from tffrun.driver.handles import DatasetHandle
 from tffrun.engines.tensorflow import datasets
 from tffrun.engines.tensorflow.caller import Caller
 from tffrun.plan.values import ResidentDataset

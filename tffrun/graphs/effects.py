@@ -82,7 +82,8 @@ _OPS = {
         | (
             AssertCardinality | (Padded|Parallel|DenseToSparse)?Batch | Cache
             | Concatenate | DirectedInterleave | (Parallel)?Filter | FlatMap
-            | GroupBy(Reducer|Window) | IgnoreErrors | (Parallel)?Interleave | List
+            | Generator | GroupBy(Reducer|Window) | IgnoreErrors | List
+            | (Parallel)?Interleave
             | (Parallel)?Map | MapAndBatch | Options | ParseExample | Prefetch | Random
             | Range | Rebatch | Repeat | Sampling | Scan | Shard | Shuffle(AndRepeat)?
             | Skip | SlidingWindow | Take(While)? | Tensor | (Sparse)?TensorSlice
@@ -99,6 +100,10 @@ _SAMPLERS = re.compile(
     """,
     re.VERBOSE,
 )
+_VARIABLES = re.compile(r"VarHandleOp|Variable(V2)?|\w*Mutable\w*Table\w*")
+
+CONSTANT = "_tffrun_constant"
+"""Marks a table that every call fills with the same, and that nothing can change."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +180,7 @@ def of_op(node: NodeDef, by_name: Mapping[str, NodeDef]) -> Effect:
     if is_sampler(node.op):
         seeds = (nodes.attribute(node, name).i for name in ("seed", "seed2"))
         return Effect.SEEDED if any(seeds) else Effect.UNSEEDED
-    effect = _listed(node.op)
+    effect = Effect.NONE if CONSTANT in node.attr else _listed(node.op)
     if seeds_at := seed_inputs(node.op):
         # A seed that is computed counts as given: Python's API never computes zeros.
         given = (nodes.scalar(node.input[at], by_name) != 0 for at in seeds_at)
@@ -199,6 +204,16 @@ def seed_inputs(op: str) -> tuple[int, ...]:
     """Returns where a dataset op takes its two seeds. Two zeros mean unseeded."""
     names = [argument.name for argument in nodes.op_def(op).input_arg]
     return (names.index("seed"), names.index("seed2")) if "seed2" in names else ()
+
+
+def draws_at_all(graph: GraphDef) -> bool:
+    """Seeded shuffles count, which are no effect, but differ from epoch to epoch."""
+    return any(is_sampler(n.op) or seed_inputs(n.op) for n in nodes.everywhere(graph))
+
+
+def has_variables(graph: GraphDef) -> bool:
+    """Whether one part of a call can change what another reads, as a map could."""
+    return any(_VARIABLES.fullmatch(node.op) for node in nodes.everywhere(graph))
 
 
 def refuse_callbacks(graph: GraphDef) -> None:

@@ -46,7 +46,7 @@ class Keying(enum.Enum):
     """Which unseeded draws follow a key."""
 
     NONE = enum.auto()
-    ALL = enum.auto()
+    ALL = enum.auto()  # For a graph whose datasets are only read, and never sent.
     OWN = enum.auto()  # All but those of the datasets that it returns.
 
 
@@ -115,7 +115,7 @@ def begin(graph: GraphDef, target: Target) -> Draft:
     if takes_key:
         leave = target.keying is Keying.OWN
         graph = keyed_draws.take_a_key(graph, datasets_leave=leave)
-    if not gives_datasets:
+    if not gives_datasets or target.keying is Keying.ALL:
         graph = resources.with_anonymous_tables(graph)
     if target.rewrites or not target.is_host:
         graph = inlining.inline_calls(graph)

@@ -14,13 +14,16 @@ class Dataset:
 
     Attributes:
         length: How many elements it has, if that is known without reading it.
-        batch_sizes: Those that its pipeline names. Neither of these two is sent.
+        batch_sizes: Those that its pipeline names.
+        home: A number that is the same whenever its client is sampled, if it has one.
+            None of these three is sent.
     """
 
     recipe: Blob
     parts: tuple[Blob, ...]
     length: int | None = None
     batch_sizes: frozenset[int] = frozenset()
+    home: int | None = None
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -9,5 +9,5 @@ from benchmarks.speed.job import Job, Measurement
 
 def measure(job: Job) -> Iterator[Measurement]:
     engine = "tensorflow" if job.entry == "tffrun_tensorflow" else "auto"
-    with tffrun.local(device=job.device, engine=engine):
-        yield from tff_program.measure(job)
+    with tffrun.local(device=job.device, engine=engine) as cluster:
+        yield from tff_program.measure(job, wrap=cluster.client_data)

@@ -51,7 +51,10 @@ class Board:
         self.links = links
         # The largest go first, so that the small ones even out the end of the round.
         self.pending = [
-            Task(shard, links[position % len(links)])
+            Task(
+                shard,
+                links[position % len(links) if shard.home is None else shard.home],
+            )
             for position, shard in enumerate(sorted(shards, key=lambda s: -s.size))
         ]
         self.tasks = sorted(self.pending, key=lambda task: task.shard.clients[0].index)

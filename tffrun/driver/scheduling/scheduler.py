@@ -63,7 +63,12 @@ class _Dispatcher:
             ahead = outlook.of(assignment, len(links))
             options = dataclasses.replace(scheduler.options, outlook=ahead)
             self._requests = Requests(assignment, options)
-            shards = sharding.split(assignment.clients, assignment.shared, len(links))
+            shards = sharding.split(
+                assignment.clients,
+                assignment.shared,
+                len(links),
+                in_any_order=assignment.is_in_any_order,
+            )
         self._board = Board(shards, links)
         self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)
         self._news: queue.SimpleQueue[Attempt] = queue.SimpleQueue()

@@ -9,18 +9,20 @@ from collections.abc import Sequence
 
 from tffrun import errors
 from tffrun.plan.clients import Client
-from tffrun.plan.values import ResidentDataset, Value
+from tffrun.plan.values import Dataset, ResidentDataset, Value
 
 # More shards even out slow workers, but each sends back a whole set of accumulators.
 _SHARDS_PER_WORKER = 4
 _MAX_BYTES_TO_MERGE = 64 * 2**20
 _BYTES_FOR_ANY_CLIENT = 1024
+_LEEWAY = 1.1  # How far a home may exceed its share of the bytes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
     clients: Sequence[Client]
     owner: str | None = None  # The only worker that can run it, if it is bound.
+    home: int | None = None  # The number of the one that is likely to have its data.
 
     @property
     def size(self) -> int:
@@ -32,8 +34,13 @@ class Shard:
 
 
 def split(
-    clients: Sequence[Client], shared: Sequence[Value], num_workers: int
+    clients: Sequence[Client],
+    shared: Sequence[Value],
+    num_workers: int,
+    *,
+    in_any_order: bool = False,
 ) -> list[Shard]:
+    """With `in_any_order`, clients that have a home are grouped by it."""
     groups: dict[str | None, list[Client]] = {}
     for client in clients:
         groups.setdefault(_owner(client, shared), []).append(client)
@@ -43,11 +50,42 @@ def split(
     # What is aggregated is about as large as what is broadcast.
     affordable = _MAX_BYTES_TO_MERGE // (num_workers * _nbytes(shared) + 1)
     count = num_workers * max(1, min(_SHARDS_PER_WORKER, affordable))
+    if in_any_order and None not in map(_home, clients) and list(groups) == [None]:
+        return [
+            Shard(run, home=home)
+            for home, group in enumerate(_by_home(clients, num_workers))
+            for run in _even_runs(group, count // num_workers)
+        ]
     return [
         Shard(run, owner)
         for owner, group in groups.items()
         for run in _even_runs(group, 1 if owner else count)
     ]
+
+
+def _by_home(clients: Sequence[Client], num_workers: int) -> list[list[Client]]:
+    """Sends a client elsewhere only if its home has more than its share already."""
+    share = sum(map(_size, clients)) / num_workers
+    loads, homes, strays = [0] * num_workers, {}, []
+    for client in sorted(clients, key=_size, reverse=True):
+        home = (_home(client) or 0) % num_workers
+        if loads[home] and loads[home] + _size(client) / 2 > _LEEWAY * share:
+            strays.append(client)
+        else:
+            homes[client.index] = home
+            loads[home] += _size(client)
+    for client in strays:
+        homes[client.index] = home = loads.index(min(loads))
+        loads[home] += _size(client)
+    groups: list[list[Client]] = [[] for _ in loads]
+    for client in clients:
+        groups[homes[client.index]].append(client)
+    return groups
+
+
+def _home(client: Client) -> int | None:
+    homes = (v.home for v in client.values if isinstance(v, Dataset))
+    return next((home for home in homes if home is not None), None)
 
 
 def _even_runs(clients: Sequence[Client], count: int) -> list[list[Client]]:

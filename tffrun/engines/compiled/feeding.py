@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,27 +83,37 @@ class TensorFlowHost:
             if (kept := self.cache.get(entry)) is not None:
                 yield from kept
                 return
+            feeder, limit = self.caller.feeder, self.read_bytes
+            if read := feeder.elements(dataset.value, dataset.use, self.cancel, limit):
+                elements, found = read
+                flat = [elements.columns[at].reshape(-1) for at in positions]
+                runs = _runs(
+                    flat, map(elements.shapes, positions), elements.count, sizes
+                )
+                self._keep(entry, runs, found)
+                yield from runs
+                return
 
         variant = self._made(lane, dataset)
         start, fetch = _functions(loop.dtypes, positions, loop.reading)
         (iterator,) = start([variant], self.cancel)
-        limit = eager.to_tensor(np.array(self.read_bytes, np.int64))
+        most = eager.to_tensor(np.array(self.read_bytes, np.int64))
         for number in itertools.count():
             size, count, *arrays = map(
-                eager.to_array, fetch([iterator, limit], self.cancel)
+                eager.to_array, fetch([iterator, most], self.cancel)
             )
-            columns = map(_shapes, arrays[1::3], arrays[2::3])
-            shapes = list(zip(*columns, strict=True)) or [()] * int(count)
-            runs = batches.runs_of(arrays[::3], shapes, sizes)
-            is_whole = number == 0 and size < self.read_bytes
-            if entry and is_whole and not dataset.made[1] & effects.VARYING:
-                nbytes = sum(x.nbytes for x in arrays) + _BYTES_TO_HOLD_A_RUN * len(
-                    runs
-                )
-                self.cache.put(entry, runs, nbytes)
+            shapes = map(_shapes, arrays[1::3], arrays[2::3])
+            runs = _runs(arrays[::3], shapes, int(count), sizes)
+            if entry and number == 0 and size < self.read_bytes:
+                self._keep(entry, runs, dataset.made[1])
             yield from runs
             if size < self.read_bytes:
                 return
+
+    def _keep(self, entry: Hashable, runs: list[Run], found: Effect) -> None:
+        if not found & effects.VARYING:
+            nbytes = sum(x.nbytes for run in runs for x in run.data)
+            self.cache.put(entry, runs, nbytes + _BYTES_TO_HOLD_A_RUN * len(runs))
 
     def _made(self, lane: int, operand: Any) -> Any:
         if not isinstance(operand, Given):
@@ -117,6 +127,16 @@ class TensorFlowHost:
         if found & effects.OUTSIDE & ~Effect.FILES:
             raise Unsound([lane], "Its dataset prints, or reads the clock.")
         return variant
+
+
+def _runs(
+    flat: Sequence[np.ndarray],
+    shapes: Iterable[Sequence[tuple[int, ...]]],
+    count: int,
+    sizes: frozenset[int] | None,
+) -> list[Run]:
+    """`shapes` are each component's, for `count` elements."""
+    return batches.runs_of(flat, list(zip(*shapes, strict=True)) or [()] * count, sizes)
 
 
 def _shapes(joined: np.ndarray, ranks: np.ndarray) -> list[tuple[int, ...]]:

@@ -5,26 +5,25 @@ for every client and the constants are the same for every round, so a worker loa
 the one once and keeps the others.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops import from_tensor_slices_op
 
 from tffrun import errors
-from tffrun.engines.tensorflow import eager
-from tffrun.errors import Malformed
+from tffrun.engines.tensorflow import eager, recipes
 from tffrun.graphs import batch_sizes, effects, importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import resources
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import Dataset
-from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport import values
-from tffrun.transport.blobs import Blobs
+
+SLICES = from_tensor_slices_op._TensorSliceDataset
 
 _IGNORE_EXTERNAL_STATE = 1
-_INLINE_BYTES = 4096
 _RESOURCE, _VARIANT = tf.resource.as_datatype_enum, tf.variant.as_datatype_enum
 _INT64 = tf.int64.as_datatype_enum
 
@@ -66,13 +65,13 @@ def from_serialized(
     constants = _lift_constants(graph)
     graph = importing.close_traced(graph)
 
-    blobs = Blobs()
-    recipe = pb.Recipe(
-        graph=blobs.refer(Blob(graph.SerializeToString(deterministic=True))),
-        constants=[values.encode_tensor(c, blobs, _INLINE_BYTES) for c in constants],
-    )
-    whole = Blob(recipe.SerializeToString())
-    return Dataset(whole, tuple(blobs.values()), length, sizes), immutable
+    whole = Blob(graph.SerializeToString(deterministic=True))
+    return recipes.pack(whole, constants, length, sizes), immutable
+
+
+def nbytes(columns: Sequence[np.ndarray]) -> int:
+    texts = (text for each in columns if each.dtype.hasobject for text in each.flat)
+    return sum(each.nbytes for each in columns) + sum(map(len, texts))
 
 
 def _lift_constants(graph: GraphDef) -> list[np.ndarray]:
@@ -116,23 +115,3 @@ def _to_array(constant: NodeDef) -> np.ndarray:
         shape = [dimension.size for dimension in tensor.tensor_shape.dim]
         return np.frombuffer(content, dtype.as_numpy_dtype).reshape(shape)
     return tf.make_ndarray(tensor)
-
-
-def unpack(dataset: Dataset) -> tuple[Blob, list[np.ndarray]]:
-    """Returns the graph that makes `dataset`, and that graph's arguments."""
-    try:
-        recipe = pb.Recipe.FromString(bytes(dataset.recipe.data))
-    except DecodeError:
-        raise Malformed("A dataset's recipe cannot be read.") from None
-    blobs = Blobs((part.digest, part) for part in dataset.parts)
-    constants = [values.decode_tensor(tensor, blobs) for tensor in recipe.constants]
-    return blobs.resolve(recipe.graph), constants
-
-
-def blanks(constants: list[np.ndarray]) -> tuple[int, ...]:
-    """Returns the positions of the seeds and file names that may be unset."""
-    return tuple(
-        position
-        for position, constant in enumerate(constants)
-        if not constant.ndim and constant.dtype in (np.int64, object) and not constant
-    )

@@ -18,6 +18,8 @@ from tffrun.errors import Malformed
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Draft, Form, Target
+from tffrun.graphs.rows import recognition
+from tffrun.graphs.rows.recognition import RowPipeline
 from tffrun.plan.blob import Blob
 
 Callee = Callable[[Sequence[tf.Tensor], Cancellation], list[tf.Tensor]]
@@ -48,6 +50,11 @@ class Executable:
     @property
     def draft(self) -> Draft:
         return self._once("draft", self._begin)
+
+    @property
+    def row_pipeline(self) -> RowPipeline | None:
+        """What the dataset that it makes is, if that is one."""
+        return self._once("rows", lambda: recognition.recognise(self.draft.graph))
 
     def load(self, form: Form) -> Callee:
         return self._once(form, lambda: self._load(self.final_graph(form)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 import tensorflow as tf
@@ -11,16 +11,16 @@ from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import datasets, eager
-from tffrun.engines.tensorflow.executable import Executables
+from tffrun.engines.tensorflow import datasets, eager, recipes
+from tffrun.engines.tensorflow.executable import Executable, Executables
+from tffrun.engines.tensorflow.recipes import Unpacked
+from tffrun.engines.tensorflow.rows import Elements, RowReader
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
-from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Form, Keying, Target
 from tffrun.graphs.rewrites import control_flow
-from tffrun.graphs.rewrites.batch_reader import batch_reader
+from tffrun.graphs.rewrites.batch_reader import BYTES_TO_HOLD_A_TENSOR, batch_reader
 from tffrun.plan import keys
-from tffrun.plan.blob import Blob
 from tffrun.plan.values import Dataset, ResidentDataset
 
 MAX_BATCH_BYTES = 256 * 2**20  # A larger dataset is read as the client goes.
@@ -63,18 +63,29 @@ class Feeder:
         self, value: Dataset | ResidentDataset, use: Use, cancel: Cancellation
     ) -> tuple[tf.Tensor, Effect]:
         """Returns a fresh dataset, and the effects of making and reading it."""
-        if isinstance(value, Dataset):
-            graph, constants = datasets.unpack(value)
-            inputs = list(map(eager.to_tensor, constants))
-            return self._make(graph, inputs, use, cancel, datasets.blanks(constants))
-        if not value.name:
-            return self._from_records(value, use, cancel)
+        executable, inputs = self._maker(recipes.unpack(self._own(value, cancel)), use)
+        outputs = executable.load(Form.DATASETS)(inputs, cancel)
+        return eager.keep_alive(inputs, outputs)[0], executable.draft.effects.all
 
-        def make(key: bytes) -> Dataset:
-            once = Use(key=key, is_returned=True)
-            return datasets.capture(self._from_records(value, once, cancel)[0])[0]
-
-        return self.dataset(self.residents.named(value, make), use, cancel)
+    @stopwatch.DATA
+    def elements(
+        self,
+        value: Dataset | ResidentDataset,
+        use: Use,
+        cancel: Cancellation,
+        limit: int,
+    ) -> tuple[Elements, Effect] | None:
+        """Reads a row pipeline of up to `limit` bytes. Returns None for all else."""
+        if not self.rewrites or use.key is None:
+            return None
+        recipe = recipes.unpack(self._own(value, cancel))
+        executable, inputs = self._maker(recipe, use)
+        if (pipeline := executable.row_pipeline) is None:
+            return None
+        name = recipe.name(pipeline.rows_depend_on)
+        reader = RowReader(self.executables, self.cache, cancel)
+        elements = reader.read(pipeline, inputs, name, limit)
+        return (elements, executable.draft.effects.all) if elements else None
 
     @stopwatch.DATA
     def batches(
@@ -89,16 +100,24 @@ class Feeder:
         entry = identity(value), dtypes
         if kept := self.cache.get(entry):
             return None if kept is _NOT_READY else kept
-        variant, found = self.dataset(value, use, cancel)
-        # Its files may be read twice, or early, unless its reader could change them.
-        harmless = Effect.NONE if reader_effects & effects.OUTSIDE else Effect.FILES
-        if found & effects.OUTSIDE & ~harmless:
-            return None
-
         limit = min(MAX_BATCH_BYTES, self.cache.budget // 8)
-        inputs = [variant, eager.to_tensor(np.array(limit, np.int64))]
-        size, count, *lists = _reader(dtypes)(inputs, cancel)
-        if (nbytes := int(size)) >= limit:
+        if read := self.elements(value, use, cancel, limit):
+            elements, found = read
+            count = eager.to_tensor(np.array(elements.count, np.int32))
+            lists = RowReader(self.executables, self.cache, cancel).lists(elements)
+            nbytes = (
+                elements.nbytes + elements.count * len(lists) * BYTES_TO_HOLD_A_TENSOR
+            )
+        else:
+            variant, found = self.dataset(value, use, cancel)
+            # Its files may be read twice or early, unless its reader could change them.
+            harmless = Effect.NONE if reader_effects & effects.OUTSIDE else Effect.FILES
+            if found & effects.OUTSIDE & ~harmless:
+                return None
+            inputs = [variant, eager.to_tensor(np.array(limit, np.int64))]
+            size, count, *lists = _reader(dtypes)(inputs, cancel)
+            nbytes = int(size)
+        if nbytes >= limit:
             self.cache.put(entry, _NOT_READY, 0)
             return None
         batches = Batches(count, lists)
@@ -106,48 +125,48 @@ class Feeder:
             self.cache.put(entry, batches, nbytes)
         return batches
 
-    def _from_records(
-        self, resident: ResidentDataset, use: Use, cancel: Cancellation
-    ) -> tuple[tf.Tensor, Effect]:
-        columns = tf.nest.flatten(
-            self.residents.records(resident.client_id)
-        )  # By name.
-        with tf.device(nodes.HOST):
-            variant = tf.raw_ops.TensorSliceDataset(
-                components=[eager.to_tensor(column) for column in columns],
-                output_shapes=[column.shape[1:] for column in columns],
-            )
-        all_found = Effect.NONE
-        for number, graph in enumerate(resident.transforms):
-            variant, found = self._make(graph, [variant], use, cancel, (), number)
-            all_found |= found
-        return variant, all_found
+    def _own(self, value: Dataset | ResidentDataset, cancel: Cancellation) -> Dataset:
+        if isinstance(value, Dataset):
+            return value
+        if not value.name:
+            return self._from_records(value)
 
-    def _make(
-        self,
-        graph: Blob,
-        inputs: Sequence[tf.Tensor],
-        use: Use,
-        cancel: Cancellation,
-        blanks: tuple[int, ...],
-        number: int = 0,
-    ) -> tuple[tf.Tensor, Effect]:
+        def make(key: bytes) -> Dataset:
+            once = Use(key=key, is_returned=True)
+            variant, _ = self.dataset(self._from_records(value), once, cancel)
+            return datasets.capture(variant)[0]
+
+        return self.residents.named(value, make)
+
+    def _from_records(self, resident: ResidentDataset) -> Dataset:
+        entry = ResidentDataset, resident.client_id
+        if (dataset := self.cache.get(entry)) is None:
+            columns = tf.nest.flatten(self.residents.records(resident.client_id))
+            dataset = recipes.of_columns(columns)  # In the order of their names.
+            copied = [column for column in columns if column.dtype.hasobject]
+            self.cache.put(
+                entry, dataset, len(dataset.recipe) + datasets.nbytes(copied)
+            )
+        for graph in resident.transforms:
+            dataset = recipes.made_by(graph, [dataset])
+        return dataset
+
+    def _maker(self, recipe: Unpacked, use: Use) -> tuple[Executable, list[tf.Tensor]]:
+        """Returns the graph that makes a dataset, and its arguments."""
         keying = Keying.OWN if use.is_returned else Keying.ALL
         target = Target(
             rewrites=self.rewrites,
             keying=Keying.NONE if use.key is None else keying,
-            blanks=blanks,
+            blanks=recipe.blanks,
         )
-        executable = self.executables.get(graph, target)
-        draft = executable.draft
-        if Effect.SEEDED in draft.effects.when_read:
+        executable = self.executables.get(recipe.graph, target)
+        if Effect.SEEDED in executable.draft.effects.when_read:
             # Two datasets in one pipeline would otherwise share their generators.
-            copy = hash((use.position, number))
-            executable = self.executables.get(graph, target, copy)
-        if draft.takes_key and use.key is not None:
-            inputs = [*inputs, to_key(keys.derive(use.key, use.position, number))]
-        outputs = executable.load(Form.DATASETS)(inputs, cancel)
-        return eager.keep_alive(inputs, outputs)[0], draft.effects.all
+            executable = self.executables.get(recipe.graph, target, 1 + use.position)
+        inputs = list(map(eager.to_tensor, recipe.constants))
+        if executable.draft.takes_key and use.key is not None:
+            inputs.append(to_key(keys.derive(use.key, use.position, 0)))
+        return executable, inputs
 
 
 def to_key(key: bytes) -> tf.Tensor:

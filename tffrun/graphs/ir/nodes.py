@@ -125,7 +125,7 @@ def shape_of(argument: NodeDef) -> tuple[int | None, ...] | None:
 
 def source(graph: GraphDef, position: int) -> tuple[str, int]:
     """Returns the node and the port that a result is, past any identities."""
-    return _past_identities(results(graph)[position], {n.name: n for n in graph.node})
+    return origin(results(graph)[position].input[0], {n.name: n for n in graph.node})
 
 
 def changed_positions(body: GraphDef) -> list[int]:
@@ -135,14 +135,15 @@ def changed_positions(body: GraphDef) -> list[int]:
     return [
         position
         for position, (argument, result) in enumerate(pairs)
-        if _past_identities(result, by_name) != (argument.name, 0)
+        if origin(result.input[0], by_name) != (argument.name, 0)
     ]
 
 
-def _past_identities(node: NodeDef, by_name: Mapping[str, NodeDef]) -> tuple[str, int]:
-    name, port = split(node.input[0])
+def origin(reference: str, by_name: Mapping[str, NodeDef]) -> tuple[str, int]:
+    """Returns the node and the port that a tensor is, past any identities."""
+    name, port = split(reference)
     if by_name[name].op == "Identity":
-        return _past_identities(by_name[name], by_name)
+        return origin(by_name[name].input[0], by_name)
     return name, port
 
 

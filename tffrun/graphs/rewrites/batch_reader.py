@@ -15,7 +15,7 @@ UNOPTIMISED = Options(
     autotune_options={"enabled": False},
 ).SerializeToString()
 
-_BYTES_TO_HOLD_A_TENSOR = 256
+BYTES_TO_HOLD_A_TENSOR = 256
 
 
 def batch_reader(dtypes: Sequence[int]) -> GraphDef:
@@ -96,5 +96,5 @@ def _bytes(tensor: tf.Tensor) -> tf.Tensor:
     count = tf.size(tensor, tf.int64)
     if tensor.dtype == tf.string:
         text = tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
-        return text + count * 24 + _BYTES_TO_HOLD_A_TENSOR
-    return count * tensor.dtype.size + _BYTES_TO_HOLD_A_TENSOR
+        return text + count * 24 + BYTES_TO_HOLD_A_TENSOR
+    return count * tensor.dtype.size + BYTES_TO_HOLD_A_TENSOR

@@ -20,7 +20,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
 from tffrun.graphs.ir import nodes
-from tffrun.graphs.ir.library import Library
+from tffrun.graphs.ir.library import Library, renamed
 
 _NUMBER = "_tffrun_generator"
 _SHARED = "_tffrun_shared_generator"
@@ -41,6 +41,18 @@ def one_for_each_name(graph: GraphDef) -> GraphDef:
             for callee in nodes.functions_of(node):
                 _share(list(_calls(library[callee.name], library)), library, analysis)
     return library.close(graph)
+
+
+def apart_from(other: GraphDef, graph: GraphDef) -> GraphDef:
+    """Numbers the functions of `graph` after those of `other`, for joining the two."""
+    taken = [f.attr[_NUMBER].i for f in other.library.function if _NUMBER in f.attr]
+    if not taken:
+        return graph
+    graph = nodes.copy(graph)
+    for function in graph.library.function:
+        if _NUMBER in function.attr:
+            function.attr[_NUMBER].i += max(taken) + 1
+    return renamed(graph)
 
 
 def is_shared(function: FunctionDef) -> bool:

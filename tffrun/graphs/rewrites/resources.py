@@ -3,6 +3,7 @@
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from tffrun.graphs import effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import renamed
 
@@ -35,14 +36,36 @@ def with_private_resources(graph: GraphDef) -> GraphDef:
 def with_anonymous_tables(graph: GraphDef) -> GraphDef:
     """Gives each call its own tables, so that the graph can stay loaded.
 
-    A dataset that reads such a table cannot be serialised, so must not be returned.
+    A dataset that reads such a table cannot be serialised, so must not be returned. A
+    table of constants is filled only once, since filling it again does nothing.
     """
     if not any(n.op in _TABLES for n in nodes.everywhere(graph)):
         return graph
     graph = nodes.copy(graph)
+    constant = _constant_tables(graph)
     for position, node in enumerate(nodes.everywhere(graph)):
         # A function may run many times in a call, and fill the one table each time.
         is_nested = position >= len(graph.node) and node.op.startswith("Mutable")
-        if node.op in _TABLES and not is_nested:
+        if position < len(graph.node) and node.name in constant:
+            node.attr[effects.CONSTANT].b = True
+        elif node.op in _TABLES and not is_nested:
             nodes.change_op(node, _TABLES[node.op])
     return renamed(graph)
+
+
+def _constant_tables(graph: GraphDef) -> set[str]:
+    """Returns none, unless it is plain what goes into every table."""
+    by_name, found = {node.name: node for node in graph.node}, set()
+    for position, node in enumerate(nodes.everywhere(graph)):
+        if node.op.startswith(("LookupTableImport", "InitializeTable")):
+            if position >= len(graph.node):
+                return set()
+            table, *contents = (
+                by_name[nodes.origin(tensor, by_name)[0]]
+                for tensor in nodes.data_inputs(node)
+            )
+            ops = [each.op for each in (table, *contents)]
+            if ops != ["HashTableV2", "Const", "Const"] or table.name in found:
+                return set()
+            found.add(table.name)
+    return found

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import threading
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -21,9 +22,22 @@ class Computation:
 
     proto: Any
 
+    @staticmethod
+    def of(computation: tff.framework.ConcreteComputation) -> "Computation":
+        """Returns the same for as long as `computation` lives, so it is hashed once."""
+        if (known := _known.get(id(computation))) is None:
+            proto = tff.framework.ConcreteComputation.get_proto(computation)
+            known = _known[id(computation)] = Computation(proto)
+            weakref.finalize(computation, _known.pop, id(computation), None)
+        return known
+
     @functools.cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(self.proto.SerializeToString()).digest()
+
+
+# By `id`, since TFF serialises a computation to hash it.
+_known: dict[int, Computation] = {}
 
 
 @dataclasses.dataclass(frozen=True)

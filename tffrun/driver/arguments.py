@@ -48,7 +48,7 @@ def to_leaves(value: Any, type_spec: tff.Type) -> list[Any]:
             members = [to_leaves(member, type_spec.member) for member in value]
             return by_leaf(members, type_spec)
     if isinstance(value, tff.framework.ConcreteComputation):
-        return [Computation(tff.framework.ConcreteComputation.get_proto(value))]
+        return [Computation.of(value)]
     if isinstance(value, tff_private.computation_pb2.Computation):
         return [Computation(value)]
     raise ValueError(f"Cannot pass a {type(value).__name__} as the type {type_spec}.")

@@ -13,6 +13,7 @@ from tffrun.compiler.flow import CLIENTS, Symbol
 from tffrun.compiler.planner import Application, Planner, Returned
 from tffrun.compiler.plans import ClientWork, Description, ServerWork
 from tffrun.driver.assignment import Assignment
+from tffrun.driver.merging import MergeTree
 from tffrun.driver.timing import Timing, measure
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
@@ -29,7 +30,7 @@ class Backend(Protocol):
     def __call__(
         self, assignment: Assignment, timing: Timing
     ) -> Generator[ShardOutput, None, None]:
-        """Runs each client exactly once, and yields the shards in a fixed order."""
+        """Runs each client exactly once, and yields the shards in any order."""
 
 
 class Interpreter:
@@ -119,16 +120,21 @@ class Interpreter:
         results: dict[int, Sequence[Value]] = {}
         totals: Sequence[Operand] | None = None
 
+        def merge(
+            left: Sequence[Operand], right: Sequence[Operand]
+        ) -> Sequence[Operand]:
+            if phase.merge is None:
+                return left
+            with measure(timing, "merging"):
+                return _at_server(phase.merge, [*shared, *left, *right], caller)
+
         if clients:
+            tree = MergeTree(merge)
             with contextlib.closing(self._backend(assignment, timing)) as shards:
                 for shard in shards:
                     results.update(shard.results)
-                    if totals is None or phase.merge is None:
-                        totals = shard.totals
-                        continue
-                    with measure(timing, "merging"):
-                        at_hand = [*shared, *totals, *shard.totals]
-                        totals = _at_server(phase.merge, at_hand, caller)
+                    tree.add(shard.position, shard.count, shard.totals)
+            totals = tree.root
         elif phase.pass_.zero:
             totals = _at_server(phase.pass_.zero, shared, caller)
 

@@ -34,6 +34,10 @@ class Cache:
             with self._lock:
                 self._entries[key] = value, nbytes
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def setdefault(self, key: Hashable, value: Any, nbytes: int) -> Any:
         """Like `put`, but returns what is kept already, or else `value`."""
         with self._lock:

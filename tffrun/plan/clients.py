@@ -50,6 +50,8 @@ class ShardOutput:
         fallbacks: Why the shard did without one of the ways to speed it up.
         compiled: How many of its clients ran on the compiled engine.
         why: Why the others did not.
+        position: Among the pass's shards, in the order of their clients.
+        count: Of the pass's shards.
     """
 
     results: Mapping[int, Sequence[Value]]
@@ -58,3 +60,5 @@ class ShardOutput:
     compiled: int = 0
     why: str = ""
     spent: Spent = dataclasses.field(default_factory=Spent)
+    position: int = 0
+    count: int = 1

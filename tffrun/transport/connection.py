@@ -47,6 +47,7 @@ class Connection:
     """
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        framing.reuse_freed_chunks()
         if endpoint.tls is None:
             self._channel = grpc.insecure_channel(endpoint.address, _OPTIONS)
         else:

@@ -7,12 +7,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class BlobRef(_message.Message):
-    __slots__ = ("digest", "size")
+    __slots__ = ("digest", "size", "crc32")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    CRC32_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     size: int
-    def __init__(self, digest: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
+    crc32: int
+    def __init__(self, digest: _Optional[bytes] = ..., size: _Optional[int] = ..., crc32: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "inline", "blob")
@@ -91,7 +93,7 @@ class Outlook(_message.Message):
     def __init__(self, clients: _Optional[int] = ..., steps: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept", "engine", "outlook")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "takes_crc32")
     class Engine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSORFLOW: _ClassVar[Shard.Engine]
@@ -115,6 +117,8 @@ class Shard(_message.Message):
     KEPT_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     OUTLOOK_FIELD_NUMBER: _ClassVar[int]
+    ENCLOSED_FIELD_NUMBER: _ClassVar[int]
+    TAKES_CRC32_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
     fold: Routine
@@ -128,7 +132,9 @@ class Shard(_message.Message):
     kept: _containers.RepeatedScalarFieldContainer[int]
     engine: Shard.Engine
     outlook: Outlook
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ...) -> None: ...
+    enclosed: _containers.RepeatedScalarFieldContainer[bytes]
+    takes_crc32: bool
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., takes_crc32: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")

@@ -18,15 +18,17 @@ MAX_RANK = 32
 _INLINE_BYTES = 128
 
 
-def encode(value: Value, blobs: Blobs) -> pb.Value:
-    """Returns the message for `value`, and adds what it refers to to `blobs`."""
+def encode(value: Value, blobs: Blobs, message: pb.Value | None = None) -> pb.Value:
+    """Fills in `message` for `value`, and adds what it refers to to `blobs`."""
+    if message is None:
+        message = pb.Value()
     match value:
         case Dataset(recipe, parts):
-            return pb.Value(
-                dataset=pb.Dataset(
-                    recipe=blobs.refer(recipe), parts=map(blobs.refer, parts)
-                )
-            )
+            dataset = message.dataset
+            blobs.refer(recipe, dataset.recipe)
+            add = dataset.parts.add
+            for part in parts:
+                blobs.refer(part, add())
         case ResidentDataset():
             resident = pb.ResidentDataset(
                 client_id=value.client_id,
@@ -34,8 +36,10 @@ def encode(value: Value, blobs: Blobs) -> pb.Value:
                 name=value.name,
                 is_kept=value.is_kept,
             )
-            return pb.Value(resident=resident)
-    return pb.Value(tensor=encode_tensor(value, blobs))
+            message.resident.CopyFrom(resident)
+        case _:
+            message.tensor.CopyFrom(encode_tensor(value, blobs))
+    return message
 
 
 def decode(message: pb.Value, blobs: Blobs, owner: str = "") -> Value:
@@ -82,7 +86,8 @@ def encode_tensor(
     dtype = tf.as_dtype(array.dtype).as_datatype_enum
     if len(data) <= inline_bytes:
         return pb.Tensor(dtype=dtype, shape=array.shape, inline=bytes(data))
-    return pb.Tensor(dtype=dtype, shape=array.shape, blob=blobs.refer(Blob(data)))
+    content = blobs.refer_to_tensor(Blob(data))
+    return pb.Tensor(dtype=dtype, shape=array.shape, blob=content)
 
 
 def decode_tensor(message: pb.Tensor, blobs: Blobs) -> np.ndarray:

@@ -14,7 +14,7 @@ from tffrun.engines.shard_loop import ClientFailed, ShardLoop
 from tffrun.plan.values import Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport.blobs import Blobs
+from tffrun.transport.blobs import Blobs, ChecksummedBlobs
 from tffrun_worker import deliveries
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
@@ -31,7 +31,7 @@ def methods(worker: Worker) -> dict[str, Method]:
     ) -> Iterator[bytes]:
         try:
             with worker.running_a_shard(), contextlib.ExitStack() as resources:
-                yield from _Call(worker, requests, resources).replies()
+                yield from _Call(worker, context.peer(), requests, resources).replies()
         except (errors.Malformed, Refused) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except TooLarge as error:
@@ -46,18 +46,26 @@ class _Call:
     """One `Run`, on one thread. A call that the driver drops ends at its next yield."""
 
     def __init__(
-        self, worker: Worker, requests: Iterator[bytes], resources: contextlib.ExitStack
+        self,
+        worker: Worker,
+        driver: str,
+        requests: Iterator[bytes],
+        resources: contextlib.ExitStack,
     ) -> None:
-        self._worker, self._resources = worker, resources
+        self._worker, self._driver, self._resources = worker, driver, resources
+        self._takes_crc32 = False
         self._reader = framing.Reader(requests)
         self._spoke = time.monotonic()
 
     def replies(self) -> Iterator[bytes]:
         worker, shard = self._worker, self._reader.message(pb.Shard)
-        common = {each.graph.digest: each.graph for each in passes.routines_of(shard)}
-        common |= deliveries.references(shard.shared)
+        self._takes_crc32 = shard.takes_crc32
+        graphs = {each.graph.digest: each.graph for each in passes.routines_of(shard)}
+        common = graphs | deliveries.references(shard.shared)
         planned, room = self._reserve(shard, sum(r.size for r in common.values()))
-        blobs = yield from self._fetch(common)
+        tensors = deliveries.references(v for v in shard.shared if v.HasField("tensor"))
+        worker.broadcasts.note((self._driver, *graphs), tensors)
+        blobs = yield from self._fetch(common, shard.enclosed)
         pass_, options = passes.decode(shard, blobs)
         shared = worker.shared(shard.shared, blobs)
         loop = worker.open_shard(pass_, options, shared, len(shard.clients))
@@ -74,7 +82,7 @@ class _Call:
             yield from self._wait(loop, added)
             if options.outlook.steps:
                 worker.note_engine(loop, options)
-            yield from _send(
+            yield from self._send(
                 "done",
                 loop.totals,
                 fallbacks=loop.fallbacks,
@@ -113,18 +121,27 @@ class _Call:
         loop.add(clients)
 
     def _fetch(
-        self, wanted: Mapping[bytes, pb.BlobRef]
+        self, wanted: Mapping[bytes, pb.BlobRef], enclosed: Sequence[bytes] = ()
     ) -> Generator[bytes, None, Blobs]:
-        """Returns these blobs, from the cache or else from the driver."""
+        """Returns these blobs: enclosed, from the cache, or else by asking."""
         cache, blobs = self._worker.cache, Blobs()
+
+        def receive(digests: Sequence[bytes]) -> None:
+            for digest in digests:
+                if digest not in wanted:
+                    raise errors.Malformed(
+                        "A shard encloses a blob that it does not use."
+                    )
+                blobs[digest] = blob = self._reader.blob(wanted[digest])
+                cache.put(digest, blob, len(blob))
+
+        receive(enclosed)
         for digest in wanted:
             if (blob := cache.get(digest)) is not None:
                 blobs[digest] = blob
         if missing := [digest for digest in wanted if digest not in blobs]:
             yield from framing.chunks(pb.Reply(need={"digests": missing}))
-        for digest in missing:
-            blobs[digest] = blob = self._reader.blob(wanted[digest])
-            cache.put(digest, blob, len(blob))
+        receive(missing)
         return blobs
 
     def _wait(self, loop: ShardLoop, count: int) -> Iterator[bytes]:
@@ -132,7 +149,7 @@ class _Call:
         while True:
             reached = loop.finished >= count
             for results in loop.wait(count, service.HEARTBEAT_SECONDS).values():
-                yield from _send("results", results)
+                yield from self._send("results", results)
             if reached:
                 return
             if time.monotonic() - self._spoke >= service.HEARTBEAT_SECONDS:
@@ -142,11 +159,12 @@ class _Call:
         self._spoke = time.monotonic()
         return framing.chunks(pb.Reply(progress={"finished": loop.finished}))
 
-
-def _send(kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
-    blobs, reply = Blobs(), pb.Reply(**{kind: fields})
-    message = getattr(reply, kind)
-    message.SetInParent()
-    message.values.extend(values.encode(value, blobs) for value in sent)
-    message.blobs.extend(map(blobs.refer, list(blobs.values())))
-    return framing.chunks(reply, blobs.values())
+    def _send(self, kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
+        blobs = ChecksummedBlobs() if self._takes_crc32 else Blobs()
+        reply = pb.Reply(**{kind: fields})
+        message = getattr(reply, kind)
+        message.SetInParent()
+        for value in sent:
+            values.encode(value, blobs, message.values.add())
+        message.blobs.extend(blobs.references())
+        return framing.chunks(reply, blobs.values())

@@ -25,6 +25,7 @@ from tffrun.plan.passes import Choice, Options, Pass
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import service, values
 from tffrun.transport.blobs import Blobs
+from tffrun_worker.broadcasts import Broadcasts
 
 
 class TooLarge(errors.Error):
@@ -51,6 +52,7 @@ class Worker:
         store: Store | None = None,
     ) -> None:
         self.cache = Cache(cache_bytes)
+        self.broadcasts = Broadcasts(self.cache)
         self.slots = Slots(devices)
         self.running_shards = self.held_bytes = 0
         self._residents = Residents(self.cache, records)

@@ -46,7 +46,7 @@ class Attempt:
         link: Link,
         connection: Connection,
         shard: Shard,
-        message: pb.Shard,
+        request: Iterator[bytes],
         blobs: Blobs,
         notify: Callable[["Attempt"], None],
     ) -> None:
@@ -57,7 +57,7 @@ class Attempt:
         self.outcome: ShardOutput | Exception | None = None
         self._blobs, self._notify = blobs, notify
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
-        self._outbox.put(framing.chunks(message))
+        self._outbox.put(request)
         self._call = connection.run(self._requests())
         threading.Thread(target=self._run, name="tffrun-attempt", daemon=True).start()
 
@@ -160,5 +160,5 @@ class Attempt:
 def _receive(
     message: pb.Reply.Values, reader: framing.Reader, owner: str
 ) -> list[Value]:
-    blobs = Blobs((blob.digest, reader.blob(blob)) for blob in message.blobs)
+    blobs = Blobs((blob.digest, reader.returned(blob)) for blob in message.blobs)
     return [values.decode(value, blobs, owner) for value in message.values]

@@ -1,4 +1,4 @@
-"""Hands shards to free workers, again if need be, and yields them in order.
+"""Hands shards to free workers, again if need be, and yields them as they end.
 
 Workers hold nothing but caches, so any attempt at a shard gives the same output.
 The first to arrive counts, and any other is dropped: each client counts once.
@@ -16,7 +16,7 @@ from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling import sharding
 from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.scheduling.board import MAX_LOSSES, Board, Deal, Task
-from tffrun.driver.scheduling.requests import Requests
+from tffrun.driver.scheduling.requests import Named, Requests
 from tffrun.driver.scheduling.watchdog import Watchdog
 from tffrun.driver.timing import Timing, measure, note_engine, note_spent
 from tffrun.plan.clients import ShardOutput
@@ -44,6 +44,7 @@ class Scheduler:
     timeout: float
     silence: float
     warned: set[tuple[object, str]] = dataclasses.field(default_factory=set)
+    named: Named = dataclasses.field(default_factory=Named)
 
     def __call__(
         self, assignment: Assignment, timing: Timing
@@ -62,7 +63,7 @@ class _Dispatcher:
         with measure(timing, "sending"):
             ahead = outlook.of(assignment, len(links))
             options = dataclasses.replace(scheduler.options, outlook=ahead)
-            self._requests = Requests(assignment, options)
+            self._requests = Requests(assignment, options, scheduler.named)
             shards = sharding.split(
                 assignment.clients,
                 assignment.shared,
@@ -73,18 +74,23 @@ class _Dispatcher:
         self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)
         self._news: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
         self._watched = time.monotonic()
+        self._completed: list[Task] = []  # Whose outputs are yet to be yielded.
 
     def outputs(self) -> Generator[ShardOutput, None, None]:
-        compiled, why = 0, ""
+        positions = {task: at for at, task in enumerate(self._board.tasks)}
+        compiled, whys = 0, [""] * len(positions)
         try:
             self._deal()
-            for task in self._board.tasks:
-                while task.output is None:
+            for _ in positions:
+                while not self._completed:
                     self._tick()
-                output, task.output = task.output, None
-                compiled, why = compiled + output.compiled, why or output.why
+                task = self._completed.pop()
+                output, task.output, at = task.output, None, positions[task]
+                assert output
+                compiled, whys[at] = compiled + output.compiled, output.why
                 note_spent(self._timing, output.spent)
-                yield output
+                yield dataclasses.replace(output, position=at, count=len(positions))
+            why = next(filter(None, whys), "")
             verdict = self._scheduler.options.verdict(
                 compiled, len(self._assignment.clients), why
             )
@@ -130,7 +136,9 @@ class _Dispatcher:
                 )
             with measure(self._timing, "sending"):
                 shard, blobs = task.shard, self._requests.blobs
-                request = self._requests.write(shard, one_at_a_time=task.is_suspect)
+                request = self._requests.write(
+                    shard, link, revision, one_at_a_time=task.is_suspect
+                )
                 try:
                     attempt = Attempt(
                         link, connection, shard, request, blobs, self._news.put
@@ -162,6 +170,7 @@ class _Dispatcher:
         if isinstance(outcome, Exception):
             raise outcome
         self._board.complete(task, outcome, now - attempt.started)
+        self._completed.append(task)
         self._warn_once(outcome.fallbacks, attempt.link)
         for rival in list(task.attempts):
             self._retire(rival)

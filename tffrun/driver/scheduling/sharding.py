@@ -5,6 +5,7 @@ workers. So the order of a floating-point sum does not depend on who is alive.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from tffrun import errors
@@ -24,7 +25,7 @@ class Shard:
     owner: str | None = None  # The only worker that can run it, if it is bound.
     home: int | None = None  # The number of the one that is likely to have its data.
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(map(_size, self.clients))
 

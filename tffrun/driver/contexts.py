@@ -3,18 +3,31 @@
 import asyncio
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow_federated as tff
 
 from tffrun.compiler.tff_private import tensorflow_computation
+from tffrun.driver.executor import Executor, ExecutorFactory
 
 
-def async_context(
-    factory: tff.framework.ExecutorFactory,
-) -> tff.framework.AsyncExecutionContext:
+class _ForOneCall(tff.framework.ExecutorFactory):
+    """A context computes a call's result once, and keeps nothing of its executor."""
+
+    def __init__(self, factory: ExecutorFactory) -> None:
+        self._factory = factory
+
+    def create_executor(self, cardinalities: Mapping[Any, int]) -> Executor:
+        return self._factory.create_executor(cardinalities, computes_once=True)
+
+    def clean_up_executor(self, cardinalities: Mapping[Any, int]) -> None:
+        self._factory.clean_up_executor(cardinalities)
+
+
+def async_context(factory: ExecutorFactory) -> tff.framework.AsyncExecutionContext:
     return tff.framework.AsyncExecutionContext(
-        factory,
+        _ForOneCall(factory),
         transform_args=tensorflow_computation.transform_args,
         transform_result=tensorflow_computation.transform_result,
     )
@@ -26,7 +39,7 @@ class SyncContext(tff.framework.SyncExecutionContext):
     Its event loop has a thread of its own, so the caller may be running another.
     """
 
-    def __init__(self, factory: tff.framework.ExecutorFactory) -> None:
+    def __init__(self, factory: ExecutorFactory) -> None:
         self._executor_factory = factory
         self._async_context = async_context(factory)
         self._loop = loop = asyncio.new_event_loop()

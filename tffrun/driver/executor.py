@@ -1,10 +1,11 @@
 """TFF's executor interface, over an interpreter that uses a cluster."""
 
 import asyncio
+import collections
 import concurrent.futures
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow_federated as tff
@@ -60,18 +61,24 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         )
         return ExecutorFactory(self._links, settings, self.record, self.keys, self.gaps)
 
-    def create_executor(self, cardinalities: Mapping[Any, int]) -> "Executor":
+    def create_executor(
+        self, cardinalities: Mapping[Any, int], *, computes_once: bool = False
+    ) -> "Executor":
+        """With `computes_once`, a value is of no use after its `compute`."""
         if any(link.closed.is_set() for link in self._links):
             raise errors.Error("The cluster is closed.")
         default = self._settings.default_num_clients
-        return Executor(self, cardinalities.get(tff.CLIENTS, default))
+        return Executor(self, cardinalities.get(tff.CLIENTS, default), computes_once)
 
     def clean_up_executor(self, cardinalities: Mapping[Any, int]) -> None:
         """Does nothing, as no executor is kept."""
 
 
 class Executor(tff_private.executor_base.Executor):
-    def __init__(self, factory: ExecutorFactory, num_clients: int) -> None:
+    def __init__(
+        self, factory: ExecutorFactory, num_clients: int, computes_once: bool
+    ) -> None:
+        self.computes_once = computes_once
         self._factory = factory
         self._num_clients = num_clients
         self._timing = Timing()
@@ -107,28 +114,28 @@ class Executor(tff_private.executor_base.Executor):
         cancel, factory = Cancellation(), self._factory
         timing, self._timing = self._timing, Timing()
         began, self._began = self._began or time.perf_counter(), None
-        with factory.gaps.call(timing, began):
-            running = factory.threads.submit(
-                factory.interpreter.call,
-                call,
-                self._num_clients,
-                factory.keys.next_key(),
-                cancel,
-                timing,
+        key = factory.keys.next_key()
+
+        def run() -> (
+            ExecutorValue
+        ):  # Not the leaves, which the future would hold on to.
+            leaves = factory.interpreter.call(
+                call, self._num_clients, key, cancel, timing
             )
+            return ExecutorValue(self, Typed(call.signature.result, leaves))
+
+        with factory.gaps.call(timing, began):
             try:
-                leaves = await asyncio.wrap_future(running)
+                result = await asyncio.wrap_future(factory.threads.submit(run))
             except asyncio.CancelledError:
                 cancel.cancel()
                 raise
         factory.record(timing)
-        return ExecutorValue(self, Typed(call.signature.result, leaves))
+        return result
 
-    def to_python(self, value: Typed) -> Any:
+    def to_python(self, leaves: Iterable[Any], type_spec: tff.Type) -> Any:
         caller = self._factory.interpreter.caller()
-        return results.from_leaves(
-            value.leaves, value.type_spec, self._num_clients, caller
-        )
+        return results.from_leaves(leaves, type_spec, self._num_clients, caller)
 
 
 class ExecutorValue(tff_private.executor_value_base.ExecutorValue):
@@ -145,4 +152,8 @@ class ExecutorValue(tff_private.executor_value_base.ExecutorValue):
         return self._value
 
     async def compute(self) -> Any:
-        return self._executor.to_python(self._value)
+        type_spec, leaves = self._value.type_spec, collections.deque(self._value.leaves)
+        if self._executor.computes_once:
+            del self._value  # Each leaf is then freed as soon as it is copied.
+        each = (leaves.popleft() for _ in range(len(leaves)))
+        return self._executor.to_python(each, type_spec)

@@ -9,16 +9,16 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.compiler import structs
-from tffrun.compiler.flow import CLIENTS, Symbol
+from tffrun.compiler.flow import CLIENTS, Aggregate, Symbol
 from tffrun.compiler.planner import Application, Planner, Returned
-from tffrun.compiler.plans import ClientWork, Description, ServerWork
+from tffrun.compiler.plans import ClientWork, Description, Plan, ServerWork
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.merging import MergeTree
 from tffrun.driver.timing import Timing, measure
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.devices import HOST
-from tffrun.engines.tensorflow import failures, recipes
+from tffrun.engines.tensorflow import donation, failures, recipes
 from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
@@ -82,6 +82,8 @@ class Interpreter:
                     ]
             elif isinstance(phase, ServerWork):
                 with measure(timing, "merging"):
+                    if phase is plan.phases[-1]:
+                        _donate_totals(plan, phase, values)
                     inputs = [values[symbol] for symbol in phase.inputs]
                     outputs = _at_server(phase.routine, inputs, caller)
                     values.update(
@@ -142,6 +144,13 @@ class Interpreter:
             yield symbol, [results[client.index][position] for client in clients]
         for symbol, total in zip(phase.totals, totals or (), strict=True):
             yield symbol, to_value(total)
+
+
+def _donate_totals(plan: Plan, last: ServerWork, values: dict[Symbol, Any]) -> None:
+    """Lets the new model take the memory of the sums that it is made from."""
+    for symbol in last.inputs:
+        if isinstance(symbol.producer, Aggregate) and symbol not in plan.results:
+            values[symbol] = donation.offer(values[symbol])
 
 
 def _at_server(

@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.compiler import structs, tff_private
 from tffrun.driver.handles import DatasetHandle
-from tffrun.engines.tensorflow import datasets
+from tffrun.engines.tensorflow import datasets, donation
 from tffrun.engines.tensorflow.caller import Caller
 from tffrun.plan.values import ResidentDataset
 
@@ -20,7 +20,7 @@ def from_leaves(
     leaves = iter(leaves)
     match type_spec:
         case tff.TensorType():
-            return next(leaves).copy()[()]
+            return donation.copy(next(leaves))[()]
         case tff.SequenceType():
             dataset = next(leaves)
             if isinstance(dataset, ResidentDataset):

@@ -81,7 +81,10 @@ class PreparedPass(Protocol):
     def fold(
         self, totals: Totals, group: Sequence[Client], work: Work
     ) -> tuple[Totals, list[list[Value]]]:
-        """Returns the totals with the group in them, and each client's results."""
+        """Returns the totals with the group in them, and each client's results.
+
+        It may use up `work`, which is done again if this fails.
+        """
 
     def export(self, totals: Totals) -> list[Value]: ...
 

@@ -17,6 +17,7 @@ from tffrun.graphs.rewrites import (
     constants,
     control_flow,
     dataset_functions,
+    donations,
     generators,
     host_steps,
     identities,
@@ -139,8 +140,8 @@ def begin(graph: GraphDef, target: Target) -> Draft:
     )
 
 
-def finish(draft: Draft, form: Form) -> GraphDef:
-    graph, target = draft.graph, draft.target
+def finish(draft: Draft, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
+    graph, target = donations.take_from_variables(draft.graph, donated), draft.target
     is_modern = not any(n.op in _TENSORFLOW_1 for n in nodes.everywhere(graph))
     if target.rewrites and is_modern:
         graph = dataset_functions.load_for_host_only(graph)
@@ -153,6 +154,8 @@ def finish(draft: Draft, form: Form) -> GraphDef:
     if target.rewrites and is_modern:
         graph = identities.bypass_identities(graph)
         graph = loop_state.drop_unread_loop_state(graph)
+    if target.rewrites and target.is_host and not nodes.arguments(graph):
+        graph = constants.hide_large_fills(graph)  # Such as an aggregate's zero.
     if not target.is_host:
         graph = placement.place(graph, target.device, Kernels(target.device_type))
     else:

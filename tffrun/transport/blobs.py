@@ -35,18 +35,18 @@ class ChecksummedBlobs(Blobs):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tensors: dict[bytes, pb.BlobRef] = {}
+        self._checksummed: dict[bytes, pb.BlobRef] = {}
 
     def refer_to_tensor(self, content: Blob) -> pb.BlobRef:
         name = str(len(self)).encode()
         self[name] = content
-        self._tensors[name] = pb.BlobRef(
+        self._checksummed[name] = pb.BlobRef(
             digest=name, size=len(content), crc32=zlib.crc32(content.data)
         )
-        return self._tensors[name]
+        return self._checksummed[name]
 
     def references(self) -> list[pb.BlobRef]:
         return [
-            self._tensors[name] if name in self._tensors else self.refer(blob)
+            self._checksummed[name] if name in self._checksummed else self.refer(blob)
             for name, blob in list(self.items())
         ]

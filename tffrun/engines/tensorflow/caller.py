@@ -11,6 +11,7 @@ from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.devices import Device
 from tffrun.engines.residents import Residents
 from tffrun.engines.tensorflow import datasets, eager, feeding
+from tffrun.engines.tensorflow.donation import Donation
 from tffrun.engines.tensorflow.executable import Executable, Executables
 from tffrun.engines.tensorflow.feeding import Batches, Feeder, Use
 from tffrun.graphs.pipeline import Draft, Form, Keying, Target
@@ -18,7 +19,7 @@ from tffrun.plan.blob import Blob
 from tffrun.plan.passes import PLAIN, Options
 from tffrun.plan.values import Dataset, ResidentDataset, Value
 
-Operand: TypeAlias = Value | tf.Tensor
+Operand: TypeAlias = Value | tf.Tensor | Donation
 
 _DATASETS = (Dataset, ResidentDataset)
 
@@ -65,7 +66,8 @@ class Caller:
         ready = self._ready(draft, operands, key)
         inputs = self._inputs(draft, operands, key, ready)
         form = Form.BATCHES if ready else Form.DATASETS
-        outputs = executable.load(form)(inputs, self._cancel)
+        donated = tuple(at for at, x in enumerate(operands) if type(x) is Donation)
+        outputs = executable.load(form, donated)(inputs, self._cancel)
         return eager.keep_alive(inputs, outputs) if draft.gives_datasets else outputs
 
     def dataset(self, value: Dataset) -> tf.Tensor:
@@ -103,6 +105,8 @@ class Caller:
             elif isinstance(value, _DATASETS):
                 use = Use(at, key, at in draft.returned)
                 value, _ = self.feeder.dataset(value, use, self._cancel)
+            elif isinstance(value, Donation):
+                value = value.variable
             inputs.append(value)
         if draft.takes_key and key is not None:
             inputs.append(feeding.to_key(key))
@@ -111,6 +115,7 @@ class Caller:
 
 def to_value(operand: Operand) -> Value:
     """Returns a graph's result as a value that can be sent or used again."""
+    assert not isinstance(operand, Donation)
     if not isinstance(operand, tf.Tensor):
         return operand
     if operand.dtype == tf.variant:

@@ -133,6 +133,13 @@ def keep_alive(needed: object, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return outputs
 
 
+def new_variable(dtype: tf.DType) -> tf.Tensor:
+    """Returns the handle of a variable of any shape, which is freed with the handle."""
+    return tf.raw_ops.VarHandleOp(
+        dtype=dtype, shape=tf.TensorShape(None), shared_name=context.anonymous_name()
+    )
+
+
 def to_tensor(array: np.ndarray) -> tf.Tensor:
     """Returns a tensor on the host, which shares the array's memory if it can."""
     context.ensure_initialized()

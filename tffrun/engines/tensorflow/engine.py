@@ -11,7 +11,7 @@ from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.contract import PreparedPass
 from tffrun.engines.devices import Device
 from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import broadcast
+from tffrun.engines.tensorflow import broadcast, donation
 from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
 from tffrun.engines.tensorflow.executable import Executable
 from tffrun.engines.tensorflow.failures import in_plain_words
@@ -61,6 +61,11 @@ class _Prepared:
         self._pass, self._shared, self._home = pass_, shared, home
         self._executables: dict[tuple[int, Device], Executable] = {}
         self._has_resident = False
+        self._donates = (
+            engine.options.rewrites
+            and home.is_host
+            and shared.nbytes >= donation.MIN_BYTES
+        )
 
     def group_size(self) -> int:
         return 1
@@ -88,6 +93,8 @@ class _Prepared:
         if self._executable(fold, self._home).draft.effects.all:
             own_keys = [keys.derive(key, "fold") for key in own_keys]
         for outputs, key in zip(work, own_keys, strict=True):
+            if self._donates:
+                self._donate(outputs, fold, len(self._shared.values) + len(totals))
             totals = self._call(fold, self._home, totals + outputs, key)
         return totals, results
 
@@ -96,6 +103,12 @@ class _Prepared:
         if self._has_resident and any(map(_is_dataset, totals)):
             raise _cannot_leave()
         return list(map(to_value, totals))
+
+    def _donate(self, outputs: Outputs, fold: Routine, first: int) -> None:
+        """Lets the new totals take their memory. They are at hand from `first` on."""
+        for at in range(self._pass.num_results, len(outputs)):
+            if fold.inputs.count(first + at) == 1:
+                outputs[at] = donation.offer(outputs[at])
 
     def _results(self, client: Client, outputs: Outputs) -> list[Value]:
         results = []

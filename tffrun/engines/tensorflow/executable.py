@@ -56,11 +56,14 @@ class Executable:
         """What the dataset that it makes is, if that is one."""
         return self._once("rows", lambda: recognition.recognise(self.draft.graph))
 
-    def load(self, form: Form) -> Callee:
-        return self._once(form, lambda: self._load(self.final_graph(form)))
+    def load(self, form: Form, donated: tuple[int, ...] = ()) -> Callee:
+        """The arguments at `donated` come in variables, which the call empties."""
+        return self._once(
+            (form, donated), lambda: self._load(self.final_graph(form, donated))
+        )
 
-    def final_graph(self, form: Form) -> GraphDef:
-        return pipeline.finish(self.draft, form)
+    def final_graph(self, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
+        return pipeline.finish(self.draft, form, donated)
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._made:

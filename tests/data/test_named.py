@@ -13,6 +13,8 @@ import tensorflow as tf
 import tffrun
 from tffrun.apps.data import named
 from tffrun.apps.data.records import ReadOptions
+from tffrun.apps.training import sources
+from tffrun.apps.training.settings import Settings
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +70,7 @@ def test_emnist_has_its_writers_as_clients(tmp_path, digits, assert_holds):
                 db.execute("INSERT INTO examples VALUES (?, ?, ?)", row)
                 db.execute("INSERT INTO client_metadata VALUES (?, ?)", row[:2])
         db.commit()
-    source = named.read("emnist", ReadOptions())
+    source = sources.read(Settings(data="emnist"))
     assert_holds(source, digits, "pixels")
     assert source.train.owners.tolist() == ["f0", "f0", "f1", "f1", "f2"]
 
@@ -78,4 +80,4 @@ def test_offline_the_message_says_what_to_do(name):
     with pytest.raises(
         tffrun.Error, match=f"(?s)Cannot load {name}.*no route.*offline"
     ):
-        named.read(name, ReadOptions())
+        sources.read(Settings(data=name))

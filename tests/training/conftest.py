@@ -1,8 +1,11 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from tffrun.apps.training import driver_data, sources
+from tffrun.apps.training import job, sources
 from tffrun.apps.training.settings import Settings
 
 
@@ -40,6 +43,15 @@ def on_visits(visits, tmp_path):
 def federate():
     def federate(**settings):
         settings = Settings(**settings).with_defaults()
-        return driver_data.federate(sources.read(settings), settings)
+        return job.federate(sources.read(settings), settings)
 
     return federate
+
+
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
+    """A copy of folders that format 1 wrote, whose data now counts as large."""
+    shutil.unpack_archive(Path(__file__).with_name("format_1.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "LARGE_BYTES", 0)
+    return tmp_path

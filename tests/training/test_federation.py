@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
+from tffrun.apps.training.federation import Batching
 
 
 def ages(datasets, encoding):
@@ -19,8 +21,8 @@ def test_held_out_records_are_apart_and_do_not_shape_the_scaling(
     federate, on_visits, visits
 ):
     data = federate(**on_visits)
-    train = ages(data.train.for_evaluation(), data.encoding)
-    held_out = ages(data.held_out.for_evaluation(), data.encoding)
+    train = ages(data.train.for_evaluation().datasets, data.encoding)
+    held_out = ages(data.held_out.for_evaluation().datasets, data.encoding)
     assert data.held_out_by_client.sizes == {"007": 4, "7": 8, "=1+1": 12, "b": 16}
     assert sorted([*train, *held_out]) == sorted(visits.age)
     assert data.encoding.numbers["age"].mean == pytest.approx(train.mean())
@@ -36,27 +38,30 @@ def test_eval_data_adds_classes_and_nothing_else(
     assert data.encoding.categories == {"ward": ["east", "süd"]}
     assert data.encoding.classes == ["leaves", "moved", "stays"]
     assert "Only held-out records have the labels 'moved'" in caplog.text
-    ((batch,),) = data.held_out.for_evaluation()
-    assert (batch["y"].numpy().item(), batch["x"]["category_0"].numpy().item()) == (
-        1,
-        0,
-    )
+    ((batch,),) = data.held_out.for_evaluation().datasets
+    assert batch["y"].numpy().tolist() == [1]
+    assert batch["x"]["categories"].numpy().tolist() == [[0]]
 
 
-def test_cohorts_and_orders_follow_the_seed_round_and_epoch(federate, on_visits):
+def test_cohorts_follow_the_seed_and_each_epoch_has_its_order(federate, on_visits):
     settings = on_visits | {"clients_per_round": 2, "epochs": 2}
     data, again, other = (federate(**settings, seed=seed) for seed in (1, 1, 2))
     cohorts = [[each.cohort(n) for n in range(20)] for each in (data, again, other)]
     assert cohorts[0] == cohorts[1] != cohorts[2]
     assert {len(set(cohort)) for cohort in cohorts[0]} == {2}
 
-    def epochs(federation, round_):
-        order = ages(federation.datasets(["b"], round_), federation.encoding)
-        return order.reshape(2, -1).tolist()
-
-    first, second = epochs(data, 1)
+    (dataset,) = data.train.fetch(["b"], Batching(20, 2, True), None).datasets
+    first, second = ages([dataset], data.encoding).reshape(2, -1).tolist()
     assert first != second and sorted(first) == sorted(second)
-    assert epochs(again, 1) == [first, second] != epochs(data, 2)
+
+
+def test_evaluation_can_keep_to_a_sample_of_clients(federate, on_visits):
+    whole, sampled = (federate(**on_visits, eval_sample=n) for n in (None, 2))
+    chosen = set(ages(sampled.held_out.for_evaluation().datasets, whole.encoding))
+    by_client = whole.held_out_by_client.for_evaluation().datasets
+    each = [set(ages([dataset], whole.encoding)) for dataset in by_client]
+    assert chosen in [a | b for a, b in itertools.combinations(each, 2)]
+    assert sampled.encoding == whole.encoding
 
 
 def test_private_training_samples_each_client_independently(federate, on_visits):
@@ -99,6 +104,7 @@ def test_records_without_a_label_are_left_out_aloud(
         ({"ignore_columns": [], "text_columns": ["cost"]}, "'cost' holds text that"),
         ({"ignore_columns": ["label"]}, "Say with --label_column"),
         ({"task": "regression"}, "'label' holds text"),
+        ({"label_column": "age", "extra_classes": ["old"]}, "must be numbers"),
         ({"clients": 9}, "the data has 4 of its own"),
         ({"clients_per_round": 5}, "only 4 clients"),
         ({"client_column": None, "partition": "natural"}, "needs clients"),

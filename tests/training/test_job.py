@@ -72,7 +72,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_round(cluster, on_vis
     out = on_visits["out"]
     metrics = pd.read_csv(out / "metrics.csv")
     assert np.isfinite(metrics.train_loss).all()
-    (checkpoint,) = (out / "checkpoints").iterdir()
+    (checkpoint,) = (out / "checkpoints").glob("*.npz")
     assert checkpoint.name == f"round-{len(metrics):08}.npz"
     assert str(checkpoint) in str(stop.value)
     model = tf.keras.models.load_model(out / "model.keras")

@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import networks, ranges, worker_data
+from tffrun.apps.training import job, networks, ranges
 from tffrun.apps.training.predictor import Predictor
 from tffrun.apps.training.settings import Settings
 
@@ -132,6 +132,16 @@ def test_a_label_that_matches_no_class_is_refused(check):
         check("logreg", labels=labels)
 
 
+def test_a_client_outside_the_sample_is_checked_when_it_is_read(federate, tmp_path):
+    np.savez(tmp_path / "ids.npz", x=with_id(11), y=LABELS, site=np.arange(40))
+    data = federate(data=tmp_path / "ids.npz", client_column="site", survey_clients=3)
+    known = list(range(1, 12))
+    checked(data, lambda: model(layers.IntegerLookup(vocabulary=known), words(11)))
+    assert data.train.for_evaluation(["16", "18"]).sizes == {"16": 1, "18": 1}
+    with pytest.raises(tffrun.Error, match=r"Client '17'.* id 11 .* 11 rows"):
+        data.train.for_evaluation()
+
+
 def test_a_run_is_refused_before_it_has_a_folder(cluster, tmp_path):
     np.savez(tmp_path / "ids.npz", x=IDS, y=LABELS)
     settings = {"data": tmp_path / "ids.npz", "out": tmp_path / "run"}
@@ -151,6 +161,6 @@ def test_records_on_a_worker_are_checked_there(start_worker, tmp_path):
 
     with tffrun.connect([worker.address]) as cluster:
         settings = Settings(data="workers", eval_fraction=0.9).with_defaults()
-        data = worker_data.federate(cluster.client_data(), settings)
+        data = job.federate(None, settings, cluster)
         with pytest.raises(tffrun.Error, match=r"held-out record .* id 11 .* 11 rows"):
             checked(data, build)

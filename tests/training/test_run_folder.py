@@ -2,6 +2,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -19,6 +20,10 @@ def checkpoint(rounds):
     return checkpoints.Checkpoint(leaves, [{"round": 1}, *history[1:]])
 
 
+def latest(run):
+    return checkpoints.Series(run / "checkpoints").latest()
+
+
 def claim(path, digests=DIGESTS, **changes):
     with run_folder.claim(path, dataclasses.replace(SETTINGS, **changes), digests):
         return json.loads((path / "settings.json").read_text())
@@ -28,14 +33,15 @@ def claim(path, digests=DIGESTS, **changes):
 def run(tmp_path):
     """A folder in which three rounds are done."""
     with run_folder.claim(tmp_path, SETTINGS, DIGESTS) as folder:
+        series = checkpoints.Series(folder.checkpoints)
         for rounds in (1, 2, 3):
-            checkpoints.save(folder.checkpoints, checkpoint(rounds))
+            series.save(checkpoint(rounds))
     return tmp_path
 
 
 def test_more_rounds_and_a_moved_file_are_accepted(run):
     record = claim(run, rounds=99, data="moved.csv")
-    assert (record["format_version"], record["settings"]["rounds"]) == (1, 99)
+    assert (record["format_version"], record["settings"]["rounds"]) == (2, 99)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_second_run_in_the_folder_is_refused(run):
     [
         ("metrics.csv", "mine", "is not empty"),
         ("settings.json", "[]", "is not empty"),
-        ("settings.json", '{"format_version": 2}', "is in format 2"),
+        ("settings.json", '{"format_version": 3}', "is in format 3"),
     ],
 )
 def test_someone_elses_folder_is_left_as_it_is(tmp_path, name, content, message):
@@ -93,20 +99,55 @@ def test_a_full_disk_stops_with_the_last_good_checkpoint(run):
         pytest.raises(tffrun.Error, match=r"No space left.*round-00000003\.npz"),
         run_folder.claim(run, SETTINGS, DIGESTS) as folder,
     ):
-        checkpoints.save(folder.checkpoints, checkpoint(4))
-    assert checkpoints.latest(folder.checkpoints).history == checkpoint(3).history
-    assert len(list(folder.checkpoints.iterdir())) == 2
+        series = checkpoints.Series(folder.checkpoints)
+        series.latest()
+        series.save(checkpoint(4))
+    assert latest(run).history == checkpoint(3).history
+    assert len(list(folder.checkpoints.glob("*.npz"))) == 2
+
+
+def test_a_checkpoint_adds_only_its_new_rounds_to_the_history(run):
+    log = run / "checkpoints/history.jsonl"
+    before = log.read_bytes()
+    log.write_bytes(before + b'{"round": 4, "eval_lo')  # A kill cut it short.
+    series = checkpoints.Series(run / "checkpoints")
+    series.latest()
+    series.save(checkpoint(500))
+    assert latest(run).history == checkpoint(500).history
+    assert log.read_bytes().startswith(before)
+    older, newer = checkpoints.paths(run / "checkpoints")
+    assert older.stat().st_size == newer.stat().st_size
+    log.write_bytes(log.read_bytes()[:-1])
+    assert latest(run).history == checkpoint(3).history
+
+
+def test_a_run_of_format_1_goes_on_as_it_began(cluster, format_1):
+    settings = {"data": "visits.npz", "client_column": "site", "model": "logreg"}
+    settings |= {"clients_per_round": 3, "server_optimizer": "adam", "eval_every": 1}
+    (out,) = (format_1 / "runs").iterdir()
+    before = pd.read_csv(out / "metrics.csv")
+    encoding = json.loads((out / "encoding.json").read_text())
+
+    assert tffrun.train(cluster, **settings, rounds=4).out.samefile(out)
+
+    after, unbroken = pd.read_csv(out / "metrics.csv"), pd.read_csv("unbroken.csv")
+    pd.testing.assert_frame_equal(after[:2], before)
+    pd.testing.assert_frame_equal(after.assign(seconds=0), unbroken.assign(seconds=0))
+    assert [row["round"] for row in latest(out).history] == [1, 2, 3, 4]
+    now = json.loads((out / "encoding.json").read_text())
+    assert now["numbers"]["age"] == pytest.approx(encoding["numbers"]["age"], 1e-12)
+    assert json.loads((out / "settings.json").read_text())["format_version"] == 2
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog):
     older, newer = checkpoints.paths(run / "checkpoints")
     newer.write_bytes(newer.read_bytes()[:200])
-    leaves = checkpoints.latest(run / "checkpoints").leaves
+    leaves = latest(run).leaves
     assert [leaf.tolist() for leaf in leaves] == [[2, 2, 2], b"text"]
     assert f"{newer} is damaged" in caplog.text
     older.write_bytes(b"")
     with pytest.raises(tffrun.Error, match="No checkpoint"):
-        checkpoints.latest(run / "checkpoints")
+        latest(run)
 
 
 def test_the_default_folder_is_the_same_for_a_run_that_can_resume():

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tffrun.apps.training import worker_data
+from tffrun.apps.training import job
 from tffrun.apps.training.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
@@ -31,7 +31,7 @@ def ages(data, clients):
     fetch = tff.federated_computation(
         lambda datasets: tff.federated_map(first_batch, datasets), at_clients
     )
-    return fetch(clients.for_evaluation())[-1].round(1).tolist()
+    return fetch(clients.for_evaluation().datasets)[-1].round(1).tolist()
 
 
 def test_workers_data_trains_as_the_same_records_do_on_the_driver(
@@ -57,7 +57,7 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
         pooled = tffrun.train(cluster, **on_visits | shared)
 
         settings = Settings(data="workers", ignore_columns=shared["ignore_columns"])
-        split = worker_data.federate(cluster.client_data(), settings)
+        split = job.federate(None, settings, cluster)
         assert split.held_out.sizes == {"007": 4, "7": 8, "=1+1": 12, "b": 16}
         both = ages(split, split.train) + ages(split, split.held_out)
         assert sorted(both) == sorted(visits.age[visits.site == "b"])

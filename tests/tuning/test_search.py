@@ -117,7 +117,7 @@ def test_a_folder_takes_only_its_own_search_and_one_chief(make_search):
     assert "the content of it has changed" in refusal(search, "b")
 
     file = folder.path / "search.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
-    assert "is in format 2" in refusal(search)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
+    assert "is in format 3" in refusal(search)
     file.rename(folder.path / "notes.json")
     assert "is not empty" in refusal(search)

@@ -11,8 +11,9 @@ from keras_tuner.engine.trial import Trial
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import job
-from tffrun.apps.tuning import trial, tuner
+from tests.training.conftest import format_1  # noqa: F401 (a fixture)
+from tffrun.apps.training import job, sources
+from tffrun.apps.tuning import preflight, trial, tuner
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.commands import train_flags
 
@@ -75,6 +76,24 @@ def test_a_promoted_trial_goes_on_from_its_parent(make_search, cluster):
     )
     assert (len(parent), len(heir)) == (1, 2)
     pd.testing.assert_frame_equal(heir[:1], parent)  # Its seconds too.
+
+
+@pytest.mark.usefixtures("format_1")
+def test_a_search_of_format_1_goes_on_reading_all_records(make_search, cluster):
+    settings = {"data": "visits.npz", "client_column": "site", "model": "logreg"}
+    settings |= {"rounds": 2, "out": "search"}
+    search = make_search({"client_lr": "log:0.01:1"}, settings, trials=2)
+    folder = SearchFolder(search.out)
+    source = sources.read(folder.as_begun(search.settings(search.first_values())))
+    _, digests = preflight.check(search, source)
+
+    with folder.claim(search, digests) as record:
+        (first,) = record.ranking
+        hp = kt.HyperParameters()
+        hp.values = {"client_lr": first["client_lr"]}
+        again = trial.run(search, Trial(hp, "1"), cluster)
+
+    assert again["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-5)
 
 
 def test_a_full_disk_stops_the_tuner_and_spares_the_trial(

@@ -17,6 +17,12 @@ from tffrun.commands import cluster_flags, entry, train_flags
 def main() -> None:
     flag_values = flags.FlagValues()
     train_flags.define(flag_values)
+    flags.DEFINE_bool(
+        "profile",
+        False,
+        "At the end, print where the time went, and the likeliest remedy.",
+        flag_values=flag_values,
+    )
     cluster_flags.define(flag_values)
     entry.run(lambda _: _train(flag_values), flag_values, __doc__)
 
@@ -26,4 +32,4 @@ def _train(flag_values: flags.FlagValues) -> None:
     from tffrun.apps.training import job
 
     open_cluster = functools.partial(cluster_flags.open_cluster, flag_values)
-    print(job.run(settings, open_cluster, progress=True))
+    print(job.run(settings, open_cluster, progress=True, profile=flag_values.profile))

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,16 @@ import grpc
 from tffrun import errors
 from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
+from tffrun.driver.timing import Timing
 from tffrun.launch import discovery, startup
 from tffrun.transport import links
 from tffrun.transport.credentials import TOKEN_VARIABLE
 from tffrun.transport.endpoint import Endpoint
 
 _log = logging.getLogger(__name__)
+
+# By the id of their context. Being here keeps no workers running.
+_clusters: weakref.WeakValueDictionary[int, Cluster] = weakref.WeakValueDictionary()
 
 
 def connect(
@@ -85,7 +90,9 @@ def open_cluster(
         if settings.seed is not None:
             _warn_of_unseeded(opened)
         startup.load_driver()
-        return Cluster(opened, settings, resources, has_workers=owned is not None)
+        cluster = Cluster(opened, settings, resources, has_workers=owned is not None)
+        _clusters[id(cluster.context)] = cluster
+        return cluster
 
 
 def _warn_of_unseeded(workers: Sequence[links.Link]) -> None:
@@ -110,12 +117,32 @@ def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]
     return call, {TOKEN_VARIABLE: endpoint.token or ""}
 
 
-def is_connected() -> bool:
-    """Whether this thread's TFF context is a cluster's."""
+@dataclasses.dataclass(frozen=True)
+class ContextOnly:
+    """Stands in for a cluster of which a program has kept only the context."""
+
+    context: Any
+
+    def client_data(self, client_data: Any = None) -> Any:
+        from tffrun.driver.client_data import wrap
+
+        if client_data is None:
+            raise errors.Error("For data='workers', pass the cluster that holds it.")
+        return wrap(client_data)
+
+    def timings(self) -> list[Timing]:
+        return []
+
+
+def current_cluster() -> Cluster | ContextOnly | None:
+    """The cluster whose context is this thread's, if there is one."""
     if "tffrun.driver.contexts" not in sys.modules:
-        return False
+        return None
     import tensorflow_federated as tff
 
     from tffrun.driver import contexts
 
-    return isinstance(tff.framework.get_context_stack().current, contexts.SyncContext)
+    context = tff.framework.get_context_stack().current
+    if not isinstance(context, contexts.SyncContext):
+        return None
+    return _clusters.get(id(context)) or ContextOnly(context)

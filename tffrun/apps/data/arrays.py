@@ -6,13 +6,16 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data.records import Columns, ReadOptions, Source, from_arrays, listing
+
+T = TypeVar("T")
 
 _SPLIT = re.compile(r"^(train|test)_|_(train|test)$", re.IGNORECASE)
 _IDX_NAME = re.compile(
@@ -26,26 +29,35 @@ def read_npz(path: Path, options: ReadOptions) -> Source:
     """Each array is a column. Names like x_train and x_test give a split."""
     if not zipfile.is_zipfile(path):
         raise errors.Error(f"{path} is not an .npz file, or is cut short.")
-    splits: dict[str, Columns] = {}
+    arrays = {}
     with np.load(path, allow_pickle=False) as archive:
         for name in archive.files:
-            match = _SPLIT.search(name)
-            split = (match[1] or match[2]).lower() if match else ""
             try:
-                values = np.asarray(archive[name])
+                arrays[name] = np.asarray(archive[name])
             except _DAMAGE as error:
                 raise errors.Error(f"{path}: cannot read {name!r}: {error}") from None
-            splits.setdefault(split, {})[_SPLIT.sub("", name, 1)] = values
-        if "train" in splits and splits.get("", {}).keys() <= {*options.ignore_columns}:
-            ignored = splits.pop("", {})
-            splits = {split: ignored | arrays for split, arrays in splits.items()}
-        if len(splits) != 1 and splits.keys() != {"train", "test"}:
-            raise errors.Error(
-                f"{path} holds the arrays [{listing(archive.files)}]. Expected names "
-                "like x and y, or x_train, y_train, x_test and y_test; leave others "
-                "out with --ignore_columns."
-            )
-    return _source(splits, options, path)
+    return _source(by_split(arrays, options, path), options, path)
+
+
+def by_split(
+    arrays: Mapping[str, T], options: ReadOptions, path: Path
+) -> list[dict[str, T]]:
+    """The training arrays of an .npz, and any test arrays, by their plain names."""
+    splits: dict[str, dict[str, T]] = {}
+    for name, values in arrays.items():
+        match = _SPLIT.search(name)
+        split = (match[1] or match[2]).lower() if match else ""
+        splits.setdefault(split, {})[_SPLIT.sub("", name, 1)] = values
+    if "train" in splits and splits.get("", {}).keys() <= {*options.ignore_columns}:
+        ignored = splits.pop("", {})
+        splits = {split: ignored | each for split, each in splits.items()}
+    if len(splits) != 1 and splits.keys() != {"train", "test"}:
+        raise errors.Error(
+            f"{path} holds the arrays [{listing(arrays)}]. Expected names "
+            "like x and y, or x_train, y_train, x_test and y_test; leave others "
+            "out with --ignore_columns."
+        )
+    return _train_first(splits)
 
 
 def is_idx(path: Path) -> bool:
@@ -68,16 +80,19 @@ def read_idx(paths: Sequence[Path], options: ReadOptions) -> Source:
         for name in {"image", "label"} - pair.keys():
             (alone,) = pair.values()
             raise errors.Error(f"{alone} has no {name}s file beside it.")
-    splits = {
-        split: {name: _read_idx_file(path) for name, path in pair.items()}
-        for split, pair in files.items()
-    }
+    splits = [
+        {name: _read_idx_file(path) for name, path in pair.items()}
+        for pair in _train_first(files)
+    ]
     return _source(splits, options, folder)
 
 
-def _source(splits: dict[str, Columns], options: ReadOptions, where: Path) -> Source:
-    order = ["train", "test"] if len(splits) > 1 else list(splits)
-    return Source(*(from_arrays(splits[split], options, where) for split in order))
+def _train_first(splits: dict[str, T]) -> list[T]:
+    return [splits[name] for name in sorted(splits, reverse=True)]
+
+
+def _source(splits: list[Columns], options: ReadOptions, where: Path) -> Source:
+    return Source(*(from_arrays(split, options, where) for split in splits))
 
 
 def _read_idx_file(path: Path) -> np.ndarray:

@@ -3,28 +3,23 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from tffrun import errors
-from tffrun.apps.data import client_data
 from tffrun.apps.data.records import ReadOptions, Source, from_arrays
 
-NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", "emnist")
+WITH_CLIENTS = ("emnist",)
+NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", *WITH_CLIENTS)
 
 
 def read(name: str, options: ReadOptions) -> Source:
-    """Reads one of `NAMES`. All but `digits` are downloaded on first use."""
+    """Reads a set without clients. All but `digits` are downloaded on first use."""
     if name == "digits":
         from sklearn import datasets
 
         digits = datasets.load_digits()
         arrays = {"image": digits.images.astype("float32"), "label": digits.target}
         return Source(from_arrays(arrays, options, name))
-    if name == "emnist":
-        import tensorflow_federated as tff
-
-        with _downloading(name, "~/.tff"):
-            writers = tff.simulation.datasets.emnist.load_data()
-        return client_data.read(writers, options, name)
 
     import tensorflow as tf
 
@@ -33,6 +28,14 @@ def read(name: str, options: ReadOptions) -> Source:
     return Source(
         *(from_arrays({"image": x, "label": y}, options, name) for x, y in splits)
     )
+
+
+def clients(name: str) -> Any:
+    """The training and the test `ClientData` of one of `WITH_CLIENTS`."""
+    import tensorflow_federated as tff
+
+    with _downloading(name, "~/.tff"):
+        return getattr(tff.simulation.datasets, name).load_data()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from tffrun import errors
 
 _MOST_CLASSES = 100
 _BANDS = 10
+_RECORDS_A_GROUP = 100
 
 
 def deal(
@@ -30,6 +31,18 @@ def deal(
         hands = _dirichlet(order, labels, clients, float(alpha), rng)
     digits = len(str(clients - 1))
     return {f"{number:0{digits}}": np.sort(rows) for number, rows in enumerate(hands)}
+
+
+def as_clients(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Random groups of rows, to sample from held-out records that have no clients."""
+    return deal("iid", np.empty(count), math.ceil(count / _RECORDS_A_GROUP), rng)
+
+
+def held_out_alone(count: int, fraction: float, rng: np.random.Generator) -> np.ndarray:
+    """Marks a client's held-out records, where the other clients are not known."""
+    # Rounding at random gives small clients their share.
+    share = min(math.floor(fraction * count + rng.random()), count - 1)
+    return rng.permutation(count) < share
 
 
 def hold_out(

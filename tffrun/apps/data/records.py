@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,22 @@ class Records:
             None if self.owners is None else self.owners[rows],
         )
 
+    @property
+    def nbytes(self) -> int:
+        """Without the characters of text."""
+        return sum(values.nbytes for values in self.columns.values())
+
+    def grouped(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The sorted ids, all rows in that order, and how many each client has."""
+        codes, ids = pd.factorize(self.owners, sort=True)
+        return ids.tolist(), np.argsort(codes, kind="stable"), np.bincount(codes)
+
     def rows_by_owner(self) -> dict[str, np.ndarray]:
         """Each client's rows in their order, with the clients sorted by id."""
         if self.owners is None or not len(self):
             return {}
-        codes, ids = pd.factorize(self.owners, sort=True)
-        ends = np.cumsum(np.bincount(codes))[:-1]
-        rows = np.split(np.argsort(codes, kind="stable"), ends)
-        return dict(zip(ids, rows, strict=True))
+        ids, rows, sizes = self.grouped()
+        return dict(zip(ids, np.split(rows, np.cumsum(sizes)[:-1]), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +88,14 @@ class ReadOptions:
             image_size=given.image_size,
         )
 
+    def label_among(self, names: Collection[str]) -> str:
+        for name in [self.label_column] if self.label_column else ["label", "y"]:
+            if name in names:
+                return name
+        raise errors.Error(
+            f"Say with --label_column which of {listing(names)} to predict."
+        )
+
     def check(self, names: Collection[str], where: object) -> None:
         """Raises if an option names a column that is not among `names`."""
         wanted = {
@@ -108,6 +124,16 @@ def is_text(values: np.ndarray) -> bool:
     return values.dtype == object
 
 
+def is_missing(values: np.ndarray) -> np.ndarray:
+    return values == b"" if is_text(values) else np.isnan(values)
+
+
+def joined(parts: Sequence[Records]) -> Records:
+    """End to end, without their owners."""
+    names = parts[0].columns
+    return Records({n: np.concatenate([p.columns[n] for p in parts]) for n in names})
+
+
 def listing(items: Collection[object], most: int = 12) -> str:
     """The first few items, for a message."""
     shown = ", ".join(map(repr, list(items)[:most]))
@@ -115,15 +141,21 @@ def listing(items: Collection[object], most: int = 12) -> str:
 
 
 def from_arrays(
-    arrays: Mapping[str, np.ndarray], options: ReadOptions, where: object
+    arrays: Mapping[str, np.ndarray],
+    options: ReadOptions,
+    where: object,
+    rows: np.ndarray | None = None,
 ) -> Records:
-    """Checks arrays whose first axis runs over the records, and names them."""
+    """Checks arrays whose first axis runs over the records, and names them.
+
+    For a part of a file, `rows` says where in the file its records are.
+    """
     columns = {column_name(name): values for name, values in arrays.items()}
     if len(columns) < len(arrays):
         raise errors.Error(f"{where} has one name twice among {listing(arrays)}.")
     options.check(columns, where)
     columns = {
-        name: _checked(values, f"{where}: {name!r}", name in options.text_columns)
+        name: _checked(values, f"{where}: {name!r}", name in options.text_columns, rows)
         for name, values in columns.items()
         if name not in options.ignore_columns
     }
@@ -138,17 +170,19 @@ def from_arrays(
     ids = columns.pop(options.client_column)
     if ids.ndim > 1:
         raise errors.Error(f"{where}: --client_column needs one id a record.")
-    owners = [id_.decode(errors="replace") for id_ in _as_text(ids)]
-    return Records(columns, np.array(owners, object))
+    owners = _each(ids, lambda cell: _bytes(cell).decode(errors="replace"))
+    return Records(columns, owners)
 
 
-def _checked(values: np.ndarray, what: str, as_text: bool) -> np.ndarray:
+def _checked(
+    values: np.ndarray, what: str, as_text: bool, rows: np.ndarray | None
+) -> np.ndarray:
     if values.ndim == 0 or values.size == 0:
         raise errors.Error(f"{what} holds no records.")
     if values.shape[1:] == (1,):
         values = values[:, 0]
     if as_text or values.dtype.kind in "OSU":
-        return _as_text(values)
+        return _each(values, _bytes)
     if values.dtype.kind not in "biuf":
         raise errors.Error(f"{what} holds {values.dtype}, not numbers or text.")
     if values.dtype.kind == "f":
@@ -156,14 +190,19 @@ def _checked(values: np.ndarray, what: str, as_text: bool) -> np.ndarray:
         unusable = np.isinf(values) if values.ndim == 1 else ~np.isfinite(values)
         if unusable.any():
             record = np.argwhere(unusable)[0, 0]
+            record = record if rows is None else rows[record]
             raise errors.Error(f"{what} is not finite at index {record}.")
     dtype = np.int32 if values.dtype == bool else values.dtype.newbyteorder("=")
     return values.astype(dtype, copy=False)
 
 
-def _as_text(values: np.ndarray) -> np.ndarray:
-    cells = [
-        cell if isinstance(cell, bytes) else str(cell).encode()
-        for cell in values.ravel().tolist()
-    ]
-    return np.array(cells, object).reshape(values.shape)
+def _bytes(cell: object) -> bytes:
+    return cell if isinstance(cell, bytes) else str(cell).encode()
+
+
+def _each(values: np.ndarray, convert: Callable[[Any], object]) -> np.ndarray:
+    """Equal neighbours, as a client's ids are, share one call and one object."""
+    cells = values.ravel()
+    starts = np.flatnonzero(np.concatenate([[True], cells[1:] != cells[:-1]]))
+    converted = np.array(list(map(convert, cells[starts].tolist())), object)
+    return converted.repeat(np.diff(starts, append=cells.size)).reshape(values.shape)

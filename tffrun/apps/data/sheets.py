@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import contextlib
 import csv
 import dataclasses
 import itertools
@@ -68,27 +69,43 @@ def read(path: Path, options: ReadOptions) -> Sheet:
 
 
 def _read_parquet(path: Path, options: ReadOptions) -> Sheet:
-    try:
-        table = pq.ParquetFile(path).read()
-    except (pa.ArrowException, OSError) as error:
-        raise errors.Error(f"{path} is not a readable Parquet file: {error}") from None
+    with opened_parquet(path) as file:
+        table = file.read()
     cells = {}
-    for name, column in zip(
-        _names(table.column_names, str(path)), table.columns, strict=True
-    ):
-        if name.startswith("__index_level_"):  # pandas' row numbers
-            continue
+    for name, written in parquet_names(table.column_names, path).items():
+        column = table[written]
         if name in options.ignore_columns:
             column = pa.chunked_array([pa.nulls(len(column))])
-        try:
-            text = pc.fill_null(column.cast(pa.string()), "")
-        except pa.ArrowException:
-            raise errors.Error(
-                f"{path}: column {name!r} holds {column.type}, not numbers or text. "
-                "Leave it out with --ignore_columns."
-            ) from None
-        cells[name] = pc.utf8_trim_whitespace(text)
+        cells[name] = parquet_text(column, name, path)
     return Sheet(path, cells, np.arange(1, table.num_rows + 1), None)
+
+
+@contextlib.contextmanager
+def opened_parquet(
+    path: Path, metadata: pq.FileMetaData | None = None
+) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, metadata=metadata) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise errors.Error(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def parquet_names(header: list[str], path: Path) -> dict[str, str]:
+    """Each column's name, with the way that the file writes it."""
+    names = zip(_names(header, str(path)), header, strict=True)
+    # Without pandas' row numbers.
+    return {n: written for n, written in names if not n.startswith("__index_level_")}
+
+
+def parquet_text(column: pa.ChunkedArray, name: str, path: Path) -> pa.ChunkedArray:
+    try:
+        return pc.utf8_trim_whitespace(pc.fill_null(column.cast(pa.string()), ""))
+    except pa.ArrowException:
+        raise errors.Error(
+            f"{path}: column {name!r} holds {column.type}, not numbers or text. "
+            "Leave it out with --ignore_columns."
+        ) from None
 
 
 def _read_delimited(path: Path, options: ReadOptions) -> Sheet:
@@ -172,9 +189,13 @@ def _find_header(rows: list[_Row], options: ReadOptions, path: Path) -> int:
         raise errors.Error(f"{path} is empty.")
     filled = [sum(bool(cell.strip()) for cell in row) for _, row in rows]
     usual = collections.Counter(reversed(filled)).most_common(1)[0][0]
-    known = {options.label_column, options.client_column}
+    known = {options.label_column, options.client_column} - {None}
     for at, (_, row) in enumerate(rows):
-        if 2 * filled[at] > usual and known.intersection(map(column_name, row)):
+        if (
+            known
+            and 2 * filled[at] > usual
+            and known.intersection(map(column_name, row))
+        ):
             return at
     # pandas leaves the column of row numbers without a name.
     at = next(

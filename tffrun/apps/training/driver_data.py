@@ -1,28 +1,25 @@
 """Makes a federation of records that the driver has in memory."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data import partitions
 from tffrun.apps.data.records import Records, Source
-from tffrun.apps.training import encoding, federation, sources, survey
-from tffrun.apps.training.federation import Clients, Draw, Federation, Pipeline
+from tffrun.apps.training import encoding, federation, feeding, sources, survey
+from tffrun.apps.training.federation import Draw, Federation
 from tffrun.apps.training.settings import Settings
 
-# Held-out records go in groups of this many, so that workers share the evaluation.
-_GROUP = 2048
 
-
-def federate(source: Source, settings: Settings) -> Federation:
+def federate(source: Source, settings: Settings, host: feeding.Host) -> Federation:
     records = source.train
     label = sources.label_column(settings, records.columns)
-    settings = settings.filled(partition="iid" if records.owners is None else "natural")
-    rows = _partition(records, label, settings)
+    settings = with_partition(settings, has_clients=records.owners is not None)
+    if settings.partition == "natural":
+        rows = records.rows_by_owner()
+    else:
+        rows = dealt(records.columns[label], settings)
     if source.test is None:
         settings = settings.filled(eval_fraction=federation.EVAL_FRACTION)
         rng = Draw.HOLD_OUT.rng(settings.seed)
@@ -39,24 +36,30 @@ def federate(source: Source, settings: Settings) -> Federation:
     if len(test):
         folds["held-out"] = survey.fold_records(test)
     fitted = encoding.fit(
-        specs, label, settings.task, folds["training"], folds.get("held-out")
+        specs, label, settings, folds["training"], folds.get("held-out")
     )
+    feeder = feeding.Feeder(fitted, federation.batch_spec(fitted, specs), host)
     return Federation(
         settings=federation.settle(settings, fitted, len(rows)),
         encoding=fitted,
-        batch_spec=federation.batch_spec(fitted, specs),
-        train=_clients(records, rows, fitted),
-        held_out=pooled(test, fitted),
-        held_out_by_client=_clients(test, test.rows_by_owner(), fitted),
+        specs=specs,
+        batch_spec=feeder.batch_spec,
+        train=feeder.at_rows(records, rows),
+        held_out=feeder.pooled(for_evaluation(test, settings)),
+        held_out_by_client=feeder.at_rows(test, test.rows_by_owner()),
         folds=folds,
         digests={"data": digest(records), "eval_data": digest(source.test)},
     )
 
 
-def pooled(records: Records, fitted: encoding.Encoding) -> Clients:
-    rows = np.arange(len(records))
-    groups = {str(at): rows[at : at + _GROUP] for at in rows[::_GROUP]}
-    return _clients(records, groups, fitted)
+def for_evaluation(test: Records, settings: Settings) -> Records:
+    """The held-out records of the clients that --eval_sample asks for."""
+    if not settings.eval_sample or not len(test):
+        return test
+    rng = Draw.GROUPS.rng(settings.seed)
+    rows = test.rows_by_owner() or partitions.as_clients(len(test), rng)
+    chosen = federation.sample(list(rows), settings.eval_sample, settings.seed)
+    return test.take(np.concatenate([rows[client] for client in chosen]))
 
 
 def digest(records: Records | None) -> str:
@@ -66,34 +69,20 @@ def digest(records: Records | None) -> str:
     return federation.digest([names, *map(records.columns.get, names), records.owners])
 
 
-def _partition(
-    records: Records, label: str, settings: Settings
-) -> dict[str, np.ndarray]:
-    if settings.partition != "natural":
-        clients = settings.clients or min(max(len(records) // 100, 2), 100)
-        rng = Draw.PARTITION.rng(settings.seed)
-        labels = records.columns[label]
-        return partitions.deal(str(settings.partition), labels, clients, rng)
-    if records.owners is None:
+def with_partition(settings: Settings, *, has_clients: bool) -> Settings:
+    if settings.partition == "natural" and not has_clients:
         raise errors.Error("--partition=natural needs clients. See --client_column.")
-    return records.rows_by_owner()
+    return settings.filled(partition="natural" if has_clients else "iid")
+
+
+def dealt(labels: np.ndarray, settings: Settings) -> dict[str, np.ndarray]:
+    """Each client's rows, for a partition other than the natural one."""
+    clients = settings.clients or min(max(len(labels) // 100, 2), 100)
+    rng = Draw.PARTITION.rng(settings.seed)
+    return partitions.deal(str(settings.partition), labels, clients, rng)
 
 
 def _gathered(records: Records, rows: dict[str, np.ndarray]) -> Records:
     taken = records.take(np.concatenate([np.empty(0, int), *rows.values()]))
     owners = np.repeat(np.array(list(rows), object), list(map(len, rows.values())))
     return Records(taken.columns, owners)
-
-
-def _clients(
-    records: Records, rows: dict[str, np.ndarray], fitted: encoding.Encoding
-) -> Clients:
-    @functools.cache
-    def encoded(client: str) -> tf.data.Dataset:
-        batch = survey.tensors(records.take(rows[client]))
-        return tf.data.Dataset.from_tensor_slices(fitted.encode(batch))
-
-    def datasets(ids: Sequence[str], pipeline: Pipeline) -> list[tf.data.Dataset]:
-        return [pipeline(encoded(client)) for client in ids]
-
-    return Clients({client: len(each) for client, each in rows.items()}, datasets)

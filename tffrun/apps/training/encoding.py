@@ -1,9 +1,11 @@
 """How raw records become a model's inputs and targets. Fitted on training data."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +13,7 @@ import tensorflow as tf
 from tffrun import errors
 from tffrun.apps.data.records import listing
 from tffrun.apps.training import survey
+from tffrun.apps.training.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +64,12 @@ class Encoding:
             return tuple(self.array.shape)
         return (len(self.numbers) + sum(map(len, self.categories.values())),)
 
+    @property
+    def numbers_scale(self) -> Scale:
+        """That of the numbers, side by side."""
+        scales = self.numbers.values()
+        return Scale([s.mean for s in scales], [s.deviation for s in scales])
+
     def encode(self, batch: survey.Batch) -> collections.OrderedDict:
         """A batch as `x` and `y`, still compact: the model expands and scales `x`."""
         x = collections.OrderedDict()
@@ -69,10 +78,11 @@ class Encoding:
             if x["array"].dtype != tf.uint8:
                 x["array"] = tf.cast(x["array"], tf.float32)
         if self.numbers:
-            columns = [_standardised(batch[n], s) for n, s in self.numbers.items()]
-            x["numbers"] = tf.stack(columns, axis=1)
-        for index, (name, values) in enumerate(self.categories.items()):
-            x[f"category_{index}"] = _positions(batch[name], values)
+            numbers = survey.side_by_side(batch, self.numbers)
+            x["numbers"] = _standardised(numbers, self.numbers_scale)
+        if self.categories:
+            places = [_positions(batch[n], v) for n, v in self.categories.items()]
+            x["categories"] = tf.stack(places, axis=1)
         return collections.OrderedDict(x=x, y=self.targets(batch))
 
     def targets(self, batch: survey.Batch) -> tf.Tensor:
@@ -86,14 +96,20 @@ class Encoding:
 def fit(
     specs: Mapping[str, tf.TensorSpec],
     label: str,
-    task: str | None,
+    settings: Settings,
     train: survey.Fold,
     held_out: survey.Fold | None,
+    other_labels: Sequence[str | float] = (),
 ) -> Encoding:
-    """Surveys the training records. `held_out` can add classes, and nothing else."""
+    """Surveys the training records. `held_out` can add classes, and nothing else.
+
+    So can `other_labels`, which are those of records outside a sample.
+    """
+    task = "classification" if settings.extra_classes else settings.task
     features = _features(specs, label)
     pixels = [n for n in features if specs[n].shape.rank and specs[n].dtype == tf.uint8]
-    profiles = survey.profiles(train, [name for name in specs if name not in pixels])
+    measured = {name: spec for name, spec in specs.items() if name not in pixels}
+    profiles = survey.profiles(train, measured, label)
     if not profiles[label].count:
         raise errors.Error(f"No record has a value for {label!r}.")
     for name in [name for name in features if name in profiles]:
@@ -113,6 +129,9 @@ def fit(
         _warn_of_lookalikes(name, values)
 
     classes = categories.pop(label, None)
+    if classes:
+        extra = _as_labels(settings.extra_classes, label, specs[label])
+        classes = sorted({*classes, *other_labels, *extra})
     if classes and task is None and specs[label].dtype.is_floating:
         most = min(_MOST_CLASSES_TO_GUESS, profiles[label].count / 2)
         classes = classes if len(classes) <= most else None
@@ -165,6 +184,17 @@ def _may_be_classes(
     if not plausible:
         raise _no_classes(label)
     return True
+
+
+def _as_labels(given: Sequence[Any], label: str, spec: tf.TensorSpec) -> list:
+    if spec.dtype == tf.string:
+        return list(map(str, given))
+    with contextlib.suppress(ValueError):
+        if all(map(math.isfinite, numbers := list(map(float, given)))):
+            return numbers
+    raise errors.Error(
+        f"--extra_classes must be numbers, as {label!r} is, not {listing(given)}."
+    )
 
 
 def _all_classes(label: str, seen: list, held_out: survey.Fold | None) -> list:

@@ -17,7 +17,7 @@ from tffrun.apps.training.survey import Fold
 Pipeline = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 EVAL_FRACTION = 0.2
-_EVAL_BATCH = 256
+CLIENTS_PER_ROUND = 10
 
 
 class Draw(enum.IntEnum):
@@ -31,6 +31,8 @@ class Draw(enum.IntEnum):
     LAYERS = 6
     TRAINING = 7
     EVALUATION = 8
+    SAMPLE = 9
+    GROUPS = 10
 
     def rng(self, seed: int, round_: int = 0) -> np.random.Generator:
         return np.random.default_rng([int(self), round_, seed])
@@ -40,20 +42,58 @@ class Draw(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Clients:
-    """Clients whose records are encoded.
+class Batching:
+    """How a client's records become batches."""
+
+    size: int
+    epochs: int = 1
+    is_shuffled: bool = False
+    is_empty: bool = False
+
+    def pipeline(self, largest: int, seed: int | None = None) -> Pipeline:
+        """For clients of at most `largest` records."""
+
+        def batches(data: tf.data.Dataset) -> tf.data.Dataset:
+            if self.is_empty:
+                data = data.take(0)
+            if self.is_shuffled:
+                data = data.shuffle(largest, seed=seed)
+            epoch = data.batch(self.size)
+            return epoch.repeat(self.epochs) if self.epochs > 1 else epoch
+
+        return batches
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort:
+    """Those of some clients that have records.
 
     Attributes:
-        sizes: The number of records, never 0, by id.
-        datasets: Takes ids and a pipeline to put each client's records through.
-            Returns values that TFF takes as datasets.
+        sizes: The number of records, by id.
+        datasets: In the same order: values that TFF takes as datasets.
     """
 
     sizes: dict[str, int]
-    datasets: Callable[[Sequence[str], Pipeline], list[Any]]
+    datasets: list[Any]
 
-    def for_evaluation(self) -> list[Any]:
-        return self.datasets(list(self.sizes), lambda data: data.batch(_EVAL_BATCH))
+
+@dataclasses.dataclass(frozen=True)
+class Clients:
+    """Clients whose records are encoded. One thread at a time may fetch them.
+
+    Attributes:
+        ids: Sorted, if they are clients and not groups.
+        sizes: The number of records by id, or None if only reading them tells.
+        fetch: Takes ids, their batching and a seed. Their order follows that seed, or
+            else the `tffrun.seeded` block in which they are used.
+    """
+
+    ids: Sequence[str]
+    sizes: dict[str, int] | None
+    fetch: Callable[[Sequence[str], Batching, int | None], Cohort]
+
+    def for_evaluation(self, ids: Sequence[str] | None = None) -> Cohort:
+        return self.fetch(self.ids if ids is None else ids, Batching(256), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,24 +102,31 @@ class Federation:
 
     Attributes:
         settings: With the choices that depend on the data made.
+        specs: Of a raw record.
         batch_spec: Of the datasets, once they are batched.
-        held_out: All held-out records, in groups that need not be clients.
-        held_out_by_client: Those that belong to a client.
-        folds: Over the raw "training" records, and the "held-out" ones if any.
+        held_out: The held-out records to evaluate on, in groups that need not be
+            clients.
+        held_out_by_client: All held-out records that belong to a client.
+        folds: Over the raw "training" records that were surveyed, and the "held-out"
+            ones if any.
         digests: By setting, to tell whether a resumed run has the same data.
+        checks: What records that were not surveyed go through as they are read, with
+            the name of their part. It is None if all were surveyed.
     """
 
     settings: Settings
     encoding: Encoding
+    specs: dict[str, tf.TensorSpec]
     batch_spec: Any
     train: Clients
     held_out: Clients
     held_out_by_client: Clients
     folds: dict[str, Fold]
     digests: dict[str, str]
+    checks: list[Callable[[str, Fold], None]] | None = None
 
     def cohort(self, round_: int) -> list[str]:
-        ids = list(self.train.sizes)
+        ids = self.train.ids
         wanted = self.settings.clients_per_round or len(ids)
         rng = Draw.COHORT.rng(self.settings.seed, round_)
         if self.settings.dp_noise_multiplier:  # As the privacy accountant assumes.
@@ -88,20 +135,24 @@ class Federation:
             chosen = np.sort(rng.choice(len(ids), wanted, replace=False))
         return [ids[index] for index in chosen]
 
-    def datasets(self, cohort: list[str], round_: int) -> list[Any]:
-        """The cohort's batches, in an order that depends on the seed and round."""
+    def for_training(self, round_: int) -> Cohort:
+        """That round's clients, with their records shuffled."""
         settings = self.settings
-        if not cohort:  # The round still has to add its noise.
-            anyone = list(self.train.sizes)[:1]
-            return self.train.datasets(anyone, lambda data: data.take(0).batch(1))
+        batching = Batching(settings.batch_size, settings.epochs, is_shuffled=True)
         seed = Draw.SHUFFLE.seed(settings.seed, round_)
-        largest = max(self.train.sizes[client] for client in cohort)
+        cohort = self.train.fetch(self.cohort(round_), batching, seed)
+        if cohort.datasets:
+            return cohort
+        # The round still has to add its noise.
+        nothing = Batching(1, is_empty=True)
+        fetched = (self.train.fetch([id_], nothing, None) for id_ in self.train.ids)
+        return Cohort({}, next(each.datasets for each in fetched if each.datasets))
 
-        def batches(data: tf.data.Dataset) -> tf.data.Dataset:
-            epoch = data.shuffle(largest, seed=seed).batch(settings.batch_size)
-            return epoch.repeat(settings.epochs) if settings.epochs > 1 else epoch
 
-        return self.train.datasets(cohort, batches)
+def sample(ids: Sequence[str], count: int | None, seed: int) -> list[str]:
+    """That many clients at random, or else all. A larger sample starts the same."""
+    order = Draw.SAMPLE.rng(seed).permutation(len(ids))
+    return [ids[index] for index in order[: count or None]]
 
 
 def settle(settings: Settings, encoding: Encoding, clients: int) -> Settings:
@@ -117,7 +168,10 @@ def settle(settings: Settings, encoding: Encoding, clients: int) -> Settings:
             f"{clients} clients."
         )
     return dataclasses.replace(settings, label_column=encoding.label).filled(
-        clients=clients, clients_per_round=min(10, clients), task=encoding.task
+        clients=clients,
+        clients_per_round=min(CLIENTS_PER_ROUND, clients),
+        task=encoding.task,
+        survey_clients=0,
     )
 
 

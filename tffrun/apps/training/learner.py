@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import tffrun
 from tffrun import errors
 from tffrun.apps.training import algorithms, networks, privacy
 from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.federation import Draw, Federation
+from tffrun.apps.training.federation import Cohort, Draw, Federation
 from tffrun.apps.training.predictor import Predictor
 
 
@@ -28,24 +27,19 @@ class Learner:
         self.settings = federation.settings
         private = self.settings.dp_noise_multiplier
         self.budget = privacy.Budget(self.settings) if private else None
-        self._process = algorithms.build(self._model, self.settings)
-        self._held_out = federation.held_out.for_evaluation()
+        self._process = algorithms.build(self.model, self.settings)
 
     def first_state(self) -> Any:
         weights = self.predictor.first_weights
         return self._process.initialize()._replace(global_model_weights=weights)
 
-    def train(self, state: Any, round_: int) -> tuple[Any, Row]:
+    def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         """The state after that round, and its metrics."""
-        start = time.perf_counter()
-        cohort = self.federation.cohort(round_)
-        datasets = self.federation.datasets(cohort, round_)
         with tffrun.seeded(Draw.TRAINING.seed(self.settings.seed, round_)):
-            output = self._process.next(state, datasets)
-        seconds = time.perf_counter() - start
+            output = self._process.next(state, cohort.datasets)
 
         metrics = output.metrics["client_work"]["train"]
-        records = sum(self.federation.train.sizes[client] for client in cohort)
+        records = sum(cohort.sizes.values())
         # TFF drops a client whose update is not finite, and its metrics with it.
         if (
             metrics["num_examples"] < records * self.settings.epochs
@@ -54,8 +48,8 @@ class Learner:
             or not _is_finite(output.state.global_model_weights)
         ):
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
-        row: Row = {"round": round_, "seconds": round(seconds, 4)}
-        if cohort:
+        row: Row = {"round": round_}
+        if cohort.sizes:
             row |= self.predictor.report(metrics, "train")
         if self.budget:
             row["epsilon"] = self.budget.epsilon(round_)
@@ -63,42 +57,26 @@ class Learner:
 
     def evaluate(self, state: Any, round_: int) -> Row:
         """The held-out metrics; none if nothing is held out."""
-        if not self._held_out:
+        if not self.federation.held_out.ids:
             return {}
-        row = self._measure(state, self._held_out, "eval")
+        process, blank, datasets = self._evaluation
+        start = blank._replace(global_model_weights=state.global_model_weights)
+        with tffrun.seeded(Draw.EVALUATION.seed(self.settings.seed)):
+            metrics = process.next(start, datasets).metrics["client_work"]["eval"]
+        row = self.predictor.report(metrics["current_round_metrics"], "eval")
         if not math.isfinite(row["eval_loss"]):
             raise Diverged(f"The held-out loss is NaN or infinite in round {round_}.")
         return row
 
-    def evaluate_clients(self, state: Any) -> dict[str, Row]:
-        """Each client's metrics on its training records, and on its held-out ones."""
-        rows: dict[str, Row] = {}
-        federation = self.federation
-        parts = {"train": federation.train, "eval": federation.held_out_by_client}
-        for part, clients in parts.items():
-            for client, dataset in zip(
-                clients.sizes, clients.for_evaluation(), strict=True
-            ):
-                row = rows.setdefault(client, {})
-                row[f"{part}_examples"] = clients.sizes[client]
-                row |= self._measure(state, [dataset], part)
-        return rows
-
-    def _model(self) -> tff.learning.models.VariableModel:
+    def model(self) -> tff.learning.models.VariableModel:
         with networks.seeded_layers(Draw.LAYERS.seed(self.settings.seed)):
             return self.predictor.model_fn()
 
     @functools.cached_property
-    def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any]:
-        process = tff.learning.algorithms.build_fed_eval(self._model)
-        return process, process.initialize()
-
-    def _measure(self, state: Any, datasets: list[Any], part: str) -> Row:
-        process, blank = self._evaluation
-        start = blank._replace(global_model_weights=state.global_model_weights)
-        with tffrun.seeded(Draw.EVALUATION.seed(self.settings.seed)):
-            metrics = process.next(start, datasets).metrics["client_work"]["eval"]
-        return self.predictor.report(metrics["current_round_metrics"], part)
+    def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any, list]:
+        process = tff.learning.algorithms.build_fed_eval(self.model)
+        datasets = self.federation.held_out.for_evaluation().datasets
+        return process, process.initialize(), datasets
 
 
 def _is_finite(weights: Any) -> bool:

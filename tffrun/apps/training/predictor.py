@@ -100,15 +100,16 @@ class Predictor:
         raw = {name: keras.Input([1], dtype="float64") for name in encoding.numbers}
         compact = {}
         if raw:
-            scales = encoding.numbers.values()
-            scale = Scale([s.mean for s in scales], [s.deviation for s in scales])
-            numbers = _side_by_side(list(raw.values()))
-            numbers = tf.cast(_scaling(scale, "float64")(numbers), tf.float32)
+            scaling = _scaling(encoding.numbers_scale, "float64")
+            numbers = tf.cast(scaling(_side_by_side(list(raw.values()))), tf.float32)
             compact["numbers"] = tf.where(tf.math.is_nan(numbers), 0.0, numbers)
-        for index, (name, values) in enumerate(encoding.categories.items()):
+        places = []
+        for name, values in encoding.categories.items():
             raw[name] = keras.Input([1], dtype="string")
             lookup = keras.layers.StringLookup(vocabulary=values, oov_token="\0")
-            compact[f"category_{index}"] = lookup(raw[name])[:, 0]
+            places.append(lookup(raw[name]))
+        if places:
+            compact["categories"] = _side_by_side(places)
         return raw, compact
 
     def _features(self, compact: dict[str, Any]) -> Any:
@@ -116,7 +117,7 @@ class Predictor:
             return compact["array"]
         parts = [compact["numbers"]] if self.encoding.numbers else []
         for index, values in enumerate(self.encoding.categories.values()):
-            parts.append(tf.one_hot(compact[f"category_{index}"] - 1, len(values)))
+            parts.append(tf.one_hot(compact["categories"][:, index] - 1, len(values)))
         return _side_by_side(parts)
 
     def _network_input(self, x: Any) -> Any:

@@ -1,8 +1,10 @@
-"""Refuses labels and ids that the model has no place for, before any round.
+"""Refuses labels and ids that the model has no place for, before a round has them.
 
 TensorFlow raises an error for them on a CPU. A GPU goes on with zeros or NaN.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,10 @@ from tffrun.apps.training.predictor import Predictor
 
 
 def check(federation: Federation, predictor: Predictor) -> None:
-    """Reads every record once, where it is. Only values out of range come back."""
+    """Reads every record once, where it is. Only values out of range come back.
+
+    Records that were not surveyed are checked when they are read.
+    """
     encoding, lookups = federation.encoding, predictor.lookups.found
     if not encoding.classes and not lookups:
         return
@@ -37,13 +42,29 @@ def check(federation: Federation, predictor: Predictor) -> None:
         )
         return [unknown, ids]
 
-    for part, fold in federation.folds.items():
+    def refuse_strays(measure: Callable, part: str, fold: survey.Fold) -> None:
         labels, ids = (np.asarray(each).tolist() for each in fold(measure, _merge))
         if labels:
             raise _no_class(encoding, part, labels[0])
         for lookup, (lowest, highest) in zip(lookups, ids, strict=True):
             if lowest or highest:
                 raise _no_row(encoding, part, lookup, lowest, highest)
+
+    for part, fold in federation.folds.items():
+        refuse_strays(measure, part, fold)
+    if federation.checks is not None:
+        later = _traced(measure, federation.specs) if lookups else measure
+        federation.checks.append(functools.partial(refuse_strays, later))
+
+
+def _traced(measure: Callable, specs: dict[str, tf.TensorSpec]) -> Callable:
+    """Or else each batch would build the graph of the lookups anew."""
+    signature = {n: tf.TensorSpec([None, *s.shape], s.dtype) for n, s in specs.items()}
+    traced = tf.function(measure, autograph=False).get_concrete_function(signature)
+    # Held-out data may have more columns, and other kinds of numbers.
+    return lambda batch: traced(
+        {n: tf.cast(batch[n], s.dtype) for n, s in specs.items()}
+    )
 
 
 def _merge(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -54,7 +75,10 @@ def _merge(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
 
 def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
     classes = encoding.classes or []
-    remedy = "Correct the record, or leave it out."
+    remedy = (
+        "The sample of clients did not have it. Correct the record, or start a new run "
+        "with it in --extra_classes, with more --survey_clients or with another --task."
+    )
     if isinstance(label, bytes) and label.decode(errors="replace").encode() != label:
         remedy = "It is not UTF-8: save the labels as that."
     return errors.Error(

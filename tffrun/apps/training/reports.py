@@ -2,7 +2,7 @@
 
 import contextlib
 import csv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +55,10 @@ def live_metrics(
         yield add
 
 
-def write_clients(path: Path, rows: Mapping[str, Row], score: str) -> None:
+def write_clients(path: Path, rows: Iterable[Mapping[str, Any]], score: str) -> None:
     measures = ("examples", "loss", score)
     columns = [f"{part}_{name}" for part in ("train", "eval") for name in measures]
-    table = [{"client": client, **row} for client, row in rows.items()]
-    write_table(path, ["client", *columns], table)
+    write_table(path, ["client", *columns], rows)
 
 
 def plot(path: Path, history: list[Row], score: str) -> None:
@@ -83,7 +82,7 @@ def plot(path: Path, history: list[Row], score: str) -> None:
 
 
 def write_table(
-    path: Path, columns: list[str], rows: Sequence[Mapping[str, Any]]
+    path: Path, columns: list[str], rows: Iterable[Mapping[str, Any]]
 ) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     with (

@@ -1,33 +1,64 @@
 """Takes a run from its last checkpoint to its last round, and writes its results."""
 
+import contextlib
 import dataclasses
 import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps import progress
-from tffrun.apps.training import checkpoints, model_file, reports, run_folder
+from tffrun.apps.training import (
+    ahead,
+    checkpoints,
+    client_scores,
+    model_file,
+    reports,
+    run_folder,
+)
 from tffrun.apps.training.checkpoints import Row
+from tffrun.apps.training.federation import Cohort
 from tffrun.apps.training.learner import Diverged, Learner
+from tffrun.apps.training.profile import Profile
 
 _log = logging.getLogger(__name__)
 
 
 class Run:
-    """Owns the state and the history, which always belong to the same round."""
+    """Owns the state and the history.
 
-    def __init__(self, learner: Learner, folder: run_folder.RunFolder) -> None:
+    Args:
+        timings: `Cluster.timings`, if the rounds are to be split up in `profile`.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        folder: run_folder.RunFolder,
+        profile: Profile,
+        timings: Callable[[], list] = list,
+    ) -> None:
         self._learner = learner
         self._settings = learner.settings
         self._folder = folder
-        self._state = learner.first_state()
+        self._profile, self._timings = profile, timings
+        self._checkpoints = checkpoints.Series(folder.checkpoints)
+        state = learner.first_state()
         self.history: list[Row] = []
-        if checkpoint := checkpoints.latest(folder.checkpoints):
-            self._state = tf.nest.pack_sequence_as(self._state, checkpoint.leaves)
+        if checkpoint := self._checkpoints.latest():
+            state = tf.nest.pack_sequence_as(state, checkpoint.leaves)
             self.history = checkpoint.history
             _log.info("Resuming %s after round %d.", folder.path, len(self.history))
         self._saved = len(self.history)
+        # One assignment moves both on, so Ctrl-C cannot come between them.
+        self._reached = len(self.history), state
+
+    @property
+    def _state(self) -> Any:
+        return self._reached[1]
 
     def finish(self, shows_progress: bool) -> tf.keras.Model:
         """Trains the remaining rounds. Returns the model, as it is saved."""
@@ -46,13 +77,16 @@ class Run:
         except (errors.Error, KeyboardInterrupt):
             self._save()
             raise
-        if self._settings.eval_clients:
-            reports.write_clients(
-                self._folder.path / "clients.csv",
-                self._learner.evaluate_clients(self._state),
-                self._learner.predictor.score,
-            )
-        return self._publish()
+        try:
+            if self._settings.eval_clients:
+                with self._profile.stage("evaluating each client"):
+                    self._report_clients(shows_progress)
+        except errors.Error:
+            self._publish()
+            raise
+        # Last, because Keras refuses to call a model that is older than TFF's traces.
+        with self._profile.stage("writing the model and the plot"):
+            return self._publish()
 
     def _train(self, shows_progress: bool) -> None:
         settings, learner = self._settings, self._learner
@@ -65,26 +99,52 @@ class Run:
             total=settings.rounds, initial=done, unit="round", enabled=shows_progress
         )
         writing = reports.live_metrics(self._folder.path, columns, self.history)
-        with showing as bar, writing as add:
-            for round_ in range(done + 1, settings.rounds + 1):
-                last = round_ == settings.rounds
-                state, row = learner.train(self._state, round_)
-                if last or round_ % settings.eval_every == 0:
-                    row |= learner.evaluate(state, round_)
-                self._state, self.history = state, [*self.history, row]
-                if last or round_ % settings.checkpoint_every == 0:
-                    self._save()
-                add(row)
+        remaining = range(done + 1, settings.rounds + 1)
+        reading = ahead.mapping(learner.federation.for_training, remaining)
+        with showing as bar, writing as add, reading as cohorts:
+            for round_ in remaining:
+                row = self._advance(round_, cohorts)
+                with self._profile.stage("checkpoints and metrics"):
+                    if (
+                        round_ == settings.rounds
+                        or not round_ % settings.checkpoint_every
+                    ):
+                        self._save()
+                    add(row)
                 if (value := row.get(f"eval_{score}")) is not None:
                     bar.set_postfix_str(f"held-out {score} {value:.4g}", refresh=False)
                 bar.update()
 
+    def _advance(self, round_: int, cohorts: Iterator[Cohort]) -> Row:
+        start = time.perf_counter()
+        with self._profile.stage("waiting for clients' records"):
+            cohort = next(cohorts)
+        with self._profile.stage("rounds"):
+            state, row = self._learner.train(self._state, round_, cohort)
+        row["seconds"] = round(time.perf_counter() - start, 4)
+        for timing in self._timings()[-1:]:
+            self._profile.add_round(timing)
+        if round_ == self._settings.rounds or round_ % self._settings.eval_every == 0:
+            again = self._profile.has("the first evaluation")
+            with self._profile.stage("evaluating" if again else "the first evaluation"):
+                row |= self._learner.evaluate(state, round_)
+        self.history.append(row)
+        self._reached = round_, state
+        return row
+
     def _save(self) -> None:
-        if len(self.history) > self._saved:
-            leaves = tf.nest.flatten(self._state)
-            checkpoint = checkpoints.Checkpoint(leaves, self.history)
-            checkpoints.save(self._folder.checkpoints, checkpoint)
-            self._saved = len(self.history)
+        rounds, state = self._reached
+        del self.history[rounds:]
+        if rounds > self._saved:
+            leaves = tf.nest.flatten(state)
+            self._checkpoints.save(checkpoints.Checkpoint(leaves, self.history))
+            self._saved = rounds
+
+    def _report_clients(self, shows_progress: bool) -> None:
+        weights, score = self._state.global_model_weights, self._learner.predictor.score
+        rows = client_scores.rows(self._learner, weights, shows_progress)
+        with contextlib.closing(rows):
+            reports.write_clients(self._folder.path / "clients.csv", rows, score)
 
     def _withdraw_client_report(self) -> None:
         """It would pass for the evaluation of the model to come."""

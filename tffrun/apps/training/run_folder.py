@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from tffrun import errors
 from tffrun.apps.training import atomic, checkpoints, lock, user_code
 from tffrun.apps.training.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # These may change when a run goes on. The weights do not depend on them.
 _FREE = ("rounds", "eval_clients", "checkpoint_every", "out")
+# The settings that format 1 did not have, as its runs were trained.
+_IN_FORMAT_1 = {"extra_classes": [], "survey_clients": 0, "eval_sample": None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,24 @@ class RunFolder:
 def default_path(settings: Settings) -> Path:
     """The same for the same command, so that it resumes."""
     fixed = {k: v for k, v in _described(settings).items() if k not in _FREE}
+    for name in _IN_FORMAT_1:  # Unless they are given, a folder keeps its name.
+        if fixed[name] in (None, []):
+            del fixed[name]
     digest = hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:8]
     name = re.sub(r"\W+", "_", Path(fixed["data"]).stem)[:40]
     return Path("runs", f"{name}-{digest}")
+
+
+def with_samples_of(path: Path, settings: Settings) -> Settings:
+    """A run that goes on samples its data as it began to, whatever the default is."""
+    try:
+        record = _read_record(RunFolder(path))
+    except (errors.Error, OSError):  # `claim` explains it.
+        return settings
+    if not record or not checkpoints.paths(RunFolder(path).checkpoints):
+        return settings
+    names = "survey_clients", "eval_sample"
+    return settings.filled(**{name: record["settings"].get(name) for name in names})
 
 
 @contextlib.contextmanager
@@ -58,6 +73,8 @@ def claim(
         settings: With every choice made.
         digests: For the settings that are compared by content, not by name.
     """
+    import tensorflow as tf
+
     folder = RunFolder(path)
     record = {"settings": _described(settings), "digests": digests}
     try:
@@ -106,11 +123,14 @@ def _read_record(folder: RunFolder) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads(file.read_text())
-        if record["format_version"] != FORMAT_VERSION:
+        if record["format_version"] not in (1, FORMAT_VERSION):
             raise errors.Error(
                 f"{folder.path} is in format {record['format_version']}, and this "
-                f"tffrun reads format {FORMAT_VERSION}. Upgrade, or use another --out."
+                f"tffrun reads formats up to {FORMAT_VERSION}. Upgrade, or use another "
+                "--out."
             )
+        if record["format_version"] == 1:
+            record["settings"] = _IN_FORMAT_1 | record["settings"]
         return {key: dict(record[key]) for key in ("settings", "digests")}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise errors.Error(

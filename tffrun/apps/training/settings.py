@@ -68,6 +68,14 @@ _NAMES = Rule(
     "a list of column names",
     lambda v: isinstance(v, list | tuple) and all(map(_NAME.accepts, v)),
 )
+_LABELS = Rule(
+    list,
+    "a list of labels",
+    lambda v: (
+        isinstance(v, list | tuple)
+        and all(isinstance(label, str | int | float) and label != "" for label in v)
+    ),
+)
 _PATH = Rule(str, "a path", _is_path)
 _SOURCE = Rule(str, "a name, path or function", lambda v: _is_path(v) or callable(v))
 _PARTITION = Rule(
@@ -119,6 +127,19 @@ class Settings:
         None,
         _one_of("classification", "regression"),
         "classification or regression. By default the labels decide.",
+    )
+    extra_classes: Sequence[str | float] = _setting(
+        (),
+        _LABELS,
+        "Labels that get an output, although no record that is read before round 1 "
+        "has them.",
+    )
+    survey_clients: int | None = _setting(
+        None,
+        _at_least(0),
+        "Fit the encoding on a sample of this many clients, and read the others when "
+        "a round needs them. 0 reads all records first. By default that is done for "
+        "small data, and large data has a sample of up to 500.",
     )
     partition: str | None = _setting(
         None,
@@ -183,6 +204,12 @@ class Settings:
     eval_every: int = _setting(
         5, _at_least(1), "Rounds between evaluations. The last round always has one."
     )
+    eval_sample: int | None = _setting(
+        None,
+        _at_least(0),
+        "Evaluate on the held-out records of a sample of this many clients, the same "
+        "each time. 0 is all. By default all, or up to 500 if the survey has a sample.",
+    )
     eval_clients: bool = _setting(
         False, _SWITCH, "Evaluate the final model on each client, into clients.csv."
     )
@@ -235,6 +262,13 @@ class Settings:
              ["eval_fraction"]),
             (self.data == "workers", "goes to the workers that hold the data",
              ["client_column", "text_columns", "decimal", "image_size"]),
+            (self.data == "workers" and self.survey_clients != 0,
+             "does not apply to workers, which survey all that they hold",
+             ["survey_clients"]),
+            (self.task == "regression", "does not apply to regression",
+             ["extra_classes"]),
+            (self.eval_fraction == 0 and self.eval_sample != 0,
+             "needs held-out records", ["eval_sample"]),
         ]  # fmt: skip
         for applies, reason, names in conflicts:
             for name in names:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,6 +33,8 @@ class Profile:
         whole: Whether all of them are whole numbers.
         unique: Whether no value ever comes twice in a batch, as with identifiers.
         few: Whether no batch has more than `MOST_CATEGORIES` distinct values.
+
+    Values are told apart only where they may be categories: in text and in the label.
     """
 
     count: int
@@ -69,16 +71,32 @@ def is_present(values: tf.Tensor) -> tf.Tensor:
     return ~tf.math.is_nan(tf.cast(values, tf.float64))
 
 
-def profiles(fold: Fold, names: list[str]) -> dict[str, Profile]:
-    if not names:
-        return {}
-    totals = fold(
-        lambda batch: [_sums(batch[name]) for name in names],
-        lambda a, b: tf.nest.map_structure(tf.add, a, b),
-    )
+def side_by_side(batch: Batch, names: Iterable[str]) -> tf.Tensor:
+    """Columns of numbers as one matrix, so that an op serves them all."""
+    return tf.stack([tf.cast(batch[name], tf.float64) for name in names], axis=1)
+
+
+def profiles(
+    fold: Fold, specs: Mapping[str, tf.TensorSpec], label: str
+) -> dict[str, Profile]:
+    numbers = [
+        name
+        for name, spec in specs.items()
+        if name != label and spec.dtype != tf.string and not spec.shape.rank
+    ]
+    others = [name for name in specs if name not in numbers]
+
+    def measure(batch: Batch) -> list[list[tf.Tensor]]:
+        sums = [_sums(batch[name]) for name in others]
+        return sums + ([_column_sums(side_by_side(batch, numbers))] if numbers else [])
+
+    totals = fold(measure, lambda a, b: tf.nest.map_structure(tf.add, a, b))
+    totals = [[np.asarray(each) for each in sums] for sums in totals]
+    if numbers:
+        totals += zip(*totals.pop(), strict=True)
     return {
-        name: _profile(*map(np.asarray, sums))
-        for name, sums in zip(names, totals, strict=True)
+        name: _profile(*sums)
+        for name, sums in zip(others + numbers, totals, strict=True)
     }
 
 
@@ -130,14 +148,27 @@ def _sums(values: tf.Tensor) -> list[tf.Tensor]:
     ]
 
 
+def _column_sums(matrix: tf.Tensor) -> list[tf.Tensor]:
+    """The first four of `_sums`, for each column."""
+    columns = tf.transpose(matrix)
+    present = is_present(columns)
+    numbers = tf.where(present, columns, 0)
+    return [
+        tf.math.count_nonzero(present, 1),
+        tf.reduce_sum(numbers, 1),
+        tf.reduce_sum(tf.square(numbers), 1),
+        tf.math.count_nonzero(numbers - tf.round(numbers), 1),
+    ]
+
+
 def _profile(
     count: np.ndarray,
     total: np.ndarray,
     squares: np.ndarray,
     fractions: np.ndarray,
-    repeats: np.ndarray,
-    chances_to_repeat: np.ndarray,
-    overflows: np.ndarray,
+    repeats: np.ndarray | int = 0,
+    chances_to_repeat: np.ndarray | int = 0,
+    overflows: np.ndarray | int = 0,
 ) -> Profile:
     terms = max(count / total.size, 1)
     mean = total / terms

@@ -14,15 +14,29 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun.apps.data.records import column_name
-from tffrun.apps.training import driver_data, encoding, federation, sources, survey
-from tffrun.apps.training.federation import Clients, Draw, Federation, Pipeline
+from tffrun.apps.training import (
+    driver_data,
+    encoding,
+    federation,
+    feeding,
+    sources,
+    survey,
+)
+from tffrun.apps.training.federation import (
+    Batching,
+    Clients,
+    Cohort,
+    Draw,
+    Federation,
+    Pipeline,
+)
 from tffrun.apps.training.settings import Settings
 
 _log = logging.getLogger(__name__)
 
 
-def federate(data: Any, settings: Settings) -> Federation:
-    """Takes what `Cluster.client_data` returns."""
+def federate(data: Any, settings: Settings, host: feeding.Host) -> Federation:
+    """Takes what `Cluster.client_data` returns. `host` is for --eval_data."""
     sources.read_options(settings).check(data.element_type_structure, "Workers' data")
     ignored = set(map(column_name, settings.ignore_columns))
     specs = {n: s for n, s in data.element_type_structure.items() if n not in ignored}
@@ -40,17 +54,23 @@ def federate(data: Any, settings: Settings) -> Federation:
         for side in (False, True)
     )
     test_fold = survey.fold_records(test) if test else held_out.fold
-    fitted = encoding.fit(specs, label, settings.task, train.fold, test_fold)
+    fitted = encoding.fit(specs, label, settings, train.fold, test_fold)
     clients, own_held_out = train.clients(fitted), held_out.clients(fitted)
-    labelled = sum(clients.sizes.values()) + sum(own_held_out.sizes.values())
+    labelled = sum(sum((c.sizes or {}).values()) for c in (clients, own_held_out))
     if unlabelled := sum(data.sizes.values()) - labelled:
         _log.warning("Left out %d records that have no label.", unlabelled)
+    feeder = feeding.Feeder(fitted, federation.batch_spec(fitted, specs), host)
+    if test:
+        evaluated = feeder.pooled(driver_data.for_evaluation(test, settings))
+    else:
+        evaluated = _sample(own_held_out, settings)
     return Federation(
-        settings=federation.settle(settings, fitted, len(clients.sizes)),
+        settings=federation.settle(settings, fitted, len(clients.ids)),
         encoding=fitted,
-        batch_spec=federation.batch_spec(fitted, specs),
+        specs=specs,
+        batch_spec=feeder.batch_spec,
         train=clients,
-        held_out=driver_data.pooled(test, fitted) if test else own_held_out,
+        held_out=evaluated,
         held_out_by_client=own_held_out,
         folds={"training": train.fold, "held-out": test_fold},
         digests={
@@ -58,6 +78,12 @@ def federate(data: Any, settings: Settings) -> Federation:
             "eval_data": driver_data.digest(test),
         },
     )
+
+
+def _sample(clients: Clients, settings: Settings) -> Clients:
+    ids = sorted(federation.sample(clients.ids, settings.eval_sample, settings.seed))
+    sizes = clients.sizes and {client: clients.sizes[client] for client in ids}
+    return dataclasses.replace(clients, ids=ids, sizes=sizes)
 
 
 def _no_records(specs: dict[str, tf.TensorSpec]) -> dict[str, np.ndarray]:
@@ -126,14 +152,17 @@ class _Part:
         counts = self._run(lambda datasets: tff.federated_map(count, datasets))
         encoded = self.data.preprocess(lambda data: data.map(fitted.encode).unbatch())
 
-        def datasets(ids: Sequence[str], pipeline: Pipeline) -> list[Any]:
-            batched = encoded.preprocess(pipeline)
-            return [batched.create_tf_dataset_for_client(client) for client in ids]
+        counted = sorted(zip(self.data.client_ids, counts, strict=True))
+        sizes = {client: int(size) for client, size in counted if size}
 
-        sizes = zip(self.data.client_ids, counts, strict=True)
-        return Clients(
-            {id_: int(size) for id_, size in sorted(sizes) if size}, datasets
-        )
+        def fetch(ids: Sequence[str], batching: Batching, seed: int | None) -> Cohort:
+            # A seed in the graph keeps the order the same when a worker restarts.
+            largest = max((sizes[client] for client in ids), default=1)
+            batched = encoded.preprocess(batching.pipeline(largest, seed))
+            datasets = [batched.create_tf_dataset_for_client(client) for client in ids]
+            return Cohort({client: sizes[client] for client in ids}, datasets)
+
+        return Clients(list(sizes), sizes, fetch)
 
     @property
     def _dataset_type(self) -> tff.SequenceType:

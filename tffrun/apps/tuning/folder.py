@@ -9,9 +9,10 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training import atomic, lock
+from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning.search import Search
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RECORD = "search.json"
 
@@ -26,6 +27,8 @@ class Record:
         limit: The most trials that the search was last given.
         ranking: The rows of trials.csv.
         oracle: Its snapshot, once it has one.
+        survey_clients: The default of that setting for the trials. A search that began
+            in format 1 read all records, and goes on so.
     """
 
     definition: dict[str, Any]
@@ -34,6 +37,7 @@ class Record:
     finished: bool = False
     ranking: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     oracle: dict[str, Any] | None = None
+    survey_clients: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +77,12 @@ class SearchFolder:
             if was.get(name) != now.get(name)
         )
         return record
+
+    def as_begun(self, settings: Settings) -> Settings:
+        """A trial's settings, with the defaults under which the search began."""
+        if not (self.path / _RECORD).exists():
+            return settings
+        return settings.filled(survey_clients=self._load().survey_clients)
 
     def finished(self, search: Search) -> Record | None:
         """The record, if the search has had all its trials."""
@@ -116,11 +126,13 @@ class SearchFolder:
     def _load(self) -> Record:
         try:
             content = dict(json.loads((self.path / _RECORD).read_text()))
-            if (version := content.pop("format_version")) != FORMAT_VERSION:
+            if (version := content.pop("format_version")) not in (1, FORMAT_VERSION):
                 raise errors.Error(
-                    f"{self.path} is in format {version}, and this tffrun reads format "
-                    f"{FORMAT_VERSION}. Upgrade, or use another --out."
+                    f"{self.path} is in format {version}, and this tffrun reads "
+                    f"formats up to {FORMAT_VERSION}. Upgrade, or use another --out."
                 )
+            if version == 1:
+                content["survey_clients"] = 0
             return Record(**content)
         except (OSError, ValueError, KeyError, TypeError):
             raise errors.Error(

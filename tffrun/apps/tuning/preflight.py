@@ -8,7 +8,8 @@ import keras_tuner as kt
 
 from tffrun import errors
 from tffrun.apps.data.records import Source
-from tffrun.apps.training import driver_data, federation, networks
+from tffrun.apps.data.stored import StoredSource
+from tffrun.apps.training import federation, job, networks, sources
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning import hypermodels
 from tffrun.apps.tuning.search import Search
@@ -18,7 +19,7 @@ _DATA_DEPENDENT = ("partition", "clients", "clients_per_round", "model")
 
 
 def check(
-    search: Search, source: Source | None
+    search: Search, source: Source | StoredSource | None
 ) -> tuple[kt.HyperParameters, dict[str, str]]:
     """Returns the space to start from, and digests of what a resume must not change.
 
@@ -48,7 +49,12 @@ def check(
     for dimension in search.dimensions:
         for value in dimension.values[1:] if dimension.name in _DATA_DEPENDENT else ():
             try:
-                _rehearse(source, settings(**{dimension.name: value}))
+                varied = settings(**{dimension.name: value})
+                # What can be left in its files depends on the partition.
+                anew = dimension.name == "partition" and isinstance(
+                    source, StoredSource
+                )
+                _rehearse(sources.read(varied) if anew else source, varied)
             except errors.Error as error:
                 raise errors.Error(
                     f"--search can give {dimension.name}={value}, but {error}"
@@ -56,8 +62,10 @@ def check(
     return space, digests | {f"--{name}": d for name, d in data.digests.items()}
 
 
-def _rehearse(source: Source, settings: Settings) -> federation.Federation:
-    data = driver_data.federate(source, settings)
+def _rehearse(
+    source: Source | StoredSource, settings: Settings
+) -> federation.Federation:
+    data = job.federate(source, settings)
     outputs = len(data.encoding.classes) if data.encoding.classes else 1
     networks.load(settings.model, data.encoding.input_shape, outputs, seed=0)
     return data
@@ -65,7 +73,7 @@ def _rehearse(source: Source, settings: Settings) -> federation.Federation:
 
 def _check_objective(objective: str, data: federation.Federation) -> None:
     part, measure = objective.split("_")
-    if part == "eval" and not any(data.held_out.sizes.values()):
+    if part == "eval" and not data.held_out.ids:
         raise errors.Error(
             f"--objective={objective} needs held-out records. Raise --eval_fraction, "
             f"or use train_{measure}."

@@ -54,7 +54,7 @@ class Reports:
             with atomic.replacing(folder.path / name) as draft:
                 shutil.copyfile(folder.run(best.trial_id) / name, draft)
 
-        settings = self._search.settings(best.hyperparameters.values)
+        settings = folder.as_begun(self._search.settings(best.hyperparameters.values))
         if self._search.hypermodel is not None:
             settings = dataclasses.replace(
                 settings, model=folder.network(best.trial_id)

@@ -145,7 +145,7 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
     """Looks at the folder and the data before it loads TensorFlow, to fail at once."""
     folder = SearchFolder(search.out)
     folder.read(search)
-    settings = search.settings(search.first_values())
+    settings = folder.as_begun(search.settings(search.first_values()))
     with progress.reporting("Reading the data"):
         source = None if settings.data == "workers" else sources.read(settings)
     startup.load_driver()

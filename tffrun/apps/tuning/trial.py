@@ -30,7 +30,7 @@ def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, floa
         copy = folder.network(trial.trial_id)
         model = hypermodels.builder(search.hypermodel, hp, copy)
         settings = dataclasses.replace(search.settings(hp.values), model=model)
-    settings = dataclasses.replace(settings, out=folder.run(trial.trial_id))
+    settings = folder.as_begun(settings).filled(out=folder.run(trial.trial_id))
 
     result = job.run(settings, lambda: contextlib.nullcontext(cluster), progress=False)
     metrics = result.history[-1]

@@ -48,7 +48,7 @@ _define_subset(
     "How the TFF program gets its clients: the same dataset objects every round; "
     "a fresh sample of a ClientData with a mapped and shuffled preprocess; that sample "
     "as handles from cluster.client_data, to set against stock's fresh one; or as ids, "
-    "for its dataset_computation. Entries that are not TFF always use the same clients.",
+    "for its dataset_computation. Entries that are not TFF have only the first.",
 )
 flags.DEFINE_integer(
     "rounds", 4, "Rounds a run, with the cold one.", lower_bound=2, flag_values=FLAGS

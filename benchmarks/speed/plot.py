@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.speed.report import Table
 
-_TITLES = {
+TITLES = {
     "same": "The same datasets every round",
-    "fresh": "A fresh cohort every round (making the datasets not counted)",
+    "handles": "A fresh cohort every round, which tffrun gets from cluster.client_data",
 }
 _LABELS_AND_COLOURS = {
     "stock": ("Stock TFF", "#555555"),
@@ -29,7 +29,7 @@ def save(seconds_by_way: Mapping[str, Table], path: str) -> None:
     figure.suptitle("Seconds a round of FedAvg (lower is better)")
     panels = figure.subplots(len(seconds_by_way), squeeze=False).flat
     for axes, (way, seconds) in zip(panels, seconds_by_way.items(), strict=True):
-        axes.set_title(_TITLES[way], loc="left", fontsize=10)
+        axes.set_title(TITLES[way], loc="left", fontsize=10)
         _draw(axes, seconds)
     figure.savefig(path, dpi=150)
 

@@ -5,8 +5,11 @@ for every client and the constants are the same for every round, so a worker loa
 the one once and keeps the others.
 """
 
+import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -24,6 +27,7 @@ from tffrun.plan.values import Dataset
 SLICES = from_tensor_slices_op._TensorSliceDataset
 
 _IGNORE_EXTERNAL_STATE = 1
+_TEMPLATES_BYTES = 2**24
 _RESOURCE, _VARIANT = tf.resource.as_datatype_enum, tf.variant.as_datatype_enum
 _INT64 = tf.int64.as_datatype_enum
 
@@ -59,14 +63,48 @@ def from_serialized(
 ) -> tuple[Dataset, bool]:
     """Like `capture`, from what `serialize` gave."""
     graph = GraphDef.FromString(serialized)
+    constants = _lift_constants(graph)
+    _number_functions(graph)
+    template = _template(graph.SerializeToString(deterministic=True))
+    sizes = template.batch_sizes.union(
+        int(constants[at]) for at in template.batch_arguments
+    )
+    return recipes.pack(template.graph, constants, length, sizes), template.is_immutable
+
+
+class _Template(NamedTuple):
+    """What datasets share that differ only in their constants."""
+
+    graph: Blob
+    is_immutable: bool
+    batch_sizes: frozenset[int]
+    batch_arguments: list[int]
+
+
+@cachetools.cached(
+    cachetools.LRUCache(_TEMPLATES_BYTES, lambda template: len(template.graph)),
+    lambda serialized: Blob(serialized).digest,
+    threading.Lock(),
+)
+def _template(serialized: bytes) -> _Template:
+    graph = GraphDef.FromString(serialized)
     effects.refuse_callbacks(graph)
     immutable = not any(map(resources.names_a_resource, graph.node))
-    sizes = batch_sizes.named_in(graph)
-    constants = _lift_constants(graph)
-    graph = importing.close_traced(graph)
+    sizes = batch_sizes.named_in(graph), batch_sizes.arguments_of(graph)
+    closed = importing.close_traced(graph).SerializeToString(deterministic=True)
+    return _Template(Blob(closed), immutable, *sizes)
 
-    whole = Blob(graph.SerializeToString(deterministic=True))
-    return recipes.pack(whole, constants, length, sizes), immutable
+
+def _number_functions(graph: GraphDef) -> None:
+    """Each dataset's functions are traced anew, and so get names of their own."""
+    functions = graph.library.function
+    functions.sort(key=lambda each: (len(each.signature.name), each.signature.name))
+    names = {each.signature.name: f"f{at}" for at, each in enumerate(functions)}
+    for function in functions:
+        function.signature.name = names[function.signature.name]
+    for node in nodes.everywhere(graph) if functions else ():
+        for callee in nodes.functions_of(node):
+            callee.name = names[callee.name]
 
 
 def nbytes(columns: Sequence[np.ndarray]) -> int:
@@ -105,8 +143,11 @@ def _lift_constants(graph: GraphDef) -> list[np.ndarray]:
 
 def _to_array(constant: NodeDef) -> np.ndarray:
     tensor = constant.attr["value"].tensor
-    if tensor.dtype == _INT64 and tensor.int64_val and not tensor.tensor_shape.dim:
-        return np.array(tensor.int64_val[0], np.int64)  # Most are, and this is quick.
+    if not tensor.tensor_shape.dim:  # Most are such, and this is quick.
+        if tensor.dtype == _INT64 and tensor.int64_val:
+            return np.array(tensor.int64_val[0], np.int64)
+        if tensor.bool_val:
+            return np.array(tensor.bool_val[0])
     dtype = tf.as_dtype(tensor.dtype)
     if dtype is tf.string:  # NumPy cannot read TensorFlow's packed strings.
         with tf.device(nodes.HOST):

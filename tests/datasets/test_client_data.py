@@ -76,9 +76,13 @@ def database(folder):
     )
 
 
+OFFSETS = tf.constant([10, 20], tf.int64)
 KINDS = {
     "arrays": lambda _: numbered().preprocess(usual),
     "files": database,
+    "captures": lambda _: from_function(
+        lambda c: Dataset.range(code(c) - 95)
+    ).preprocess(lambda d: d.shuffle(4, seed=1).map(lambda x: x + OFFSETS)),
     "computed": lambda _: from_function(lambda c: Dataset.range(code(c) - 97)),
     "batched": lambda _: from_function(lambda c: Dataset.range(code(c) - 90).batch(4)),
     "reshuffled": lambda _: from_function(
@@ -96,13 +100,16 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_handles_give_the_plain_datasets_elements(cluster, stock, kind, tmp_path):
+def test_handles_give_the_plain_datasets_elements(
+    cluster, stock, kind, tmp_path, caplog
+):
     data = KINDS[kind](tmp_path)
     handles = cluster.client_data(data)
 
     assert handles.client_ids == data.client_ids
     assert handles.element_type_structure == data.element_type_structure
     assert read_out(handles) == read_out(handles) == stock(read_out, data)
+    assert "cannot be traced" not in caplog.text
 
 
 def test_preprocessing_that_needs_the_data_runs_for_each_client(cluster, stock, caplog):

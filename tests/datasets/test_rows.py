@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
 
-from tests.computations import Dataset
+from tests.computations import Dataset, type_of
 from tests.in_process import FAST, KEY
+from tffrun.driver import handles
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import datasets, recipes
@@ -18,6 +19,7 @@ from tffrun.engines.tensorflow.feeding import Use
 from tffrun.engines.tensorflow.rows import RowReader
 from tffrun.graphs.pipeline import Keying, Target
 from tffrun.plan import orders
+from tffrun.plan.blob import Blob
 from tffrun.plan.orders import Kind
 
 CACHE = Cache(2**28)
@@ -193,6 +195,24 @@ def test_kept_rows_are_not_taken_for_those_of_another_map_or_capture():
 
     for dataset in (shifted(1, 5), shifted(-1, 5), shifted(1, 6)):
         assert_same(read(dataset), through_tf_data(dataset))
+
+
+def preprocessed(function):
+    """Returns what the reader makes of a handle, whose graph was traced."""
+    graph, _ = handles.trace(function, type_of(records()).element)
+    value = recipes.made_by(Blob(graph.SerializeToString()), [value_of(records())])
+    return feeder().elements(value, Use(0, KEY), Cancellation(), 2**20)
+
+
+def test_traced_pipeline_fills_its_tables_and_makes_its_checks():
+    def refuse(dataset):
+        with tf.control_dependencies([tf.Assert(dataset.cardinality() < 5, ["long"])]):
+            return dataset.batch(2)
+
+    elements, _ = preprocessed(look_up)
+
+    assert sorted(elements.columns[0]) == [-1] * 3 + [7] * 4 + [8] * 4
+    assert preprocessed(refuse) is None
 
 
 def counted(dataset):

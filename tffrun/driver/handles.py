@@ -8,7 +8,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun import errors
 from tffrun.compiler import computations
+from tffrun.graphs import effects, importing
+from tffrun.graphs.ir.builder import Builder
 from tffrun.plan.values import Dataset, ResidentDataset
 
 Preprocess = Callable[[tf.data.Dataset], tf.data.Dataset]
@@ -41,8 +44,36 @@ def trace(
         tf.compat.v1.get_default_graph().seed = seed
         return preprocess_fn(dataset)
 
-    traced = tff.tensorflow.computation(preprocess, tff.SequenceType(element_type))
+    try:
+        traced = tff.tensorflow.computation(preprocess, tff.SequenceType(element_type))
+    except RuntimeError:  # TFF refuses a tensor that was made outside the function.
+        return _trace_with_captures(preprocess, element_type)
     if not isinstance(result := traced.type_signature.result, tff.SequenceType):
         raise TypeError(f"preprocess_fn must return a dataset, not a {result}.")
     proto = tff.framework.serialize_computation(traced)
     return computations.graph_of(proto), result.element
+
+
+def _trace_with_captures(
+    preprocess: Preprocess, element_type: tff.Type
+) -> tuple[GraphDef, tff.Type]:
+    specs = [tff.types.type_to_tf_tensor_specs(element_type)]
+
+    @tf.function(autograph=False)
+    def function(variant: tf.Tensor) -> tf.Tensor:
+        dataset = preprocess(tf.data.experimental.from_variant(variant, specs[0]))
+        specs.append(dataset.element_spec)
+        return tf.data.experimental.to_variant(dataset)
+
+    signature = tf.TensorSpec([], tf.variant)
+    captured = function.get_concrete_function(signature).captured_inputs
+    if any(each.dtype in (tf.resource, tf.variant) for each in captured):
+        raise errors.Error(
+            "preprocess_fn uses a table, a variable or a dataset from outside it."
+        )
+    graph, builder = importing.close_function(function, signature), Builder()
+    effects.refuse_callbacks(graph)
+    constants = (builder.constant(each.numpy(), each.dtype) for each in captured)
+    call = builder.inline(graph, [builder.argument(tf.variant), *constants])
+    closed = builder.finish(call.outputs, [call.done])
+    return closed, tff.types.tensorflow_to_type(specs[-1])

@@ -36,6 +36,9 @@ def cut(shard: pb.Shard, devices: Sequence[Device], room: int) -> Iterator[Deliv
     slots, nbytes, clients = sum(each.slots for each in devices), _BYTES, _CLIENTS
     if not devices[0].is_host and (shard.engine or shard.xla):
         nbytes, clients = _GPU_BYTES, _GPU_CLIENTS * len(devices)
+    if len(shard.clients) > 1:  # What all need, such as a graph, comes only once.
+        first, last = (references(shard.clients[at].values) for at in (0, -1))
+        nbytes += sum(first[digest].size for digest in first.keys() & last.keys())
     delivery = Delivery()
     for client in shard.clients:
         needed = references(client.values)

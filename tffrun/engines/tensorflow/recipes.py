@@ -137,7 +137,9 @@ def _join(outer: Blob, inner: Blob, at: int) -> _Joined:
     others = nodes.arguments(second)
     inputs = [*arguments(others[:at]), *made.outputs, *arguments(others[at + 1 :])]
     result = builder.inline(generators.apart_from(first, second), inputs)
-    graph = builder.finish(result.outputs).SerializeToString(deterministic=True)
+    graph = builder.finish(result.outputs, [made.done, result.done]).SerializeToString(
+        deterministic=True
+    )
     moves = recognition.fixed_moves(inlining.inline_calls(second))
     return _Joined(Blob(graph), moves)
 

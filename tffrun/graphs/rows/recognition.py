@@ -34,8 +34,8 @@ class RowPipeline:
     """What it takes to read a dataset.
 
     Attributes:
-        head: Takes the arguments of the dataset's graph. Gives a vector of the numbers
-            of all the `moves`, then the columns, then what `on_rows` captures, and then
+        head: Takes the arguments of the dataset's graph. Gives a vector that starts with
+            the numbers of the `moves`, then the columns, what `on_rows` captures, and
             what `on_batches` does.
         columns: How many there are.
         on_rows: The maps before `batch`.
@@ -74,9 +74,10 @@ def recognise(graph: GraphDef) -> RowPipeline | None:
 
     library = Library(graph.library.function)
     builder = Builder.editing(graph, library)
-    for result in nodes.results(builder.graph):
-        result.op = "Identity"
-    numbers = [builder.constant(0, tf.int64)]  # A vector cannot be packed from nothing.
+    # The dataset is still made, and so is all that it waits for, such as a check.
+    (result,) = nodes.results(builder.graph)
+    nodes.change_op(result, "Identity")
+    numbers = [builder.after(builder.constant(0, tf.int64), [result.name])]
     for tensor in (tensor for move in moves for tensor in _numbers(move)):
         dtype = builder.dtype(tensor)
         numbers.insert(-1, builder.op("Cast", [tensor], SrcT=dtype, DstT=tf.int64))

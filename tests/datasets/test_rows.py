@@ -16,7 +16,6 @@ from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import datasets, recipes
 from tffrun.engines.tensorflow.caller import Caller
 from tffrun.engines.tensorflow.feeding import Use
-from tffrun.engines.tensorflow.rows import RowReader
 from tffrun.graphs.pipeline import Keying, Target
 from tffrun.plan import orders
 from tffrun.plan.blob import Blob
@@ -41,7 +40,7 @@ def read(dataset, key=KEY, limit=2**20, cache=CACHE):
     if found is None:
         return None
     elements, _ = found
-    lists = RowReader(feeder().executables, cache, Cancellation()).lists(elements)
+    lists = list(map(elements.as_list, range(len(elements.columns))))
     return [
         [
             tf.raw_ops.TensorListGetItem(
@@ -131,6 +130,16 @@ def shape(image, label):
     return collections.OrderedDict(x=tf.reshape(tall, [-1, 4]), y=tf.one_hot(label, 3))
 
 
+def compare(image, label):
+    x, n = tf.floor(tf.cast(image, tf.float64) / 4) - 3, tf.cast(image, tf.int8) * 9
+    tests = [tf.equal, tf.not_equal, tf.less, tf.less_equal, tf.greater]
+    return (
+        *(each(x, tf.cast(label, x.dtype)) for each in (*tests, tf.greater_equal)),
+        *(-x, tf.abs(x), tf.square(x), n + n, tf.raw_ops.Add(x=x, y=x)),
+        ~tf.math.is_nan(x / x) & (n > 0) | tf.cast(label, tf.bool),
+    )
+
+
 def tangle(image, label):
     pixels = tf.cast(image, tf.float32)
     return pixels - tf.reduce_mean(pixels), tf.strings.as_string(label)
@@ -149,6 +158,7 @@ PIPELINES = {
     "unseeded": lambda d: d.map(scale).shuffle(99).batch(4).repeat(2),
     "seeded": lambda d: d.repeat(3).shuffle(5, seed=1).batch(4, True).prefetch(2),
     "shaped": lambda d: d.shuffle(4).map(shape, tf.data.AUTOTUNE).take(7),
+    "compared": lambda d: d.map(compare).batch(5),
     "row by row": lambda d: d.map(scale).map(tangle).shuffle(6).batch(3),
     "batch by batch": lambda d: d.shuffle(9).batch(4).map(tangle).repeat(2).take(4),
     "other lengths": lambda d: d.batch(4).map(lambda x, y: (x[1:], tf.tile(y, [2]))),
@@ -165,14 +175,18 @@ def test_elements_are_those_of_tf_data(name):
         assert_same(read(dataset), through_tf_data(dataset))
 
 
-@pytest.mark.parametrize(("function", "is_exact"), [(shape, True), (tangle, False)])
-def test_only_a_map_whose_ops_are_known_takes_whole_columns(function, is_exact):
-    recipe = recipes.unpack(value_of(records().map(function)))
-    target = Target(rewrites=True, keying=Keying.ALL)
-    maps = feeder().executables.get(recipe.graph, target).row_pipeline.on_rows
-    shapes = ((2, 3), (), (3,))[: 2 + maps.captured]
+def pipeline_of(dataset):
+    recipe = recipes.unpack(value_of(dataset))
+    target = Target(rewrites=True, keying=Keying.ALL, blanks=recipe.blanks)
+    return feeder().executables.get(recipe.graph, target).row_pipeline
 
-    assert (maps.vectorised(shapes) is not None) == is_exact
+
+@pytest.mark.parametrize("function", [scale, shape, compare, tangle])
+def test_numpy_maps_the_rows_only_if_it_knows_every_op(function):
+    pipeline = pipeline_of(records().map(function).shuffle(3).batch(2))
+
+    assert pipeline.quick_head
+    assert bool(pipeline.on_rows.on_columns) == (function is not tangle)
 
 
 def test_rows_are_mapped_once_and_the_order_is_drawn_afresh():

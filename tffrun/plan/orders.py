@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from tffrun.plan import philox
 
 
 class Kind(enum.Enum):
@@ -28,9 +28,6 @@ ARITY = {Kind.REPEAT: 1, Kind.TAKE: 1, Kind.BATCH: 2} | dict.fromkeys(SHUFFLES, 
 
 Move = tuple[Kind, Sequence[int]]
 _Epochs = Callable[[], Iterator[Any]]  # Each call starts one.
-
-_WORD, _TWO_WORDS = 2**32 - 1, 2**64 - 1
-_FEW_BLOCKS, _MANY_BLOCKS = 16, 4096
 
 
 class Order(NamedTuple):
@@ -110,7 +107,7 @@ def _elements(epochs: _Epochs, moves: Sequence[Move]) -> Iterator[Any]:
             size, seed, other = numbers
             seeds: Iterator[tuple[int, int]] = itertools.repeat((seed, other))
             if kind is Kind.RESHUFFLE:
-                words = _philox(seed, other, 2)
+                words = philox.words(seed, other, 2)
                 seeds = zip(words, words, strict=False)
             epochs = functools.partial(_shuffle, epochs, size, seeds)
         else:
@@ -123,7 +120,7 @@ def _shuffle(
 ) -> Iterator[Any]:
     source = epochs()
     buffer, first = list(itertools.islice(source, size)), 0
-    for word in _philox(*next(seeds), len(buffer)):
+    for word in philox.words(*next(seeds), len(buffer)):
         if first == len(buffer):
             return
         at = first + word % (len(buffer) - first)
@@ -157,27 +154,3 @@ _PLAIN_MOVES: dict[Kind, Callable[..., Iterator[Any]]] = {
     Kind.TAKE: _take,
     Kind.BATCH: _batch,
 }
-
-
-def _philox(seed: int, other: int, expected: int) -> Iterator[int]:
-    """Yields the words of TensorFlow's generator. `expected` may be exceeded."""
-    key, high = seed & _TWO_WORDS, other & _TWO_WORDS
-    done = 0
-    if expected <= 4 * _FEW_BLOCKS:  # NumPy's calls cost more than these few sums.
-        for done in range(1, _FEW_BLOCKS + 2):
-            yield from _block(done - 1, high, key)
-    while True:
-        count = min(_MANY_BLOCKS, max(expected // 4 + 1, done))
-        counters = np.arange(done, done := done + count, dtype=np.uint64)
-        yield from np.stack(_block(counters, high, key), 1).ravel().tolist()
-
-
-def _block(a: Any, high: int, key: int) -> list[Any]:
-    """Philox 4x32-10, for a counter `a` below 2**32, or for an array of them."""
-    b, c, d = a * 0, a * 0 + (high & _WORD), a * 0 + (high >> 32)
-    left, right = key & _WORD, key >> 32
-    for _ in range(10):
-        x, y = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = y >> 32 ^ b ^ left, y & _WORD, x >> 32 ^ d ^ right, x & _WORD
-        left, right = left + 0x9E3779B9 & _WORD, right + 0xBB67AE85 & _WORD
-    return [a, b, c, d]

@@ -63,7 +63,8 @@ class Feeder:
         self, value: Dataset | ResidentDataset, use: Use, cancel: Cancellation
     ) -> tuple[tf.Tensor, Effect]:
         """Returns a fresh dataset, and the effects of making and reading it."""
-        executable, inputs = self._maker(recipes.unpack(self._own(value, cancel)), use)
+        executable, arrays = self._maker(recipes.unpack(self._own(value, cancel)), use)
+        inputs = list(map(eager.to_tensor, arrays))
         outputs = executable.load(Form.DATASETS)(inputs, cancel)
         return eager.keep_alive(inputs, outputs)[0], executable.draft.effects.all
 
@@ -104,7 +105,7 @@ class Feeder:
         if read := self.elements(value, use, cancel, limit):
             elements, found = read
             count = eager.to_tensor(np.array(elements.count, np.int32))
-            lists = RowReader(self.executables, self.cache, cancel).lists(elements)
+            lists = list(map(elements.as_list, range(len(dtypes))))
             nbytes = (
                 elements.nbytes + elements.count * len(lists) * BYTES_TO_HOLD_A_TENSOR
             )
@@ -151,7 +152,7 @@ class Feeder:
             dataset = recipes.made_by(graph, [dataset])
         return dataset
 
-    def _maker(self, recipe: Unpacked, use: Use) -> tuple[Executable, list[tf.Tensor]]:
+    def _maker(self, recipe: Unpacked, use: Use) -> tuple[Executable, list[np.ndarray]]:
         """Returns the graph that makes a dataset, and its arguments."""
         keying = Keying.OWN if use.is_returned else Keying.ALL
         target = Target(
@@ -163,9 +164,9 @@ class Feeder:
         if Effect.SEEDED in executable.draft.effects.when_read:
             # Two datasets in one pipeline would otherwise share their generators.
             executable = self.executables.get(recipe.graph, target, 1 + use.position)
-        inputs = list(map(eager.to_tensor, recipe.constants))
+        inputs = list(recipe.constants)
         if executable.draft.takes_key and use.key is not None:
-            inputs.append(to_key(keys.derive(use.key, use.position, 0)))
+            inputs.append(np.frombuffer(keys.derive(use.key, use.position), "<i8"))
         return executable, inputs
 
 

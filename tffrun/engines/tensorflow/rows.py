@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +12,8 @@ from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.tensorflow import datasets, eager
 from tffrun.engines.tensorflow.executable import Executables
+from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Form, Target
-from tffrun.graphs.rows import maps
 from tffrun.graphs.rows.maps import Maps
 from tffrun.graphs.rows.recognition import RowPipeline
 from tffrun.plan import orders
@@ -20,6 +21,8 @@ from tffrun.plan.blob import Blob
 
 _MOST_ROWS = 2**20  # Python puts them in order, and cannot be cancelled meanwhile.
 _TARGET = Target(rewrites=True)
+
+_Operand: TypeAlias = np.ndarray | tf.Tensor  # A table is no array.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,17 @@ class Elements:
             return [row] * self.count
         return [(rows, *row) for rows in self.lengths[position]]
 
+    def as_list(self, position: int) -> tf.Tensor:
+        """Returns a tensor list of one component."""
+        column = eager.to_tensor(self.columns[position])
+        with tf.device(nodes.HOST):
+            if self.lengths is None:
+                return tf.raw_ops.TensorListFromTensor(tensor=column, element_shape=-1)
+            lengths = np.array(self.lengths[position], np.int64)
+            return tf.raw_ops.TensorListSplit(
+                tensor=column, element_shape=-1, lengths=lengths
+            )
+
 
 @dataclasses.dataclass(frozen=True)
 class RowReader:
@@ -58,7 +72,7 @@ class RowReader:
     def read(
         self,
         pipeline: RowPipeline,
-        inputs: Sequence[tf.Tensor],
+        inputs: Sequence[np.ndarray],
         name: Hashable,
         limit: int,
     ) -> Elements | None:
@@ -71,32 +85,24 @@ class RowReader:
         """
         try:
             return self._read(pipeline, inputs, name, limit)
-        except tf.errors.OpError:
+        except (tf.errors.OpError, ValueError):
             return None  # Perhaps for a row that `tf.data` would never have reached.
-
-    def lists(self, elements: Elements) -> list[tf.Tensor]:
-        """Returns a tensor list for each component."""
-        columns = inputs = list(map(eager.to_tensor, elements.columns))
-        if is_batched := elements.lengths is not None:
-            lengths = (_tensor(each) for each in elements.lengths or ())
-            inputs = list(itertools.chain(*zip(columns, lengths, strict=True)))
-        dtypes = tuple(column.dtype.as_datatype_enum for column in columns)
-        return self._call(maps.splitter(dtypes, is_batched=is_batched), inputs)
 
     def _read(
         self,
         pipeline: RowPipeline,
-        inputs: Sequence[tf.Tensor],
+        inputs: Sequence[np.ndarray],
         name: Hashable,
         limit: int,
     ) -> Elements | None:
-        vector, *given = self._call(pipeline.head, inputs)
-        numbers = iter(eager.to_array(vector).tolist())
+        head = pipeline.quick_head
+        given = head(inputs) if head else self._call(pipeline.head, inputs)
+        cut = len(given) - sum(orders.ARITY[kind] for kind in pipeline.moves)
+        numbers = map(int, given[cut:])
         moves = [
             (k, [*itertools.islice(numbers, orders.ARITY[k])]) for k in pipeline.moves
         ]
-        columns = list(map(eager.to_array, given[: pipeline.columns]))
-        captured = given[pipeline.columns :]
+        columns, captured = given[: pipeline.columns], given[pipeline.columns : cut]
         heights = {column.shape[:1] for column in columns}
         if len(heights) > 1 or () in heights:
             return None
@@ -124,15 +130,13 @@ class RowReader:
         self,
         function: Maps,
         columns: Sequence[np.ndarray],
-        captured: Sequence[tf.Tensor],
+        captured: Sequence[_Operand],
         entry: Hashable,
     ) -> list[np.ndarray]:
         if entry and (kept := self.cache.get(entry)) is not None:
             return kept
-        shapes = [c.shape[1:] for c in columns] + [tuple(c.shape) for c in captured]
-        if graph := function.vectorised(tuple(shapes)):
-            inputs = [*map(eager.to_tensor, columns), *captured]
-            found = list(map(eager.to_array, self._call(graph, inputs)))
+        if function.on_columns:
+            found = function.on_columns([*columns, *captured])
         else:
             ones = [1] * len(columns[0])
             found = list(self._looped(function, columns, ones, captured).columns)
@@ -145,17 +149,21 @@ class RowReader:
         function: Maps,
         columns: Sequence[np.ndarray],
         lengths: Sequence[int],
-        captured: Sequence[tf.Tensor],
+        captured: Sequence[_Operand],
     ) -> Elements:
         ends = np.cumsum(lengths, dtype=np.int64)
         bounds = np.stack([ends - np.array(lengths, np.int64), ends], 1)[..., None]
-        inputs = [*map(eager.to_tensor, [bounds, *columns]), *captured]
-        found = list(map(eager.to_array, self._call(function.looped, inputs)))
+        found = self._call(function.looped, [bounds, *columns, *captured])
         return Elements(len(lengths), found[::2], [x.tolist() for x in found[1::2]])
 
-    def _call(self, graph: Blob, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        executable = self.executables.get(graph, _TARGET)
-        return executable.load(Form.DATASETS)(inputs, self.cancel)
+    def _call(self, graph: Blob, operands: Sequence[_Operand]) -> list[Any]:
+        function = self.executables.get(graph, _TARGET).load(Form.DATASETS)
+        inputs = [
+            eager.to_tensor(x) if isinstance(x, np.ndarray) else x for x in operands
+        ]
+        outputs = function(inputs, self.cancel)
+        opaque = tf.variant, tf.resource
+        return [x if x.dtype in opaque else eager.to_array(x) for x in outputs]
 
 
 def _pick(columns: Sequence[np.ndarray], order: list[int]) -> list[np.ndarray]:
@@ -163,7 +171,3 @@ def _pick(columns: Sequence[np.ndarray], order: list[int]) -> list[np.ndarray]:
         return list(columns)
     indices = np.array(order, np.intp)
     return [column.take(indices, 0) for column in columns]
-
-
-def _tensor(numbers: Sequence[int]) -> tf.Tensor:
-    return eager.to_tensor(np.array(numbers, np.int64))

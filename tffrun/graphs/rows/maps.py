@@ -1,4 +1,4 @@
-"""Builds the graphs that put all of a client's rows, or batches, through its maps."""
+"""Puts all of a client's rows, or batches, through its maps."""
 
 import dataclasses
 import functools
@@ -13,10 +13,8 @@ from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library, to_graph
 from tffrun.graphs.rewrites import inlining
-from tffrun.graphs.rows import vectorising
+from tffrun.graphs.rows import in_numpy
 from tffrun.plan.blob import Blob
-
-Shapes = tuple[tuple[int, ...], ...]
 
 _BYTES_OF_A_TEXT = 64  # A guess.
 
@@ -32,9 +30,8 @@ class Maps:
 
     function: GraphDef
     captured: int
-    rows: Shapes
+    rows: tuple[tuple[int, ...], ...]
     on_batches: bool
-    _vectorised: dict[Shapes, Blob | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -65,16 +62,11 @@ class Maps:
             for dtype, shape in zip(dtypes, self.rows, strict=True)
         )
 
-    def vectorised(self, shapes: Shapes) -> Blob | None:
-        """Returns a graph that takes whole columns, if the maps of rows allow one.
-
-        `shapes` are those of a row of each column, and then of what is captured.
-        """
-        if shapes not in self._vectorised:
-            columns = len(shapes) - self.captured
-            graph = vectorising.over_rows(self.function, shapes, columns)
-            self._vectorised[shapes] = graph and _blob(graph)
-        return self._vectorised[shapes]
+    @functools.cached_property
+    def on_columns(self) -> in_numpy.Function | None:
+        """Maps all rows at once, if NumPy can."""
+        columns = len(nodes.arguments(self.function)) - self.captured
+        return in_numpy.translate(self.function, columns)
 
     @functools.cached_property
     def looped(self) -> Blob:
@@ -126,7 +118,9 @@ class Maps:
                 shape_type=tf.int32,
             )
             results += [joined, f"{joined}:1"]
-        return _blob(builder.finish(results, [loop]))
+        return Blob(
+            builder.finish(results, [loop]).SerializeToString(deterministic=True)
+        )
 
     def _turn(self, body: Builder, dtypes: Sequence[tf.DType | int]) -> GraphDef:
         count, bounds, *carried = map(body.argument, dtypes)
@@ -155,22 +149,3 @@ class Maps:
             )
         count = body.op("AddV2", [count, body.constant(1, tf.int32)], T=tf.int32)
         return body.finish([count, bounds, *arguments, *longer], [call.done])
-
-
-@functools.lru_cache(64)
-def splitter(dtypes: tuple[int, ...], *, is_batched: bool) -> Blob:
-    """Returns a graph that turns columns into the lists of `rewrites/batches`.
-
-    It takes each column, and if `is_batched`, after each its batches' lengths.
-    """
-    builder, lists = Builder(), []
-    for dtype in dtypes:
-        inputs = [builder.argument(dtype), builder.constant(-1, tf.int32)]
-        inputs += [builder.argument(tf.int64)] if is_batched else []
-        op = "TensorListSplit" if is_batched else "TensorListFromTensor"
-        lists.append(builder.op(op, inputs, element_dtype=dtype, shape_type=tf.int32))
-    return _blob(builder.finish(lists))
-
-
-def _blob(graph: GraphDef) -> Blob:
-    return Blob(graph.SerializeToString(deterministic=True))

@@ -12,6 +12,7 @@ from tffrun.graphs import effects
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.ir.library import Library
+from tffrun.graphs.rows import in_numpy
 from tffrun.graphs.rows.maps import Maps
 from tffrun.plan import orders
 from tffrun.plan.blob import Blob
@@ -34,9 +35,9 @@ class RowPipeline:
     """What it takes to read a dataset.
 
     Attributes:
-        head: Takes the arguments of the dataset's graph. Gives a vector that starts with
-            the numbers of the `moves`, then the columns, what `on_rows` captures, and
-            what `on_batches` does.
+        head: Takes the arguments of the dataset's graph. It gives the columns, what
+            `on_rows` captures, what `on_batches` does, and the numbers of the `moves`.
+        quick_head: The same in NumPy, if that can be had.
         columns: How many there are.
         on_rows: The maps before `batch`.
         on_batches: Those after it.
@@ -44,6 +45,7 @@ class RowPipeline:
     """
 
     head: Blob
+    quick_head: in_numpy.Function | None
     columns: int
     moves: tuple[Kind, ...]
     on_rows: Maps | None
@@ -74,20 +76,20 @@ def recognise(graph: GraphDef) -> RowPipeline | None:
 
     library = Library(graph.library.function)
     builder = Builder.editing(graph, library)
-    # The dataset is still made, and so is all that it waits for, such as a check.
     (result,) = nodes.results(builder.graph)
     nodes.change_op(result, "Identity")
-    numbers = [builder.after(builder.constant(0, tf.int64), [result.name])]
-    for tensor in (tensor for move in moves for tensor in _numbers(move)):
-        dtype = builder.dtype(tensor)
-        numbers.insert(-1, builder.op("Cast", [tensor], SrcT=dtype, DstT=tf.int64))
     columns = nodes.data_inputs(source)
     for_rows = [*columns, *(tensor for node in early for tensor in _captured(node))]
-    builder.add_result(builder.op("Pack", numbers, N=len(numbers), T=tf.int64))
-    for tensor in [*for_rows, *(each for node in late for each in _captured(node))]:
+    for_batches = (tensor for node in late for tensor in _captured(node))
+    numbers = (tensor for move in moves for tensor in _numbers(move))
+    # The dataset is still made, and so is all that it waits for, such as a check.
+    first = builder.after(columns[0], [result.name])
+    for tensor in (first, *for_rows[1:], *for_batches, *numbers):
         builder.add_result(tensor)
+    head = library.close(builder.graph)
     return RowPipeline(
-        Blob(library.close(builder.graph).SerializeToString(deterministic=True)),
+        Blob(head.SerializeToString(deterministic=True)),
+        in_numpy.translate(head),
         len(columns),
         kinds,
         Maps.of(early, library, on_batches=False) if early else None,

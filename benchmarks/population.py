@@ -31,7 +31,7 @@ _FORMATS = ("client_data", "npz", "parquet")
 
 def main() -> None:
     values = flags.FlagValues()
-    flags.DEFINE_list("formats", _FORMATS[:1], ", ".join(_FORMATS), flag_values=values)
+    flags.DEFINE_list("formats", _FORMATS[0], ", ".join(_FORMATS), flag_values=values)
     flags.DEFINE_integer("small", 5_000, "Clients.", _COHORT, flag_values=values)
     flags.DEFINE_integer("large", 500_000, "Clients.", _COHORT, flag_values=values)
     entry.run(lambda _: _compare(values), values, __doc__)

@@ -132,10 +132,18 @@ class _Split:
         import tensorflow as tf
 
         dataset = self._dataset(client)
-        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        count = int(dataset.cardinality())
+        if count == tf.data.INFINITE_CARDINALITY:
             raise errors.Error(f"{self._where}: client {client!r} repeats without end.")
-        for batch in dataset.batch(_RECORDS_A_READ).as_numpy_iterator():
-            yield dict(_fields(batch, self._where))
+        # Starting an iterator takes milliseconds, and ending its autotuner many more.
+        if count > 0:
+            batches = [dataset.batch(count).get_single_element()]
+        else:
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            batches = dataset.batch(_RECORDS_A_READ).with_options(options)
+        for batch in batches:
+            yield {name: v.numpy() for name, v in _fields(batch, self._where)}
 
 
 def _splits(data: Any, where: str) -> list[_Split]:

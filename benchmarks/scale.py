@@ -1,6 +1,6 @@
 """Measures how a round's cost grows with clients, with cores and with workers.
 
-Usage: python -m benchmarks.scale [clients] [cores] [workers]
+Usage: python -m benchmarks.scale [clients] [cores] [workers] [bytes]
 
 `cores` needs Linux, and Debian's dataset-fashion-mnist.
 """
@@ -18,10 +18,12 @@ import psutil
 from absl import flags
 
 import tffrun
+from benchmarks import sizes
 from benchmarks.fleet import fleet, megabytes
 from benchmarks.speed import workloads
 from tffrun import errors
 from tffrun.commands import entry
+from tffrun.driver.timing import Timing
 
 
 def main() -> None:
@@ -29,7 +31,12 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    parts = {"clients": _many_clients, "cores": _more_cores, "workers": _many_workers}
+    parts = {
+        "clients": _many_clients,
+        "cores": _more_cores,
+        "workers": _many_workers,
+        "bytes": _many_bytes,
+    }
     if not set(arguments) <= set(parts):
         raise errors.Error(f"Name any of {', '.join(parts)}.")
     for name in arguments or parts:
@@ -134,8 +141,30 @@ def _many_workers() -> None:
                 timing = cluster.timings()[-1]
             print(
                 f"{count} workers: {seconds:.3f} s of the driver's CPU a round, "
-                f"{timing.bytes_sent >> 20} MB out, {timing.bytes_received >> 20} MB in"
+                f"{_traffic(timing, seconds)}"
             )
+
+
+def _many_bytes() -> None:
+    """The same for one worker, and a model so large that only its bytes count."""
+    with fleet(1) as (cluster, _):
+        average = sizes.averaging([250_000] * 64)
+        weights = [np.full(250_000, 100 * layer, np.float32) for layer in range(64)]
+
+        def one_round() -> None:
+            weights[:] = average(weights, [1.0, 3.0])
+
+        seconds = _warm(one_round, time.process_time)
+        print(
+            f"A large model: {seconds:.3f} s of the driver's CPU a round, "
+            f"{_traffic(cluster.timings()[-1], seconds)}"
+        )
+
+
+def _traffic(timing: Timing, seconds: float) -> str:
+    sent, received = timing.bytes_sent / 2**20, timing.bytes_received / 2**20
+    each = 1000 * seconds / (sent + received)
+    return f"{sent:.0f} MB out, {received:.0f} MB in, {each:.1f} ms a megabyte"
 
 
 def _drive(clients: int) -> float:

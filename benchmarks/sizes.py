@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -64,21 +65,25 @@ def _dataset_of_150_megabytes() -> Callable[[], None]:
     return one_round
 
 
-def _broadcast_and_average(sizes: list[int]) -> Callable[[], None]:
-    """Two clients each add their own number to the weights."""
+def averaging(sizes: list[int]) -> Callable[..., Any]:
+    """Returns a round in which each client adds its own number to the weights."""
     import tensorflow_federated as tff
 
     kind = tff.to_type([tff.TensorType(np.float32, [size]) for size in sizes])
     shift = tff.tensorflow.computation(
         lambda weights, step: [weight + step for weight in weights], kind, np.float32
     )
-    computation = tff.federated_computation(
+    return tff.federated_computation(
         lambda weights, steps: tff.federated_mean(
             tff.federated_map(shift, (tff.federated_broadcast(weights), steps))
         ),
         tff.FederatedType(kind, tff.SERVER),
         tff.FederatedType(np.float32, tff.CLIENTS),
     )
+
+
+def _broadcast_and_average(sizes: list[int]) -> Callable[[], None]:
+    computation = averaging(sizes)
     weights = [np.full(size, layer, np.float32) for layer, size in enumerate(sizes)]
 
     def one_round() -> None:

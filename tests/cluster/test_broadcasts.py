@@ -52,12 +52,12 @@ def test_two_drivers_send_what_changed_and_the_worker_does_not_grow(addresses):
 def test_damaged_tensor_of_a_reply_is_noticed():
     blobs, array = ChecksummedBlobs(), np.arange(100.0)
     values.encode(array, blobs)
-    (reference,), data = blobs.references(), bytearray(array.tobytes())
+    references, data = blobs.references(), bytearray(array.tobytes())
 
-    assert framing.Reader(iter([data])).returned(reference).data == array.tobytes()
+    assert framing.Reader(iter([data])).returned(references)[0].data == array.tobytes()
     data[77] ^= 1
     with pytest.raises(Malformed, match="does not match its checksum"):
-        framing.Reader(iter([data])).returned(reference)
+        framing.Reader(iter([data])).returned(references)
 
 
 def test_checksum_does_not_stand_in_for_the_digest_of_what_is_cached():

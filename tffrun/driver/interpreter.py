@@ -13,7 +13,7 @@ from tffrun.compiler.flow import CLIENTS, Aggregate, Symbol
 from tffrun.compiler.planner import Application, Planner, Returned
 from tffrun.compiler.plans import ClientWork, Description, Plan, ServerWork
 from tffrun.driver.assignment import Assignment
-from tffrun.driver.merging import MergeTree
+from tffrun.driver.merging import MergeTree, add_up
 from tffrun.driver.timing import Timing, measure
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
@@ -128,7 +128,10 @@ class Interpreter:
             if phase.merge is None:
                 return left
             with measure(timing, "merging"):
-                return _at_server(phase.merge, [*shared, *left, *right], caller)
+                at_hand = [*shared, *left, *right]
+                return add_up(phase.merge, at_hand) or _at_server(
+                    phase.merge, at_hand, caller
+                )
 
         if clients:
             tree = MergeTree(merge)

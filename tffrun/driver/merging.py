@@ -1,7 +1,16 @@
 """Joins the shards' accumulators as they arrive, in a tree that ignores timing."""
 
-from collections.abc import Callable
-from typing import Generic, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.graphs import sums
+from tffrun.plan.passes import Routine
+
+_DTYPES = (np.float32, np.float64, np.int32, np.int64)
 
 _T = TypeVar("_T")
 
@@ -34,3 +43,23 @@ class MergeTree(Generic[_T]):
                     totals = self._merge(totals, self._waiting.pop((level, sibling)))
             level, position, count = level + 1, position // 2, (count + 1) // 2
         self.root = totals
+
+
+def add_up(merge: Routine, at_hand: Sequence[Any]) -> list[np.ndarray] | None:
+    """Returns what `merge` gives if it only adds pairs, which NumPy does sooner."""
+    if (positions := _addends(merge)) is None:
+        return None
+    pairs = [(at_hand[left], at_hand[right]) for left, right in positions]
+    for a, b in pairs:
+        if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+            return None
+        if a.shape != b.shape or a.dtype != b.dtype or a.dtype not in _DTYPES:
+            return None
+    with np.errstate(all="ignore"):
+        return [np.asarray(np.add(a, b)) for a, b in pairs]
+
+
+@functools.lru_cache(64)
+def _addends(merge: Routine) -> list[tuple[int, int]] | None:
+    pairs = sums.addends(GraphDef.FromString(bytes(merge.graph.data)))
+    return pairs and [(merge.inputs[a], merge.inputs[b]) for a, b in pairs]

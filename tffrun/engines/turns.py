@@ -32,6 +32,9 @@ class History:
         return [*self.failures, *self.passed_on]
 
 
+_NO_HISTORY = History()
+
+
 @dataclasses.dataclass(frozen=True)
 class Turn:
     """A run of clients that work, and are folded in, together.
@@ -70,7 +73,7 @@ class Turns:
 
     def add(self, clients: Iterable[Client]) -> None:
         for client in clients:
-            heapq.heappush(self._waiting, (self._added, client, History()))
+            heapq.heappush(self._waiting, (self._added, client, _NO_HISTORY))
             self._added += 1
 
     def put_back(

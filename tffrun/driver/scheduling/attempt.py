@@ -56,6 +56,7 @@ class Attempt:
         self.started = self.heard = self.advanced = time.monotonic()
         self.outcome: ShardOutput | Exception | None = None
         self._blobs, self._notify = blobs, notify
+        self._is_answered = False
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         self._outbox.put(request)
         self._call = connection.run(self._requests())
@@ -68,7 +69,8 @@ class Attempt:
         return clients[min(self.finished, len(clients) - 1)].index
 
     def abandon(self) -> None:
-        self._call.cancel()
+        if not self._is_answered:  # Otherwise the call ends by itself, for less work.
+            self._call.cancel()
 
     def _requests(self) -> Iterator[bytes]:
         for chunk in itertools.chain.from_iterable(iter(self._outbox.get, None)):
@@ -85,6 +87,7 @@ class Attempt:
     def _run(self) -> None:
         try:
             self.outcome = self._converse()
+            self._is_answered = True
         except errors.ComputationError as error:
             self.outcome = error
         except grpc.RpcError as error:
@@ -95,7 +98,7 @@ class Attempt:
             self.outcome = error
         finally:
             self._outbox.put(None)
-            self._call.cancel()
+            self.abandon()
             self._notify(self)
 
     def _explain(self, error: grpc.RpcError) -> Exception:
@@ -160,5 +163,6 @@ class Attempt:
 def _receive(
     message: pb.Reply.Values, reader: framing.Reader, owner: str
 ) -> list[Value]:
-    blobs = Blobs((blob.digest, reader.returned(blob)) for blob in message.blobs)
+    names = (reference.digest for reference in message.blobs)
+    blobs = Blobs(zip(names, reader.returned(message.blobs), strict=True))
     return [values.decode(value, blobs, owner) for value in message.values]

@@ -1,5 +1,6 @@
 """A model from round to round: what is sent, what is kept, and what is noticed."""
 
+import types
 import zlib
 
 import numpy as np
@@ -52,12 +53,28 @@ def test_two_drivers_send_what_changed_and_the_worker_does_not_grow(addresses):
 def test_damaged_tensor_of_a_reply_is_noticed():
     blobs, array = ChecksummedBlobs(), np.arange(100.0)
     values.encode(array, blobs)
-    references, data = blobs.references(), bytearray(array.tobytes())
+    (reference,), data = blobs.references(), bytearray(array.tobytes())
 
-    assert framing.Reader(iter([data])).returned(references)[0].data == array.tobytes()
+    assert framing.Reader(iter([data])).returned(reference).data == array.tobytes()
     data[77] ^= 1
     with pytest.raises(Malformed, match="does not match its checksum"):
-        framing.Reader(iter([data])).returned(references)
+        framing.Reader(iter([data])).returned(reference)
+
+
+def test_shard_whose_reply_is_damaged_runs_again(addresses, monkeypatch, caplog):
+    crc32, faults = zlib.crc32, [1]
+    monkeypatch.setattr(
+        framing,
+        "zlib",
+        types.SimpleNamespace(
+            crc32=lambda *a: crc32(*a) ^ (faults.pop() if faults else 0)
+        ),
+    )
+
+    with tffrun.connect(addresses[0]):
+        assert set(train([np.ones(SIZE, np.float32)] * 2, [1.0, 2.0])) == {5}
+
+    assert "its reply was damaged" in caplog.text
 
 
 def test_checksum_does_not_stand_in_for_the_digest_of_what_is_cached():

@@ -198,11 +198,6 @@ def test_blobs_survive_any_chunk_size(contents, chunk_bytes):
     reader = framing.Reader(iter(chunks))
     read = [reader.blob(blob) for blob in reader.message(pb.Reply.Values).blobs]
     assert [bytes(blob.data) for blob in read] == contents
-    reader = framing.Reader(iter(chunks))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(framing, "_LARGE_BLOCK_BYTES", 150)
-        read = reader.returned(reader.message(pb.Reply.Values).blobs)
-    assert [bytes(blob.data) for blob in read] == contents
     assert max(map(len, chunks)) <= chunk_bytes
 
 

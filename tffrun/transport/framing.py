@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -61,40 +61,38 @@ class Reader:
 
     def blob(self, reference: pb.BlobRef) -> Blob:
         """Returns a blob that is checked against its digest, so may be cached by it."""
-        return self._hashed(reference, _allocate(reference.size))
-
-    def returned(self, references: Sequence[pb.BlobRef]) -> list[Blob]:
-        """Returns the blobs of a reply, which may have checksums for digests."""
-        targets = _allocate_together([reference.size for reference in references])
-        return [
-            (self._summed if reference.HasField("crc32") else self._hashed)(
-                reference, target
-            )
-            for reference, target in zip(references, targets, strict=True)
-        ]
-
-    def _hashed(self, reference: pb.BlobRef, target: memoryview) -> Blob:
         found = hashlib.sha256()
-        for piece in self._fill(target):
-            found.update(piece)
+        data = self._read_aligned(reference.size, found.update)
         if found.digest() != reference.digest:
             raise Malformed("A blob does not match its digest.")
-        return Blob(target, reference.digest)
+        return Blob(data, reference.digest)
 
-    def _summed(self, reference: pb.BlobRef, target: memoryview) -> Blob:
+    def returned(self, reference: pb.BlobRef) -> Blob:
+        """Returns a blob of a reply, which may have a checksum in place of a digest."""
+        if not reference.HasField("crc32"):
+            return self.blob(reference)
         found = 0
-        for piece in self._fill(target):
+
+        def update(piece: memoryview) -> None:
+            nonlocal found
             found = zlib.crc32(piece, found)
+
+        data = self._read_aligned(reference.size, update)
         if found != reference.crc32:
             raise Malformed("A blob does not match its checksum.")
-        return Blob(target)
+        return Blob(data)
 
-    def _fill(self, target: memoryview) -> Iterator[memoryview]:
-        """Yields each piece, to be checked while it is in the processor's cache."""
-        for piece in self._pieces(len(target)):
-            target[: len(piece)] = piece
-            target = target[len(piece) :]
-            yield piece
+    def _read_aligned(
+        self, size: int, check: Callable[[memoryview], None]
+    ) -> memoryview:
+        padded = np.empty(size + _ALIGNMENT, np.uint8)
+        start = filled = -padded.ctypes.data % _ALIGNMENT
+        target = padded.data
+        for piece in self._pieces(size):
+            target[filled : filled + len(piece)] = piece
+            check(piece)  # While it is in the processor's cache.
+            filled += len(piece)
+        return target[start:filled]
 
     def _pieces(self, size: int) -> Iterator[memoryview]:
         while size:
@@ -106,23 +104,6 @@ class Reader:
             piece, self._rest = self._rest[:size], self._rest[size:]
             size -= len(piece)
             yield piece
-
-
-def _allocate(size: int) -> memoryview:
-    padded = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -padded.ctypes.data % _ALIGNMENT
-    return padded.data[start : start + size]
-
-
-def _allocate_together(sizes: Sequence[int]) -> Iterator[memoryview]:
-    """Puts neighbours in one block, as NumPy gets huge pages only for a large one."""
-    rooms = [size + -size % _ALIGNMENT for size in sizes]
-    left, block = sum(rooms), memoryview(b"")
-    for size, room in zip(sizes, rooms, strict=True):
-        if not block or room > len(block):
-            block = _allocate(max(room, min(left, _LARGE_BLOCK_BYTES)))
-        yield block[:size]
-        left, block = left - room, block[room:]
 
 
 @functools.cache

@@ -163,6 +163,5 @@ class Attempt:
 def _receive(
     message: pb.Reply.Values, reader: framing.Reader, owner: str
 ) -> list[Value]:
-    names = (reference.digest for reference in message.blobs)
-    blobs = Blobs(zip(names, reader.returned(message.blobs), strict=True))
+    blobs = Blobs((blob.digest, reader.returned(blob)) for blob in message.blobs)
     return [values.decode(value, blobs, owner) for value in message.values]

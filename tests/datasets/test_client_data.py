@@ -1,6 +1,7 @@
 """Handles, and datasets made from ids, give what the plain datasets give on stock."""
 
 import collections
+import itertools
 import sqlite3
 
 import numpy as np
@@ -149,22 +150,30 @@ def test_client_is_read_once_when_sampled_and_traced_once(cluster):
     reads, traces = collections.Counter(), []
 
     def make(client_id):
-        def generate():
-            reads[client_id] += 1
-            yield ord(client_id)
-
-        return Dataset.from_generator(generate, tf.int64, [])
+        reads[client_id] += 1
+        return Dataset.range(ord(client_id), ord(client_id) + 1)
 
     def preprocess(dataset):
         traces.append(dataset)
         return dataset.repeat(2)
 
-    handles = cluster.client_data(from_function(make)).preprocess(preprocess)
+    data = from_function(make)
+    reads.clear()
+    handles = cluster.client_data(data).preprocess(preprocess)
     assert not reads
 
     assert read_out(handles, "ab") == [[97, -1, 97, -1], [98, -1, 98, -1]]
     assert read_out(handles, "cb")[0] == [99, -1, 99, -1]
     assert (reads, len(traces)) == (dict.fromkeys("abc", 1), 1)
+
+
+def test_generator_runs_on_the_driver_for_each_handle(cluster):
+    numbers = itertools.count()
+    data = from_function(
+        lambda _: Dataset.from_generator(lambda: [next(numbers)], tf.int64, [])
+    )
+
+    assert read_out(cluster.client_data(data), "aa") == [[0, -1], [1, -1]]
 
 
 def test_bad_arguments_are_named(cluster):

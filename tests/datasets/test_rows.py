@@ -1,6 +1,7 @@
 """Row pipelines give the elements that `tf.data` gives, with no iterator."""
 
 import collections
+import gc
 
 import hypothesis
 import numpy as np
@@ -229,6 +230,19 @@ def test_traced_pipeline_fills_its_tables_and_makes_its_checks():
     assert preprocessed(refuse) is None
 
 
+def test_dataset_keeps_its_table_when_its_graph_is_evicted():
+    graph, _ = handles.trace(look_up, type_of(records()).element)
+    value = recipes.made_by(Blob(graph.SerializeToString()), [value_of(records())])
+
+    variant, _ = feeder(Cache(0)).dataset(value, Use(0, KEY), Cancellation())
+    gc.collect()
+
+    batches = tf.data.experimental.from_variant(
+        variant, tf.TensorSpec([None], tf.int64)
+    )
+    assert sum(each.sum() for each in batches.as_numpy_iterator()) == 57
+
+
 def counted(dataset):
     count = tf.Variable(0)
     return dataset.map(lambda *_: count.assign_add(1))
@@ -245,6 +259,10 @@ OTHERS = {
     "seeded draws": lambda d: d.map(lambda *_: tf.random.uniform([], seed=1)),
     "clock": lambda d: d.map(lambda *_: tf.timestamp()),
     "variable": counted,
+    "underflows": lambda d: d.map(
+        lambda _, y: tf.cast(y, tf.float32) * 1e-30 * 1e-9 > 0
+    ),
+    "too small": lambda _: Dataset.from_tensor_slices([1e-40]).map(lambda x: x > 0),
     "ragged": lambda d: d.map(lambda _, y: tf.range(y)),
     "two batches": lambda d: d.batch(1).batch(2),
     "two repeats": lambda d: d.shuffle(5).repeat(2).repeat(2),

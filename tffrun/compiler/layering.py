@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tffrun.compiler import flow, fusion
 from tffrun.compiler.flow import CLIENTS, Aggregate, Call, Operation, Symbol
-from tffrun.compiler.plans import ClientWork, Description, Plan, ServerWork
+from tffrun.compiler.plans import ClientWork, Plan, RecipeWork, ServerWork
 from tffrun.graphs import effects
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Pass
@@ -27,7 +27,7 @@ def layer(
     give another, its worker keeps it. `steady` says whether the parameters' datasets
     give the same elements each time that they are read.
     """
-    described = {} if datasets_stay else _descriptions(results)
+    described = {} if datasets_stay else _recipe_work(results)
     operations, _ = flow.upstream(results, lambda symbol: symbol not in described)
     ticks = _schedule(operations)
     again = _remakable(operations, steady=steady) if datasets_stay else set()
@@ -58,12 +58,12 @@ def layer(
     return Plan(tuple(parameters), in_order, tuple(results))
 
 
-def _descriptions(results: Sequence[Symbol]) -> dict[Symbol, Description]:
+def _recipe_work(results: Sequence[Symbol]) -> dict[Symbol, RecipeWork]:
     """Returns the datasets that clients build from nothing but their own parameters.
 
     Kept apart from the work that reads them, they can be cached and read quickly.
     """
-    found: dict[Symbol, Description] = {}
+    found: dict[Symbol, RecipeWork] = {}
     for call in flow.upstream(results, lambda _: True)[0]:
         if (
             isinstance(call, Call)
@@ -78,7 +78,7 @@ def _descriptions(results: Sequence[Symbol]) -> dict[Symbol, Description]:
             and sum(each.spec.is_dataset for each in call.inputs) <= 1
         ):
             graph = Blob(call.graph.SerializeToString(deterministic=True))
-            found[call.outputs[0]] = Description(graph, call.inputs, call.outputs[0])
+            found[call.outputs[0]] = RecipeWork(graph, call.inputs, call.outputs[0])
     return found
 
 

@@ -7,13 +7,9 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler.flow import Symbol
-from tffrun.graphs import effects
-from tffrun.graphs.ir import nodes
-from tffrun.graphs.rewrites import inlining
+from tffrun.graphs import effects, sums
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Pass, Routine
-
-_COMMUTATIVE = {"Add", "AddV2", "Maximum", "Minimum"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +22,7 @@ class ServerWork:
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class RecipeWork:
     """Notes that each client's `output` is the dataset that `graph` makes of `inputs`.
 
     Nothing runs. A worker then reads that dataset as it does one that it was given.
@@ -58,24 +54,18 @@ class ClientWork:
         """Whether the order of the clients matters to nothing but rounding."""
         if self.merge is None:
             return True
-        graph = inlining.inline_calls(GraphDef.FromString(bytes(self.merge.graph.data)))
-        by_name = {node.name: node for node in graph.node}
-        names = (argument.name for argument in nodes.arguments(graph))
-        at_hand = dict(zip(names, self.merge.inputs, strict=True))
-        for at, result in enumerate(nodes.results(graph), len(self.shared)):
-            node = by_name[nodes.origin(result.input[0], by_name)[0]]
-            operands = (nodes.origin(x, by_name)[0] for x in nodes.data_inputs(node))
-            if (
-                node.op not in _COMMUTATIVE
-                or result.attr["T"].type == tf.string
-                or set(map(at_hand.get, operands)) != {at, at + len(self.totals)}
-            ):
-                return False
-        return True
+        graph = GraphDef.FromString(bytes(self.merge.graph.data))
+        if (pairs := sums.addends(graph)) is None:
+            return False
+        at_hand, count = self.merge.inputs, len(self.totals)
+        return all(each.spec.dtype != tf.string for each in self.totals) and all(
+            {at_hand[a], at_hand[b]} == {at, at + count}
+            for at, (a, b) in enumerate(pairs, len(self.shared))
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     parameters: tuple[Symbol, ...]
-    phases: tuple[Description | ServerWork | ClientWork, ...]
+    phases: tuple[RecipeWork | ServerWork | ClientWork, ...]
     results: tuple[Symbol, ...]

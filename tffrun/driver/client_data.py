@@ -20,7 +20,7 @@ from tffrun import errors
 from tffrun.compiler import tff_private
 from tffrun.driver import handles
 from tffrun.driver.handles import DatasetHandle, Preprocess
-from tffrun.driver.records import Records
+from tffrun.driver.records import RecordReader
 from tffrun.engines.tensorflow import datasets, recipes
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
@@ -79,7 +79,7 @@ def wrap(data: Any) -> DriverClientData:
         return wrap(parts[0]).preprocess(parts[1])
     if not (client_ids := list(data.client_ids)):
         raise errors.Error("The ClientData has no clients.")
-    return DriverClientData(client_ids, Records(data, client_ids))
+    return DriverClientData(client_ids, RecordReader(data, client_ids))
 
 
 class _Preprocessed:

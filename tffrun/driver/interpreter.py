@@ -11,7 +11,7 @@ from tffrun import errors
 from tffrun.compiler import structs
 from tffrun.compiler.flow import CLIENTS, Aggregate, Symbol
 from tffrun.compiler.planner import Application, Planner, Returned
-from tffrun.compiler.plans import ClientWork, Description, Plan, ServerWork
+from tffrun.compiler.plans import ClientWork, Plan, RecipeWork, ServerWork
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.merging import MergeTree, add_up
 from tffrun.driver.timing import Timing, measure
@@ -73,7 +73,7 @@ class Interpreter:
             for symbol, leaf in zip(plan.parameters, data, strict=True)
         }
         for number, phase in enumerate(plan.phases):
-            if isinstance(phase, Description):
+            if isinstance(phase, RecipeWork):
                 with measure(timing, "sending"):
                     own = [values[symbol] for symbol in phase.inputs]
                     values[phase.output] = [

@@ -30,7 +30,7 @@ _SEARCHING = (
 )
 
 
-class Records:
+class RecordReader:
     """Keeps the clients that were sampled last. Any thread may use it."""
 
     def __init__(self, data: Any, client_ids: Sequence[str]) -> None:
@@ -47,12 +47,15 @@ class Records:
         if (found := self._kept.get(client_id)) is not None:
             return found
         columns = self._arrays(client_id)
+        through_python = False
         if columns is None:
             plain = self.plain(client_id)
-            if (columns := self._read(plain)) is None:
+            is_steady, through_python = _nature(plain)
+            if not is_steady or (columns := self._read(plain)) is None:
                 return datasets.capture(tf.data.experimental.to_variant(plain))[0]
         found = recipes.of_columns(columns)
-        self._kept.put(client_id, found, found.nbytes)
+        if not through_python:  # A generator may shuffle or augment.
+            self._kept.put(client_id, found, found.nbytes)
         return found
 
     def plain(self, client_id: str) -> tf.data.Dataset:
@@ -101,7 +104,7 @@ class Records:
             return None
         if type(dataset) is datasets.SLICES:
             return list(map(eager.to_array, dataset._tensors))
-        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY or _varies(dataset):
+        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             return None
         parts = [[np.empty([0, *s.shape], s.dtype.as_numpy_dtype) for s in specs]]
         nbytes = 0
@@ -113,9 +116,15 @@ class Records:
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _varies(dataset: tf.data.Dataset) -> bool:
-    """Whether a second reading could differ, though its files and callbacks do not."""
+def _nature(dataset: tf.data.Dataset) -> tuple[bool, bool]:
+    """Returns whether its ops give the same each time, and whether they call Python."""
+    if type(dataset) is datasets.SLICES:
+        return True, False
     serialized = datasets.serialize(tf.data.experimental.to_variant(dataset))
     graph = GraphDef.FromString(serialized)
-    found = effects.of(graph).all & ~(Effect.FILES | Effect.PYTHON | Effect.NAMED)
-    return bool(found) or effects.draws_at_all(graph) or effects.has_variables(graph)
+    found = effects.of(graph).all
+    varies = found & ~(Effect.FILES | Effect.PYTHON | Effect.NAMED)
+    is_steady = not (
+        varies or effects.draws_at_all(graph) or effects.has_variables(graph)
+    )
+    return is_steady, Effect.PYTHON in found

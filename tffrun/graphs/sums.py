@@ -18,8 +18,7 @@ def addends(graph: GraphDef) -> list[tuple[int, int]] | None:
     by_name = {node.name: node for node in graph.node}
 
     def maker(reference: str) -> NodeDef:
-        node = by_name[nodes.split(reference)[0]]
-        return maker(node.input[0]) if node.op == "Identity" else node
+        return by_name[nodes.origin(reference, by_name)[0]]
 
     pairs = []
     for result in nodes.results(graph):

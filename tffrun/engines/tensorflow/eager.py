@@ -122,12 +122,12 @@ def set_threads(between_ops: int, within_an_op: int) -> None:
 
 
 def keep_alive(needed: object, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Ties `needed` to the datasets among `outputs`.
+    """Ties `needed` to the datasets and tables among `outputs`.
 
     A dataset may read a table that is freed with the function that made it.
     """
     for output in outputs:
-        if output.dtype is tf.variant:
+        if output.dtype is tf.variant or output.dtype is tf.resource:
             # Not as an attribute: TensorFlow never frees a tensor's attributes.
             weakref.finalize(output, id, needed).atexit = False
     return outputs

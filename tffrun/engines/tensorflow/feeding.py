@@ -66,7 +66,9 @@ class Feeder:
         executable, arrays = self._maker(recipes.unpack(self._own(value, cancel)), use)
         inputs = list(map(eager.to_tensor, arrays))
         outputs = executable.load(Form.DATASETS)(inputs, cancel)
-        return eager.keep_alive(inputs, outputs)[0], executable.draft.effects.all
+        return eager.keep_alive((inputs, executable), outputs)[
+            0
+        ], executable.draft.effects.all
 
     @stopwatch.DATA
     def elements(

@@ -104,6 +104,7 @@ def made_by(graph: Blob, operands: Sequence[np.ndarray | Dataset]) -> Dataset:
         tuple(blobs.values()),
         length,
         source.batch_sizes | batch_sizes_of(graph),
+        source.home,
     )
 
 

@@ -85,7 +85,7 @@ class RowReader:
         """
         try:
             return self._read(pipeline, inputs, name, limit)
-        except (tf.errors.OpError, ValueError):
+        except (tf.errors.OpError, ValueError, FloatingPointError):
             return None  # Perhaps for a row that `tf.data` would never have reached.
 
     def _read(
@@ -161,7 +161,7 @@ class RowReader:
         inputs = [
             eager.to_tensor(x) if isinstance(x, np.ndarray) else x for x in operands
         ]
-        outputs = function(inputs, self.cancel)
+        outputs = eager.keep_alive(function, function(inputs, self.cancel))
         opaque = tf.variant, tf.resource
         return [x if x.dtype in opaque else eager.to_array(x) for x in outputs]
 

@@ -17,7 +17,8 @@ from tffrun.graphs.ir import nodes
 from tffrun.plan import philox
 
 Function = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-"""It raises `ValueError` for shapes that do not fit."""
+"""It raises `ValueError` for shapes that do not fit, and `FloatingPointError` for a
+number so small that TensorFlow would take it for zero."""
 
 _Op = Callable[..., Any]
 
@@ -83,7 +84,12 @@ def translate(graph: GraphDef, columns: int = 0) -> Function | None:
 
     def function(given: Sequence[np.ndarray]) -> list[np.ndarray]:
         values = list(given)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore", under="raise"):
+            for value in given if columns and steps else ():
+                if value.dtype.kind == "f":
+                    np.multiply(
+                        value, value.dtype.type(0.3)
+                    )  # Only to see it underflow.
             for op, inputs in steps:
                 values.append(np.asarray(op(*[values[at] for at in inputs])))
         return [values[at] for at in results]

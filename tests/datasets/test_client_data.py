@@ -85,6 +85,9 @@ KINDS = {
         lambda c: Dataset.range(code(c) - 95)
     ).preprocess(lambda d: d.shuffle(4, seed=1).map(lambda x: x + OFFSETS)),
     "computed": lambda _: from_function(lambda c: Dataset.range(code(c) - 97)),
+    "uncounted": lambda _: from_function(
+        lambda c: Dataset.range(code(c) - 90).filter(lambda x: x > 0)
+    ).preprocess(lambda d: d.take(d.cardinality() // 2)),
     "batched": lambda _: from_function(lambda c: Dataset.range(code(c) - 90).batch(4)),
     "reshuffled": lambda _: from_function(
         lambda c: Dataset.range(code(c) - 90).shuffle(9, seed=2)

@@ -1,6 +1,7 @@
 """Data that is surveyed by a sample, and read as rounds need it."""
 
 import collections
+import itertools
 import json
 import threading
 
@@ -116,6 +117,33 @@ def test_what_the_sample_missed_is_said_and_the_remedy_works(
     profile = capsys.readouterr().out
     for part in ("waiting for workers", "evaluating each client", "The longest part"):
         assert part in profile
+
+
+@pytest.mark.parametrize(
+    "odd, message",
+    [
+        ({"x": np.ones((5, 2))}, "client '1500' has records of the shapes"),
+        ({"x": np.ones(4)}, "client '1500' cannot be read. ValueError"),
+    ],
+)
+def test_client_that_cannot_be_read_is_named(federate, odd, message):
+    data = federate(data=lambda: Towns(2000, {"1500": odd}), survey_clients=3)
+
+    with pytest.raises(tffrun.Error, match=message):
+        data.train.for_evaluation(["1500"])
+
+
+def test_round_of_empty_clients_changes_nothing(cluster, tmp_path):
+    nothing = {name: column[:0] for name, column in Towns(1).columns("0").items()}
+    towns = Towns(1200, {str(n): nothing for n in range(1, 1200, 2)})
+    sizes = {"clients_per_round": 1, "survey_clients": 9, "eval_every": 1, "rounds": 6}
+
+    result = tffrun.train(data=lambda: towns, model="logreg", out=tmp_path, **sizes)
+
+    pairs = itertools.pairwise(result.history)
+    idle = [(a, b) for a, b in pairs if "train_loss" not in b]
+    assert idle
+    assert all(a["eval_loss"] == b["eval_loss"] for a, b in idle)
 
 
 def test_the_next_item_is_made_unasked_and_its_error_waits_for_its_turn():

@@ -107,12 +107,14 @@ class _Preprocessed:
         else:
             self._graph = Blob(self._traced.SerializeToString(deterministic=True))
             self._draws = effects.draws_at_all(self._traced)
+            self._counts = any(n.op == "DatasetCardinality" for n in self._traced.node)
 
     def dataset(self, client_id: str) -> Dataset:
         if self._graph is None:
-            variant = tf.data.experimental.to_variant(self.plain(client_id))
-            return datasets.capture(variant)[0]
+            return self._captured(client_id)
         source, graph, seeds = self._source.dataset(client_id), self._graph, []
+        if self._counts and source.length is None:  # Reading it has changed that.
+            return self._captured(client_id)
         if self._draws and (seed := context.global_seed()) is not None:
             graph, shuffles = self._under_seed(seed)
             seeds = [
@@ -126,6 +128,10 @@ class _Preprocessed:
             kind = type(dataset).__name__
             raise TypeError(f"preprocess_fn must return a dataset, not a {kind}.")
         return dataset
+
+    def _captured(self, client_id: str) -> Dataset:
+        variant = tf.data.experimental.to_variant(self.plain(client_id))
+        return datasets.capture(variant)[0]
 
     def _trace_under_seed(self, seed: int) -> tuple[Blob, int]:
         """A global seed gives a plain shuffle new seeds each time that it is made."""

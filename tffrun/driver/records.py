@@ -3,6 +3,7 @@
 So a worker needs neither the files nor the Python functions that they come from.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,13 +48,18 @@ class RecordReader:
         if (found := self._kept.get(client_id)) is not None:
             return found
         columns = self._arrays(client_id)
-        through_python = False
+        through_python = is_uncounted = False
         if columns is None:
             plain = self.plain(client_id)
             is_steady, through_python = _nature(plain)
             if not is_steady or (columns := self._read(plain)) is None:
                 return datasets.capture(tf.data.experimental.to_variant(plain))[0]
+            is_uncounted = (
+                type(plain) is not datasets.SLICES and plain.cardinality() < 0
+            )
         found = recipes.of_columns(columns)
+        if is_uncounted:
+            found = dataclasses.replace(found, length=None)
         if not through_python:  # A generator may shuffle or augment.
             self._kept.put(client_id, found, found.nbytes)
         return found

@@ -129,9 +129,26 @@ class _Split:
         return all(content(c) == content(c) for c in list(self.ids)[:_READ_TWICE])
 
     def _batches(self, client: Any) -> Iterator[Columns]:
+        try:
+            yield from self._read(client)
+        except errors.Error:
+            raise
+        except Exception as error:
+            raise errors.Error(
+                f"{self._where}: client {client!r} cannot be read. "
+                f"{type(error).__name__}: {getattr(error, 'message', error)}"
+            ) from error
+
+    def _read(self, client: Any) -> Iterator[Columns]:
         import tensorflow as tf
 
         dataset = self._dataset(client)
+        found = dict(_fields(dataset.element_spec, self._where))
+        if _shapes(found) != _shapes(self._specs):
+            raise errors.Error(
+                f"{self._where}: client {client!r} has records of the shapes "
+                f"{_shapes(found)}, and the others {_shapes(self._specs)}."
+            )
         count = int(dataset.cardinality())
         if count == tf.data.INFINITE_CARDINALITY:
             raise errors.Error(f"{self._where}: client {client!r} repeats without end.")
@@ -170,6 +187,10 @@ def _read_if_small(
 def _concatenated(batches: list[Columns]) -> Columns:
     """Takes each column out of `batches`, so that one at a time is held twice."""
     return {n: np.concatenate([b.pop(n) for b in batches]) for n in list(batches[0])}
+
+
+def _shapes(specs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(spec.shape) for name, spec in specs.items()}
 
 
 def _footprint(records: Records) -> int:

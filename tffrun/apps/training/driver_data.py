@@ -38,15 +38,15 @@ def federate(source: Source, settings: Settings, host: feeding.Host) -> Federati
     fitted = encoding.fit(
         specs, label, settings, folds["training"], folds.get("held-out")
     )
-    feeder = feeding.Feeder(fitted, federation.batch_spec(fitted, specs), host)
+    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
     return Federation(
         settings=federation.settle(settings, fitted, len(rows)),
         encoding=fitted,
         specs=specs,
-        batch_spec=feeder.batch_spec,
-        train=feeder.at_rows(records, rows),
-        held_out=feeder.pooled(for_evaluation(test, settings)),
-        held_out_by_client=feeder.at_rows(test, test.rows_by_owner()),
+        batch_spec=supplier.batch_spec,
+        train=supplier.at_rows(records, rows),
+        held_out=supplier.pooled(for_evaluation(test, settings)),
+        held_out_by_client=supplier.at_rows(test, test.rows_by_owner()),
         folds=folds,
         digests={"data": digest(records), "eval_data": digest(source.test)},
     )

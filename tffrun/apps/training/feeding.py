@@ -25,7 +25,7 @@ _LEAST_BUFFER = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class Feeder:
+class Supplier:
     """Makes `Clients` of raw records."""
 
     encoding: Encoding
@@ -58,8 +58,8 @@ class _Encoded(tff.simulation.datasets.ClientData):
     first client that it asks for brings the rest of the cohort along.
     """
 
-    def __init__(self, ids: Sequence[str], read: Reader, feeder: Feeder) -> None:
-        self._ids, self._read, self._feeder = ids, read, feeder
+    def __init__(self, ids: Sequence[str], read: Reader, supplier: Supplier) -> None:
+        self._ids, self._read, self._supplier = ids, read, supplier
         self._sizes: dict[str, int] = {}  # Of all that were ever read.
         self._to_come: dict[str, None] = {}
         self._ready: dict[str, Any] = {}
@@ -73,7 +73,7 @@ class _Encoded(tff.simulation.datasets.ClientData):
     def element_type_structure(self) -> Any:
         return tf.nest.map_structure(
             lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype),
-            self._feeder.batch_spec,
+            self._supplier.batch_spec,
         )
 
     @property
@@ -102,7 +102,7 @@ class _Encoded(tff.simulation.datasets.ClientData):
 
     @functools.cached_property
     def _hosted(self) -> Any:
-        return self._feeder.host(self)
+        return self._supplier.host(self)
 
     def _datasets(
         self, ids: Sequence[str], batching: Batching, buffer: int
@@ -118,7 +118,7 @@ class _Encoded(tff.simulation.datasets.ClientData):
 
     def _encode(self, ids: list[str]) -> None:
         records, sizes = self._read(ids)
-        encoded = self._feeder.encoding.encode(survey.tensors(records))
+        encoded = self._supplier.encoding.encode(survey.tensors(records))
         ends = np.cumsum(sizes)[:-1]
         pieces = [np.split(leaf.numpy(), ends) for leaf in tf.nest.flatten(encoded)]
         for client, *leaves in zip(ids, *pieces, strict=True):

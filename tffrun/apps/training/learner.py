@@ -35,6 +35,8 @@ class Learner:
 
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         """The state after that round, and its metrics."""
+        if not (cohort.sizes or self.budget):  # There is nothing to take the mean of.
+            return state, {"round": round_}
         with tffrun.seeded(Draw.TRAINING.seed(self.settings.seed, round_)):
             output = self._process.next(state, cohort.datasets)
 

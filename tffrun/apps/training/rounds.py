@@ -81,7 +81,7 @@ class Run:
             if self._settings.eval_clients:
                 with self._profile.stage("evaluating each client"):
                     self._report_clients(shows_progress)
-        except errors.Error:
+        except (errors.Error, KeyboardInterrupt):
             self._publish()
             raise
         # Last, because Keras refuses to call a model that is older than TFF's traces.

@@ -78,16 +78,16 @@ def federate(
     fitted = encoding.fit(
         specs, label, settings, folds["training"], folds.get("held-out"), others
     )
-    feeder = feeding.Feeder(fitted, federation.batch_spec(fitted, specs), host)
+    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
     gate = _Gate(fitted)
     return Federation(
         settings=federation.settle(settings, fitted, len(train.ids)),
         encoding=fitted,
         specs=specs,
-        batch_spec=feeder.batch_spec,
-        train=feeder.reading(train.ids, gate.before(train, "training")),
-        held_out=feeder.pooled(held_out),
-        held_out_by_client=feeder.reading(
+        batch_spec=supplier.batch_spec,
+        train=supplier.reading(train.ids, gate.before(train, "training")),
+        held_out=supplier.pooled(held_out),
+        held_out_by_client=supplier.reading(
             test.ids if by_client else [], gate.before(test, "held-out")
         ),
         folds=folds,

@@ -59,16 +59,16 @@ def federate(data: Any, settings: Settings, host: feeding.Host) -> Federation:
     labelled = sum(sum((c.sizes or {}).values()) for c in (clients, own_held_out))
     if unlabelled := sum(data.sizes.values()) - labelled:
         _log.warning("Left out %d records that have no label.", unlabelled)
-    feeder = feeding.Feeder(fitted, federation.batch_spec(fitted, specs), host)
+    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
     if test:
-        evaluated = feeder.pooled(driver_data.for_evaluation(test, settings))
+        evaluated = supplier.pooled(driver_data.for_evaluation(test, settings))
     else:
         evaluated = _sample(own_held_out, settings)
     return Federation(
         settings=federation.settle(settings, fitted, len(clients.ids)),
         encoding=fitted,
         specs=specs,
-        batch_spec=feeder.batch_spec,
+        batch_spec=supplier.batch_spec,
         train=clients,
         held_out=evaluated,
         held_out_by_client=own_held_out,

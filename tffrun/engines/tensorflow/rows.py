@@ -113,20 +113,27 @@ class RowReader:
         order = orders.follow(rows, moves, most := min(_MOST_ROWS, limit // widest))
         if order is None or order.reached > most:
             return None
-        if early:
-            own, captured = captured[: early.captured], captured[early.captured :]
-            columns = [column[: order.reached] for column in columns]
-            is_shuffled = not orders.SHUFFLES.isdisjoint(pipeline.moves)
-            entry = (RowReader, name, order.reached) if name and is_shuffled else None
-            columns = self._rows(early, columns, own, entry)
-        columns = _pick(columns, order.rows)
+        own = captured[: early.captured if early else 0]
+        columns = [column[: order.reached] for column in columns]
+        if not early:
+            columns = _pick(columns, order.rows)
+        elif not early.on_columns:
+            entry = None
+            if name and not orders.SHUFFLES.isdisjoint(pipeline.moves):
+                entry = RowReader, name, order.reached
+            columns = _pick(self._kept_rows(early, columns, own, entry), order.rows)
+        # NumPy maps rows about as fast as it could fetch them from a cache.
+        elif len(order.rows) > order.reached:
+            columns = _pick(early.on_columns([*columns, *own]), order.rows)
+        else:
+            columns = early.on_columns([*_pick(columns, order.rows), *own])
         if order.lengths is None:
             return Elements(len(order.rows), columns, None)
         if late:
-            return self._looped(late, columns, order.lengths, captured)
+            return self._looped(late, columns, order.lengths, captured[len(own) :])
         return Elements(len(order.lengths), columns, [order.lengths] * len(columns))
 
-    def _rows(
+    def _kept_rows(
         self,
         function: Maps,
         columns: Sequence[np.ndarray],
@@ -135,11 +142,9 @@ class RowReader:
     ) -> list[np.ndarray]:
         if entry and (kept := self.cache.get(entry)) is not None:
             return kept
-        if function.on_columns:
-            found = function.on_columns([*columns, *captured])
-        else:
-            ones = [1] * len(columns[0])
-            found = list(self._looped(function, columns, ones, captured).columns)
+        found = list(
+            self._looped(function, columns, [1] * len(columns[0]), captured).columns
+        )
         if entry:
             self.cache.put(entry, found, datasets.nbytes(found))
         return found

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging.handlers
 import os
 import tempfile
@@ -17,6 +18,8 @@ for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)
 _cache_home = tempfile.TemporaryDirectory()  # For what workers compile.
 os.environ["XDG_CACHE_HOME"] = _cache_home.name
+
+startup.collect_seldom()
 
 # This process gets the stand-in device and extra CPUs, for tests of placement.
 # Otherwise it has a worker's settings, for the tests that run graphs in it.
@@ -38,6 +41,7 @@ with mock.patch.dict(
     )
     with startup.without_noise():
         tf.config.list_logical_devices()
+gc.freeze()  # So that a test which collects does not wait for all that.
 
 
 def _with_port(flags, env):

@@ -71,7 +71,8 @@ def test_maths_runs_on_the_device_and_datasets_on_the_host(assignment_of, kind, 
         for n in on_host
         if any(w in n.op for w in ("MatMul", "Conv2D", "Variable", "VarHandle"))
     ]
-    assert any(map(is_dataset_op, on_host))
+    reads = "TensorListGetItem" if loop is Loop.DATASET_REDUCE else "MakeIterator"
+    assert reads in {node.op for node in on_host}
     assert not any(map(is_dataset_op, on_device))
     models.assert_close(outputs, work(assignment))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import tffrun
+from tests.workers import wait_until
 
 COMMAND = str(Path(sys.executable).with_name("tffrun-train"))
 
@@ -46,11 +47,11 @@ def test_a_killed_run_resumes_to_the_end_of_an_unbroken_one(cluster, tmp_path):
     flags = [f"--{name}={value}" for name, value in settings.items()]
     flags += [f"--workers={','.join(cluster.addresses)}", "--rounds=100000"]
     killed = tmp_path / "killed"
-    with subprocess.Popen(
-        [COMMAND, *flags, f"--out={killed}"], stderr=subprocess.PIPE, text=True
-    ) as process:
-        assert any("held-out accuracy" in line for line in process.stderr)
-        process.kill()
+    with subprocess.Popen([COMMAND, *flags, f"--out={killed}"]) as process:
+        try:
+            wait_until(lambda: len([*killed.glob("checkpoints/round-*.npz")]) > 1, 200)
+        finally:
+            process.kill()
 
     before = pd.read_csv(killed / "metrics.csv")
     rounds = len(before) + 3

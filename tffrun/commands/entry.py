@@ -48,6 +48,8 @@ def run(
         sys.exit(0)
 
     _log_to_standard_error(name)
+    if not takes_arguments:  # A user's script keeps Python's own settings.
+        startup.collect_seldom()
     try:
         startup.check_platform()
         sys.exit(body(arguments))

@@ -1,7 +1,9 @@
 """Imports TensorFlow without the lines that it prints on every start."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import logging
 import os
 import re
@@ -16,6 +18,8 @@ from tffrun import errors
 from tffrun.launch import keras_2
 
 _log = logging.getLogger(__name__)
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 _NOISE = re.compile(
     "Unable to register cu[A-Za-z]+ factory"
@@ -73,6 +77,15 @@ def import_tensorflow(*, with_keras: bool = True) -> None:
     finally:
         for name in absent:
             del modules[name]
+
+
+def collect_seldom() -> None:
+    """Spares a process of our own the garbage collector's walks through TensorFlow.
+
+    They take an eighth of the time to import it and to trace, and a second on exit.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def check_platform() -> None:

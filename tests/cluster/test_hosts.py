@@ -73,6 +73,7 @@ def tf_config(kind, index):
     return json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})
 
 
+@pytest.mark.slow
 def test_three_hosts_train_with_nothing_but_tf_config_and_a_token(
     on, start_worker, tmp_path
 ):

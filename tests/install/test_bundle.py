@@ -26,6 +26,7 @@ print(tff.__file__, add_up([1, 2, 3]))
 """
 
 
+@pytest.mark.slow
 def test_bundled_tff_runs_a_program_that_sets_no_context():
     result = subprocess.run(
         [sys.executable, "-c", PROGRAM],

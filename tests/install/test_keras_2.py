@@ -46,6 +46,7 @@ def test_keras_3_that_the_user_asked_for_is_named_with_its_variable():
         ("import tensorflow as tf; tf.keras.Model", "Restart Python"),
     ],
 )
+@pytest.mark.slow
 def test_notebook_that_was_running_during_the_install(tmp_path, earlier_cell, expected):
     installed = Path(sysconfig.get_path("purelib"))
     for name in "_tffrun.pth", "_tffrun_bundled":

@@ -87,6 +87,7 @@ def test_graph_that_an_older_worker_cannot_run_names_both_versions(
 @pytest.mark.parametrize(
     "data, model", [("visits.csv", "dense"), ("workers", "attending")]
 )
+@pytest.mark.slow
 def test_run_from_the_older_stack_loads_by_the_manuals_recipe_and_resumes(
     other_python, start_worker, tmp_path, monkeypatch, capsys, data, model
 ):

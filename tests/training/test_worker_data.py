@@ -34,6 +34,7 @@ def ages(data, clients):
     return fetch(clients.for_evaluation().datasets)[-1].round(1).tolist()
 
 
+@pytest.mark.slow
 def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     start_worker, on_visits, visits, tmp_path
 ):

@@ -37,6 +37,19 @@ def test_auto_goes_by_the_size_of_the_call_and_not_by_what_is_compiled(cluster, 
     assert small.engine == "tensorflow" and "too little work" in small.why
 
 
+def test_auto_compiles_a_step_that_draws_as_dropout_does(cluster):
+    def step(so_far, _):
+        return so_far + tf.random.uniform([])
+
+    draw = tff.tensorflow.computation(lambda d: d.reduce(0.0, step), INTEGERS)
+
+    assert 1.3 < np.mean(on_each_client(draw)([Dataset.range(3)] * 400)) < 1.7
+    assert (cluster.timings()[-1].engine, cluster.timings()[-1].why) == (
+        "compiled",
+        None,
+    )
+
+
 @pytest.mark.parametrize("options", [{"engine": "tensorflow"}, {"rewrites": False}])
 def test_compiled_engine_can_be_ruled_out(addresses, sums, options):
     with tffrun.connect(addresses, **options) as cluster:

@@ -53,12 +53,12 @@ class Survey:
     has_open_shapes: bool
 
 
-def survey(graph: GraphDef, script: Script) -> Survey:
+def survey(graph: GraphDef, script: Script, *, takes_key: bool) -> Survey:
     steps = [_parse(loop.step) for loop in script.loops()]
     shapes = [
         c.shape and c.shape[1:] for loop in script.loops() for c in loop.components
     ]
-    shapes += map(nodes.shape_of, nodes.arguments(graph))
+    shapes += map(nodes.shape_of, nodes.arguments(graph)[: -1 if takes_key else None])
     variables = (node for node in graph.node if node.op == "VarHandleOp")
     return Survey(
         sum(_count(s.node, Library(s.library.function), 1) for s in steps),

@@ -44,7 +44,7 @@ class Program:
             calls = (stage for stage in self.script.stages if isinstance(stage, Call))
             found = next((call.obstacle for call in calls if call.obstacle), "")
             self.obstacle = found and f"It has {found}."
-        self.survey = payoff.survey(work.graph, self.script)
+        self.survey = payoff.survey(work.graph, self.script, takes_key=work.takes_key)
         self.batch_sizes = batch_sizes.named_in(work.graph)
 
     def model_bytes(self, shared: Shared) -> int:

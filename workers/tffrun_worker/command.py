@@ -64,6 +64,8 @@ def define_flags() -> flags.FlagValues:
     names("ignore_columns", "Columns of --data that are not offered.")
     about = "The decimal mark of --data, where it is ambiguous."
     flags.DEFINE_enum("decimal", None, [".", ","], about, flag_values=values)
+    names("date_columns", "Columns of --data that are dates, not numbers.")
+    text("date_format", None, "How --data writes dates: %d/%m/%Y, unix, excel, ...")
     number("image_size", None, "Resize the images of --data to this many pixels.", 1)
     number(
         "max_concurrent_computation_calls",

@@ -65,7 +65,10 @@ class ReadOptions:
     """What the user said about the data. Names have been through `column_name`.
 
     Attributes:
+        date_format: Codes of `strptime`, or `unix` or `excel` for numbers.
         names_are_optional: Whether the data may lack a column named here.
+        as_format_1: Whether to read as the releases that knew no dates did. Dates stay
+            as they are written, and Parquet's cells are typed as a CSV file's are.
     """
 
     label_column: str | None = None
@@ -74,7 +77,10 @@ class ReadOptions:
     ignore_columns: tuple[str, ...] = ()
     decimal: str | None = None
     image_size: int | None = None
+    date_columns: tuple[str, ...] = ()
+    date_format: str | None = None
     names_are_optional: bool = False
+    as_format_1: bool = False
 
     @classmethod
     def of(cls, given: Any, label_column: str | None = None) -> "ReadOptions":
@@ -86,6 +92,8 @@ class ReadOptions:
             ignore_columns=tuple(map(column_name, given.ignore_columns)),
             decimal=given.decimal,
             image_size=given.image_size,
+            date_columns=tuple(map(column_name, given.date_columns)),
+            date_format=given.date_format,
         )
 
     def label_among(self, names: Collection[str]) -> str:
@@ -102,6 +110,7 @@ class ReadOptions:
             "label_column": [self.label_column],
             "client_column": [self.client_column],
             "text_columns": self.text_columns,
+            "date_columns": self.date_columns,
             "ignore_columns": self.ignore_columns,
         }
         for option, columns in wanted.items():

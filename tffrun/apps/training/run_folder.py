@@ -42,7 +42,8 @@ class RunFolder:
 def default_path(settings: Settings) -> Path:
     """The same for the same command, so that it resumes."""
     fixed = {k: v for k, v in _described(settings).items() if k not in _FREE}
-    for name in _IN_FORMAT_1:  # Unless they are given, a folder keeps its name.
+    # Unless they are given, a folder keeps its name.
+    for name in (*_IN_FORMAT_1, "date_columns", "date_format"):
         if fixed[name] in (None, []):
             del fixed[name]
     digest = hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:8]
@@ -143,6 +144,7 @@ def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], path: Path) ->
     changes = []
     for name, value in now["settings"].items():
         was = earlier["settings"].get(name, getattr(Settings, name))
+        was = list(was) if isinstance(was, tuple) else was
         if name in now["digests"]:
             changed = earlier["digests"].get(name) != now["digests"][name]
         else:

@@ -76,6 +76,11 @@ _LABELS = Rule(
         and all(isinstance(label, str | int | float) and label != "" for label in v)
     ),
 )
+_DATE_FORMAT = Rule(
+    str,
+    "unix, excel or strptime's codes, such as %d/%m/%Y",
+    lambda v: isinstance(v, str) and (v in ("unix", "excel") or "%" in v),
+)
 _PATH = Rule(str, "a path", _is_path)
 _SOURCE = Rule(str, "a name, path or function", lambda v: _is_path(v) or callable(v))
 _PARTITION = Rule(
@@ -119,6 +124,15 @@ class Settings:
     ignore_columns: Sequence[str] = _setting((), _NAMES, "Columns to leave out.")
     decimal: str | None = _setting(
         None, _one_of(".", ","), "A table's decimal mark, where it is ambiguous."
+    )
+    date_columns: Sequence[str] = _setting(
+        (), _NAMES, "Columns that are dates or times although they look like numbers."
+    )
+    date_format: str | None = _setting(
+        None,
+        _DATE_FORMAT,
+        "How dates are written, where that is ambiguous: strptime's codes, such as "
+        "%d/%m/%Y, or unix or excel for numbers.",
     )
     image_size: int | None = _setting(
         None, _at_least(1), "Resize a folder's images to this many pixels a side."
@@ -261,7 +275,8 @@ class Settings:
             (self.eval_data is not None, "cannot be combined with --eval_data",
              ["eval_fraction"]),
             (self.data == "workers", "goes to the workers that hold the data",
-             ["client_column", "text_columns", "decimal", "image_size"]),
+             ["client_column", "text_columns", "decimal", "date_columns",
+              "date_format", "image_size"]),
             (self.data == "workers" and self.survey_clients != 0,
              "does not apply to workers, which survey all that they hold",
              ["survey_clients"]),

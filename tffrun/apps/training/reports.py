@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tffrun.apps.tabular import write_table
 from tffrun.apps.training import atomic
 from tffrun.apps.training.checkpoints import Row
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def metric_columns(score: str, private: bool) -> list[str]:
@@ -79,21 +78,3 @@ def plot(path: Path, history: list[Row], score: str) -> None:
             axes.legend()
     with atomic.replacing(path) as draft:
         canvas.savefig(draft, dpi=120)
-
-
-def write_table(
-    path: Path, columns: list[str], rows: Iterable[Mapping[str, Any]]
-) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    with (
-        atomic.replacing(path) as draft,
-        draft.open("w", newline="", encoding="utf-8", errors="replace") as file,
-    ):
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(_inert, columns))
-        writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
-
-
-def _inert(cell: Any) -> Any:
-    risky = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
-    return "'" + cell if risky else cell

@@ -8,7 +8,8 @@ from typing import Any
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from tffrun.apps.training import atomic, reports
+from tffrun.apps import tabular
+from tffrun.apps.training import atomic
 from tffrun.apps.tuning import search as searches
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.oracles import Oracle
@@ -43,7 +44,7 @@ class Reports:
         columns = ["rank", "trial", "status", objective, *searched, *measured]
         columns += ["continues"] * (self._search.oracle == "hyperband") + ["error"]
         table = self._folder.path / "trials.csv"
-        reports.write_table(table, list(dict.fromkeys(columns)), rows)
+        tabular.write_table(table, list(dict.fromkeys(columns)), rows)
         if rows and "rank" in rows[0] and trials[0] is not self._published:
             self._publish(trials[0])
         return rows

@@ -1,8 +1,9 @@
 """What every command does around its own work: flags, logging and exit codes."""
 
+import contextlib
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +21,7 @@ def run(
     usage: str,
     *,
     takes_arguments: bool = False,
+    takes_paths: bool = False,
 ) -> NoReturn:
     """Parses the command line into `flag_values`, calls `body` and exits.
 
@@ -29,6 +31,7 @@ def run(
             one to the user's code.
         usage: The text that `--help` prints above the flags.
         takes_arguments: Whether flags end at the first other argument.
+        takes_paths: Whether other arguments may stand among the flags.
     """
     name = Path(sys.argv[0]).name
     flags.DEFINE_bool(
@@ -37,7 +40,7 @@ def run(
     flag_values.set_gnu_getopt(not takes_arguments)
     try:
         arguments = flag_values([name, *_expand(flag_values, sys.argv[1:])])[1:]
-        if arguments and not takes_arguments:
+        if arguments and not (takes_arguments or takes_paths):
             raise flags.Error(f"Unexpected argument {arguments[0]!r}.")
     except flags.Error as error:
         print(f"{name}: {error}\nSee {name} --help.", file=sys.stderr)
@@ -60,6 +63,16 @@ def run(
         sys.exit(130)
 
 
+@contextlib.contextmanager
+def subject(flag_values: flags.FlagValues, heading: str) -> Iterator[None]:
+    """Has `--help` list the flags that are defined inside under `heading`."""
+    earlier = set(flag_values)
+    yield
+    for name in flag_values:
+        if name not in earlier:
+            flag_values.register_key_flag_for_module(heading, flag_values[name])
+
+
 def _expand(flag_values: flags.FlagValues, arguments: list[str]) -> list[str]:
     """Reads each --flagfile. absl would take a byte-order mark for part of a line."""
     try:
@@ -74,8 +87,19 @@ def _expand(flag_values: flags.FlagValues, arguments: list[str]) -> list[str]:
 
 
 def _describe(flag_values: flags.FlagValues) -> str:
+    every = list(dict.fromkeys(flag_values[name] for name in flag_values))
+    if not (subjects := flag_values.key_flags_by_module_dict()):
+        return _listing(every)
+    others = [f for f in every if not any(f in group for group in subjects.values())]
+    return "\n\n".join(
+        f"{heading}:\n{_listing(group)}"
+        for heading, group in [*subjects.items(), ("Other", others)]
+    )
+
+
+def _listing(group: list[flags.Flag]) -> str:
     lines = []
-    for flag in dict.fromkeys(flag_values[name] for name in flag_values):
+    for flag in group:
         default = f"={flag.default}" if flag.default not in (None, [], False) else ""
         lines.append(f"  --{flag.name}{default}")
         lines.append(flags.text_wrap(flag.help, 88, indent=" " * 6))

@@ -23,7 +23,8 @@ def main() -> None:
         "At the end, print where the time went, and the likeliest remedy.",
         flag_values=flag_values,
     )
-    cluster_flags.define(flag_values)
+    with entry.subject(flag_values, "Workers"):
+        cluster_flags.define(flag_values)
     entry.run(lambda _: _train(flag_values), flag_values, __doc__)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from absl import flags
 
 from tffrun.apps.training.settings import Settings
+from tffrun.commands import entry
 
 _DEFINERS = {
     str: flags.DEFINE_string,
@@ -19,9 +20,10 @@ def define(flag_values: flags.FlagValues) -> None:
     for field in dataclasses.fields(Settings):
         kind = field.metadata["rule"].kind
         default = [] if kind is list else field.default
-        _DEFINERS[kind](
-            field.name, default, field.metadata["help"], flag_values=flag_values
-        )
+        with entry.subject(flag_values, field.metadata.get("subject", "Training")):
+            _DEFINERS[kind](
+                field.name, default, field.metadata["help"], flag_values=flag_values
+            )
 
 
 def settings(flag_values: flags.FlagValues) -> Settings:

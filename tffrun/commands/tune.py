@@ -24,10 +24,12 @@ from tffrun.commands import cluster_flags, entry, train_flags
 
 def main() -> None:
     flag_values = flags.FlagValues()
-    _define(flag_values)
+    with entry.subject(flag_values, "The search"):
+        _define(flag_values)
     train_flags.define(flag_values)
     flag_values["out"].help = "The search's folder. By default one under runs/."
-    cluster_flags.define(flag_values)
+    with entry.subject(flag_values, "Workers"):
+        cluster_flags.define(flag_values)
     entry.run(lambda _: _tune(flag_values), flag_values, __doc__)
 
 

@@ -4,6 +4,8 @@ import collections
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import tabulate
+
 from benchmarks.speed.job import Measurement
 
 Table = Mapping[str, Mapping[str, float]]
@@ -80,10 +82,13 @@ def _format(title: str, table: Table, style: str, *, with_mean: bool = True) -> 
             for entry, row in table.items()
         }
     columns = list(next(iter(table.values()), ()))
-    rows = [["", *columns], ["-" * 19, *["------:"] * len(columns)]]
-    rows += [[entry, *map(style.format, row.values())] for entry, row in table.items()]
-    lines = [
-        "| " + " | ".join([name.ljust(19), *(cell.rjust(7) for cell in cells)]) + " |"
-        for name, *cells in rows
-    ]
-    return "\n".join([title, "", *lines])
+    rows = [[entry, *map(style.format, row.values())] for entry, row in table.items()]
+    text = tabulate.tabulate(
+        rows,
+        ["", *columns],
+        "pipe",
+        disable_numparse=True,
+        colglobalalign="right",
+        colalign=["left"] if rows else None,
+    )
+    return f"{title}\n\n{text}"

@@ -2,8 +2,8 @@
 
 import concurrent.futures
 import dataclasses
-import html
 from collections.abc import Sequence
+from typing import Any
 
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Connection, Unreachable
@@ -51,40 +51,34 @@ def ask(endpoints: Sequence[Endpoint], timeout: float) -> list[WorkerStatus]:
 
 
 def as_text(statuses: Sequence[WorkerStatus]) -> str:
-    rows = _rows(statuses)
-    widths = [
-        max(len(row[column]) for row in rows if column < len(row) - 1)
-        for column in range(len(rows[0]) - 1)
-    ]
-    return "\n".join(
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows
-    )
+    return _table(statuses, tablefmt="plain")
 
 
 def as_html(statuses: Sequence[WorkerStatus]) -> str:
-    def line(row: list[str], tag: str) -> str:
-        cells = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-        return f"<tr>{cells}</tr>"
-
-    header, *rows = _rows(statuses)
-    return f"<table>{line(header, 'th')}{''.join(line(r, 'td') for r in rows)}</table>"
+    return _table(statuses, tablefmt="html", stralign=None)
 
 
-def _rows(statuses: Sequence[WorkerStatus]) -> list[list[str]]:
-    header = ["worker", "devices", "tffrun", "TensorFlow", "running", "done"]
-    header += ["cache", "engine"]
-    return [header] + [
-        [status.address, status.error]
-        if status.error
-        else [
-            status.address,
-            ", ".join(status.devices),
-            status.tffrun_version,
-            status.tensorflow_version,
-            f"{status.running_clients}/{status.slots}",
-            str(status.finished_clients),
-            f"{status.cache_bytes >> 20}/{status.cache_budget >> 20} MB",
-            f"{status.engine} ({status.why})" if status.why else status.engine or "-",
-        ]
-        for status in statuses
-    ]
+def _table(statuses: Sequence[WorkerStatus], **style: Any) -> str:
+    import tabulate  # Few of the programs that import tffrun show a table.
+
+    rows = [_row(status) for status in statuses]
+    names = dict.fromkeys(name for row in rows for name in row)
+    header = sorted(names, key=lambda name: name == "error")  # It is long, so last.
+    cells = [[row.get(name) for name in header] for row in rows]
+    return str(tabulate.tabulate(cells, header, disable_numparse=True, **style))
+
+
+def _row(status: WorkerStatus) -> dict[str, str]:
+    if status.error:
+        return {"worker": status.address, "error": status.error}
+    why = f" ({status.why})" if status.why else ""
+    return {
+        "worker": status.address,
+        "devices": ", ".join(status.devices),
+        "tffrun": status.tffrun_version,
+        "TensorFlow": status.tensorflow_version,
+        "running": f"{status.running_clients}/{status.slots}",
+        "done": str(status.finished_clients),
+        "cache": f"{status.cache_bytes >> 20}/{status.cache_budget >> 20} MB",
+        "engine": (status.engine or "-") + why,
+    }

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import tabulate
+
 # The stages of a run in their order, each with what helps if it takes the longest.
 _STAGES = {
     "starting": "Most of this is loading TensorFlow. Workers that stay up, named in "
@@ -81,19 +83,30 @@ class Profile:
     def __str__(self) -> str:
         seconds = self._seconds
         total = sum(seconds[stage] for stage in _STAGES)
-        lines = [f"Where {total:.1f} s went:"]
+        rows = []
         for stage in filter(seconds.get, _STAGES):
-            lines.append(self._line(f"  {stage}", stage, total))
+            rows.append((f"  {stage}", stage))
             for part in filter(seconds.get, _DRIVER if stage == "rounds" else ()):
-                lines.append(self._line(f"    {_DRIVER[part][0]}", part, total))
+                rows.append((f"    {_DRIVER[part][0]}", part))
+        lines = [f"Where {total:.1f} s went:", self._table(rows, total)]
         if busy := sum(seconds[part] for part in _WORKERS):
+            rows = [(f"  {title}", part) for part, (title, _) in _WORKERS.items()]
             lines.append("The workers' time in the rounds, summed over their slots:")
-            lines += [self._line(f"  {n}", p, busy) for p, (n, _) in _WORKERS.items()]
+            lines.append(self._table(rows, busy))
         return "\n".join([*lines, self._remedy()])
 
-    def _line(self, title: str, part: str, total: float) -> str:
-        seconds = self._seconds[part]
-        return f"{title:<34}{seconds:8.2f} s{seconds / total:6.0%}"
+    def _table(self, rows: list[tuple[str, str]], total: float) -> str:
+        """Takes each row's title, and the part whose seconds it shows."""
+        cells = [
+            (title, f"{self._seconds[p]:.2f} s", f"{self._seconds[p] / total:.0%}")
+            for title, p in rows
+        ]
+        return tabulate.tabulate(
+            cells,
+            tablefmt="plain",
+            colalign=("left", "right", "right"),
+            preserve_whitespace=True,
+        )
 
     def _remedy(self) -> str:
         """For the longest part. The wait for workers is shared out as their time is."""

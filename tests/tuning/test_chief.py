@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import csv
+import itertools
 import math
 
 import pytest
@@ -29,7 +30,13 @@ def play(lead, search, score):
 
 
 @pytest.mark.parametrize(
-    ("objective", "best"), [("eval_loss", min), ("eval_accuracy", max)]
+    ("objective", "best"),
+    [
+        ("eval_loss", min),
+        ("eval_accuracy", max),
+        ("eval_pr_auc", max),
+        ("train_rmse", min),
+    ],
 )
 def test_the_files_hold_the_best_trial(lead, make_search, objective, best):
     settings = {"ignore_columns": ["a,b", 'c"d'], "label_column": "#1 = süd"}
@@ -107,6 +114,46 @@ def test_a_stopped_search_resumes_to_the_trials_of_an_unbroken_one(
         for record in (resumed, play(lead, whole, lambda _: 1.0))
     ]
     assert rates[0] == rates[1]
+
+
+def test_a_grid_has_each_combination_once_across_tuners_and_a_stop(
+    lead, make_search, caplog
+):
+    ranges = {"client_lr": [0.1, 0.003], "epochs": "linear:1:3"}
+    ranges |= {"compression": [True, False], "model": ["cnn"]}
+    with lead(make_search(ranges, oracle="grid")) as chief:
+        first, second = chief.join(), chief.join()
+        interrupted = next(first.trials())
+        chief.complete(second, next(second.trials()), 0.0)
+    with first, second:
+        seen = []
+    play(lead, make_search(ranges, oracle="grid", trials=3), seen.append)
+    assert seen[0] == interrupted.hyperparameters.values
+    assert "part of the grid untried" in caplog.text
+
+    caplog.clear()
+    record = play(lead, make_search(ranges, oracle="grid"), lambda _: 1.0)
+    tried = [(r["client_lr"], r["epochs"], r["compression"]) for r in record.ranking]
+    assert sorted(tried) == [*itertools.product([0.003, 0.1], [1, 2, 3], [False, True])]
+    assert "untried" not in caplog.text
+
+
+def test_a_grid_covers_what_only_some_branches_declare(lead, make_search):
+    search = make_search({"epochs": [1, 2]}, oracle="grid")
+    with lead(search) as chief, chief.join() as line:
+        for trial in line.trials():
+            hp = trial.hyperparameters
+            if hp["epochs"] == 2 and hp.Choice("kind", ["plain", "wide"]) == "wide":
+                with hp.conditional_scope("kind", ["wide"]):
+                    hp.Int("width", 8, 16, step=8)
+            chief.complete(line, trial, 1.0)
+    rows = chief.ledger.record.ranking
+    assert [(row["epochs"], row.get("kind"), row.get("width")) for row in rows] == [
+        (1, None, None),
+        (2, "plain", None),
+        (2, "wide", 8),
+        (2, "wide", 16),
+    ]
 
 
 def test_a_trial_outlives_one_tuner_and_fails_with_the_second(lead, make_search):

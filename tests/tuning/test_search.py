@@ -35,7 +35,20 @@ from tffrun.apps.tuning.folder import SearchFolder
             "can give algorithm=fedsgd, epochs=2, but --epochs does not apply",
         ),
         ({"search": {"epochs": [1, 2]}, "trials": 0}, "--trials must be"),
-        ({"search": {"epochs": [1, 2]}, "oracle": "grid"}, "--oracle must be one of"),
+        ({"search": {"epochs": [1, 2]}, "oracle": "best"}, "--oracle must be one of"),
+        (
+            {"search": {"client_lr": "log:0.01:1"}, "oracle": "grid"},
+            "as in --search=client_lr=choice:0.01,0.1,1.0,",
+        ),
+        ({"search": {"epochs": "log:1:9"}, "oracle": "grid"}, "choice:1,3,9,"),
+        ({"search": {"epochs": [1, 2]}, "seeds": 3}, "--seeds must list"),
+        ({"search": {"epochs": [1, 2]}, "seeds": []}, "--seeds must list"),
+        ({"search": {"epochs": [1, 2]}, "seeds": [1.5]}, "--seeds must list"),
+        ({"search": {"epochs": [1, 2]}, "seeds": "1,-2"}, "--seeds must list"),
+        ({"search": {"epochs": [1, 2]}, "seeds": "1, 01"}, "a seed twice"),
+        ({"search": {"epochs": [1, 2]}, "seeds": [1], "seed": 2}, "not both"),
+        ({"search": {"seed": [1, 2]}, "seeds": [1, 2]}, "beside --seeds"),
+        ({"search": {"text_columns": ["a"]}}, "the same for every trial"),
         ({"search": {"epochs": [1, 2]}, "round": 1}, "Is it 'rounds'"),
         ({"search": {"epochs": [1, 2]}, "label_column": "a\n--seed=1"}, "line break"),
         ({"hypermodel": print, "model": "cnn"}, "not both"),
@@ -86,6 +99,14 @@ def _declaring(name):
         ({"hypermodel": _declaring("width")}, r"labels need \(10,\)"),
         ({"hypermodel": _declaring("status")}, "trials.csv needs that name"),
         ({"hypermodel": _declaring("image_size")}, "the same for every trial"),
+        (
+            {
+                "ranges": {},
+                "hypermodel": lambda hp: hp.Float("a", 0, 1),
+                "oracle": "grid",
+            },
+            "declares 'a': a grid needs a step",
+        ),
         ({"hypermodel": kt.HyperModel}, "must be a keras_tuner.HyperModel"),
     ],
 )
@@ -117,7 +138,14 @@ def test_a_folder_takes_only_its_own_search_and_one_chief(make_search):
     assert "the content of it has changed" in refusal(search, "b")
 
     file = folder.path / "search.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
-    assert "is in format 3" in refusal(search)
+    stored = json.loads(file.read_text())
+    assert "seeds was unset and is now 1,2" in refusal(make_search(seeds=(1, 2)))
+    # Only what was given is stored, so settings that come later have their defaults.
+    assert stored["definition"].keys() == {"client_lr", "oracle", "objective"}
+    file.write_text(json.dumps(stored | {"format_version": 2}))
+    with folder.claim(search, {"it": "a"}):
+        assert json.loads(file.read_text())["format_version"] == 3
+    file.write_text(json.dumps(stored | {"format_version": 4}))
+    assert "is in format 4" in refusal(search)
     file.rename(folder.path / "notes.json")
     assert "is not empty" in refusal(search)

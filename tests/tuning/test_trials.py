@@ -1,6 +1,7 @@
 """Real training, by a tuner in the test's own process."""
 
 import dataclasses
+import types
 
 import keras_tuner as kt
 import numpy as np
@@ -13,7 +14,7 @@ from tensorflow import keras
 import tffrun
 from tests.training.conftest import format_1  # noqa: F401 (a fixture)
 from tffrun.apps.training import job, sources
-from tffrun.apps.tuning import preflight, trial, tuner
+from tffrun.apps.tuning import preflight, result, trial, tuner
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.commands import train_flags
 
@@ -63,14 +64,58 @@ def test_best_flags_train_the_best_model_again_after_two_failures(
         np.testing.assert_array_equal(*pair)
 
 
-def test_a_promoted_trial_goes_on_from_its_parent(make_search, cluster):
-    search = make_search(settings=SMALL | {"model": "logreg"}, oracle="hyperband")
-    search.out.mkdir()
+def _pretend_to_train(settings, *_, **__):
+    """Scores seed times client_lr, and logs each round as a checkpoint."""
+    log = settings.out / "checkpoints/log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as file:
+        print(f"seed {settings.seed} to {settings.rounds}", file=file)
+    for name in ("model.keras", "encoding.json"):
+        (settings.out / name).write_text(f"{settings.client_lr} {settings.seed}")
+    if (settings.client_lr, settings.seed) == (0.5, 6):
+        raise tffrun.Error("It diverged.")
+    row = {"eval_loss": settings.seed * settings.client_lr, "eval_auc": np.nan}
+    return types.SimpleNamespace(history=[row])
+
+
+def test_seeds_score_a_setting_by_their_mean(lead, make_search, monkeypatch):
+    monkeypatch.setattr(job, "run", _pretend_to_train)
+    search = make_search({"client_lr": [2, 0.5, 1]}, oracle="grid", seeds=(1, 2, 6))
+    with lead(search) as chief, chief.join() as line:
+        for given in line.trials():
+            tuner.attempt(search, given, types.SimpleNamespace(status=list), line)
+
+    table = pd.read_csv(search.out / "trials.csv")
+    assert list(table.eval_loss[:2]) == [3, 6]
+    assert list(table.eval_loss_std[:2]) == pytest.approx([7**0.5, 28**0.5])
+    assert table.error[2] == "With seed 6: It diverged."
+    found = result.of(search, chief.ledger.record)
+    assert "scores 3 ± 2.6 with client_lr=1." in str(found)
+    assert "6 ± 5.3" in result.table(found, "eval_loss")
+    assert (search.out / "model.keras").read_text() == "1.0 1"
+    assert "--seed=1\n" in (search.out / "best.flags").read_text()
+
+
+def test_each_seed_of_a_promoted_trial_goes_on_from_its_own(make_search, monkeypatch):
+    monkeypatch.setattr(job, "run", _pretend_to_train)
+    search = make_search(oracle="hyperband", seeds=(0, 4))
+    _promote(search, None)
+    for seed in search.seeds:
+        log = (search.out / f"trials/1/seed-{seed}/checkpoints/log").read_text()
+        assert log == f"seed {seed} to 1\nseed {seed} to 2\n"
+
+
+def _promote(search, cluster):
     budgets = [{"tuner/epochs": 1}, {"tuner/epochs": 2, "tuner/trial_id": "0"}]
     for number, budget in enumerate(budgets):
         hp = kt.HyperParameters()
         hp.values = {"client_lr": 0.1, **budget}
         trial.run(search, Trial(hp, str(number)), cluster)
+
+
+def test_a_promoted_trial_goes_on_from_its_parent(make_search, cluster):
+    search = make_search(settings=SMALL | {"model": "logreg"}, oracle="hyperband")
+    _promote(search, cluster)
     parent, heir = (
         pd.read_csv(SearchFolder(search.out).run(number) / "metrics.csv")
         for number in range(2)

@@ -4,6 +4,7 @@ It takes tffrun-train's flags, and a range for each setting to vary. Run the sam
 command again to resume, or with more --trials to go on.
 
   tffrun-tune --search=client_lr=log:0.001:1 --search=batch_size=choice:10,20,50
+  tffrun-tune --oracle=grid --search=algorithm=choice:fedavg,fedprox --seeds=1,2,3
   tffrun-tune --data=fashion_mnist --model=cnn --search=client_lr=log:0.001:1 \\
       --oracle=hyperband --rounds=81 --parallel_trials=4 --workers=gpu1:8000,gpu2:8000
 """
@@ -17,7 +18,7 @@ from absl import flags
 
 from tffrun import errors
 from tffrun.apps.training.settings import RULES
-from tffrun.apps.tuning import pool, space
+from tffrun.apps.tuning import pool, seeds, space
 from tffrun.apps.tuning.search import OBJECTIVES, ORACLES, Search
 from tffrun.commands import cluster_flags, entry, train_flags
 
@@ -45,7 +46,8 @@ def _define(values: flags.FlagValues) -> None:
         "oracle",
         Search.oracle,
         ORACLES,
-        "How to choose the settings. Hyperband gives a trial up to --rounds.",
+        "How to choose the settings. A grid tries every combination of the choices. "
+        "Hyperband gives a trial up to --rounds.",
         flag_values=values,
     )
     flags.DEFINE_enum(
@@ -55,10 +57,17 @@ def _define(values: flags.FlagValues) -> None:
         "The metric whose last value ranks the trials.",
         flag_values=values,
     )
+    flags.DEFINE_string(
+        "seeds",
+        None,
+        "Train each trial once with each of these seeds, such as 1,2,3, and score it "
+        "by the mean.",
+        flag_values=values,
+    )
     flags.DEFINE_integer(
         "trials",
         Search.trials,
-        "The most trials. By default 10, or one whole sweep of Hyperband.",
+        "The most trials. By default 10, a whole grid or a sweep of Hyperband.",
         flag_values=values,
     )
     flags.DEFINE_integer(
@@ -77,10 +86,14 @@ def _tune(values: flags.FlagValues) -> None:
         objective=values.objective,
         trials=values.trials,
         parallel_trials=values.parallel_trials,
+        seeds=() if values.seeds is None else seeds.parse(values.seeds),
     )
-    from tffrun.apps.tuning import roles
+    from tffrun.apps.tuning import result, roles
 
-    print(roles.play(search, functools.partial(_open_pool, values), values.timeout))
+    found = roles.play(search, functools.partial(_open_pool, values), values.timeout)
+    if search.seeds:
+        print(result.table(found, search.objective), end="\n\n")
+    print(found)
 
 
 def _dimension(text: str) -> space.Dimension:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tffrun
 from tffrun.apps.tuning import pool, roles, space
+from tffrun.apps.tuning import seeds as seed_lists
 from tffrun.apps.tuning.result import Result
 from tffrun.apps.tuning.search import Search
 
@@ -18,10 +19,11 @@ class Tuner:
             hyperparameter with the name of a setting, such as `client_lr`, sets it.
         search: For each setting to vary, a range such as `"log:0.001:1"` or
             `"linear:1:5"`, or a list of choices.
-        oracle: `random`, `bayesian` or `hyperband`.
+        oracle: `random`, `grid`, `bayesian` or `hyperband`.
         objective: The column of metrics.csv whose last value ranks the trials.
-        trials: The most trials. By default 10, or one whole sweep of Hyperband.
+        trials: The most trials. By default 10, a whole grid or a sweep of Hyperband.
         parallel_trials: How many run at once, each in a process of its own.
+        seeds: Train each trial once with each of these, and score it by the mean.
         **settings: Those of `tffrun.train`, which all trials share. `out` is the
             search's folder.
 
@@ -38,6 +40,7 @@ class Tuner:
         objective: str = "eval_loss",
         trials: int | None = None,
         parallel_trials: int = 1,
+        seeds: str | Iterable[int] | None = None,
         **settings: Any,
     ) -> None:
         self._search = Search(
@@ -48,6 +51,7 @@ class Tuner:
             objective=objective,
             trials=trials,
             parallel_trials=parallel_trials,
+            seeds=() if seeds is None else seed_lists.parse(seeds),
         )
 
     def search(

@@ -12,7 +12,8 @@ from tffrun.apps.training import atomic, lock
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning.search import Search
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, FORMAT_VERSION)
 
 _RECORD = "search.json"
 
@@ -44,8 +45,10 @@ class Record:
 class SearchFolder:
     path: Path
 
-    def run(self, trial: str | int) -> Path:
-        return self.path / "trials" / str(int(trial))
+    def run(self, trial: str | int, seed: int | None = None) -> Path:
+        """The trial's run folder. Under --seeds, it has one for each."""
+        path = self.path / "trials" / str(int(trial))
+        return path if seed is None else path / f"seed-{seed}"
 
     def network(self, trial: str | int) -> Path:
         """What a hypermodel built for the trial, before training."""
@@ -126,7 +129,7 @@ class SearchFolder:
     def _load(self) -> Record:
         try:
             content = dict(json.loads((self.path / _RECORD).read_text()))
-            if (version := content.pop("format_version")) not in (1, FORMAT_VERSION):
+            if (version := content.pop("format_version")) not in READABLE_VERSIONS:
                 raise errors.Error(
                     f"{self.path} is in format {version}, and this tffrun reads "
                     f"formats up to {FORMAT_VERSION}. Upgrade, or use another --out."

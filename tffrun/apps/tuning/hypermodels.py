@@ -17,8 +17,10 @@ from tffrun.apps.tuning.search import COLUMNS, Search
 def declare(search: Search, hp: kt.HyperParameters) -> None:
     """Adds to `hp` what the hypermodel asks for, given the values that it has."""
     _build(search.hypermodel, hp)
-    for name in (each.name for each in hp.space):
+    for name, each in ((each.name, each) for each in hp.space):
         try:
+            if search.oracle == "grid":
+                space.refuse_stepless(each)
             if name in RULES:
                 space.refuse_unsearchable(name)
                 search.refuse_to_vary(name)

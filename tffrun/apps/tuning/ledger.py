@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from tffrun.apps.tuning import reports
+from tffrun.apps.tuning import reports, result
 from tffrun.apps.tuning.folder import Record, SearchFolder
 from tffrun.apps.tuning.oracles import Oracle
 from tffrun.apps.tuning.search import Search, summary
@@ -96,6 +96,8 @@ class Ledger:
                 if self._oracle.ongoing_trials:
                     self._changed.wait()
                 else:
+                    if shortfall := self._oracle.shortfall():
+                        _log.warning("%s", shortfall)
                     self._save(finished=True)
             raise Dismissed
 
@@ -141,7 +143,8 @@ class Ledger:
         self._save()
         trial = self._oracle.get_trial(trial.trial_id)
         if trial.status == TrialStatus.COMPLETED:
-            outcome = f"{self._oracle.objective.name} {trial.score:.4g}"
+            name = self._oracle.objective.name
+            outcome = f"{name} {result.score_text(reports.measured(trial), name)}"
         else:
             outcome = f"failed. {trial.message}"
         values = summary(reports.chosen(trial))

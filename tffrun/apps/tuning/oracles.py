@@ -4,12 +4,15 @@ import copy
 import math
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras_tuner as kt
 from keras_tuner.engine.trial import Trial, TrialStatus
 from sklearn.exceptions import ConvergenceWarning
 
+from tffrun.apps.training import metric_names
+from tffrun.apps.tuning import grid
 from tffrun.apps.tuning.search import Search
 
 
@@ -34,6 +37,10 @@ class Oracle(kt.Oracle):
         for tuner in list(self.ongoing_trials):
             self.requeue(tuner)
 
+    def shortfall(self) -> str | None:
+        """What a finished search has left undone that its user may have expected."""
+        return None
+
     def requeue(self, tuner: str) -> None:
         """Takes the tuner's trial from it, for the next one that asks."""
         self._retry_queue.append(self.ongoing_trials.pop(tuner).trial_id)
@@ -41,6 +48,24 @@ class Oracle(kt.Oracle):
 
 class _Random(Oracle, kt.oracles.RandomSearchOracle):
     pass
+
+
+class _Grid(Oracle):
+    """KerasTuner's own keeps its place in no snapshot, so it could not resume."""
+
+    def populate_space(self, trial_id: str) -> dict[str, Any]:
+        values = next(self.untried(), None)
+        status = TrialStatus.STOPPED if values is None else TrialStatus.RUNNING
+        return {"status": status, "values": values}
+
+    def untried(self) -> Iterator[dict[str, Any]]:
+        tried = [trial.hyperparameters.values for trial in self.trials.values()]
+        return grid.untried(self.get_space(), tried)
+
+    def shortfall(self) -> str | None:
+        if next(self.untried(), None) is None:
+            return None
+        return "--trials has left part of the grid untried. Leave it out to go on."
 
 
 class _Bayesian(Oracle, kt.oracles.BayesianOptimizationOracle):
@@ -73,7 +98,7 @@ class _Hyperband(Oracle, kt.oracles.HyperbandOracle):
 
 def create(search: Search, space: kt.HyperParameters) -> Oracle:
     settings = search.settings(search.first_values())
-    direction = "max" if search.objective.endswith("accuracy") else "min"
+    direction = "max" if metric_names.is_better_high(search.objective) else "min"
     options = {
         "objective": kt.Objective(search.objective, direction),
         "hyperparameters": space,
@@ -82,7 +107,12 @@ def create(search: Search, space: kt.HyperParameters) -> Oracle:
     }
     if search.oracle == "hyperband":
         options["max_epochs"] = settings.rounds
-    kinds = {"random": _Random, "bayesian": _Bayesian, "hyperband": _Hyperband}
+    kinds = {
+        "random": _Random,
+        "grid": _Grid,
+        "bayesian": _Bayesian,
+        "hyperband": _Hyperband,
+    }
     oracle = kinds[search.oracle](**options)
     oracle.max_trials = search.limit
     oracle.verbose = 0

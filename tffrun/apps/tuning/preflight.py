@@ -72,7 +72,7 @@ def _rehearse(
 
 
 def _check_objective(objective: str, data: federation.Federation) -> None:
-    part, measure = objective.split("_")
+    part, measure = objective.split("_", 1)
     if part == "eval" and not data.held_out.ids:
         raise errors.Error(
             f"--objective={objective} needs held-out records. Raise --eval_fraction, "
@@ -83,7 +83,7 @@ def _check_objective(objective: str, data: federation.Federation) -> None:
         if data.encoding.classes
         else ("regression", "mae")
     )
-    if measure not in ("loss", score):
+    if measure in ("accuracy", "mae") and measure != score:
         raise errors.Error(
             f"This is {task}, which has no {objective}. Use --objective={part}_{score}."
         )

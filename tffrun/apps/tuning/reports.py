@@ -11,6 +11,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from tffrun.apps import tabular
 from tffrun.apps.training import atomic
 from tffrun.apps.tuning import search as searches
+from tffrun.apps.tuning import seeds
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.oracles import Oracle
 
@@ -22,6 +23,11 @@ def chosen(trial: Trial) -> dict[str, Any]:
     if searches.BUDGET in values:
         own["rounds"] = values[searches.BUDGET]
     return own
+
+
+def measured(trial: Trial) -> dict[str, float]:
+    names = filter(trial.metrics.exists, searches.MEASURES)
+    return {name: float(trial.metrics.get_best_value(name)) for name in names}
 
 
 class Reports:
@@ -38,10 +44,10 @@ class Reports:
         rows = [_row(trial, rank) for rank, trial in enumerate(trials, 1)]
         objective = self._search.objective
         searched = dict.fromkeys(name for trial in trials for name in chosen(trial))
-        measured = [
-            name for name in searches.MEASURES if any(name in row for row in rows)
-        ]
-        columns = ["rank", "trial", "status", objective, *searched, *measured]
+        found = [n for n in searches.MEASURES if any(n in row for row in rows)]
+        deviation = seeds.deviation_of(objective)
+        score = [objective, deviation] if len(self._search.seeds) > 1 else [objective]
+        columns = ["rank", "trial", "status", *score, *searched, *found]
         columns += ["continues"] * (self._search.oracle == "hyperband") + ["error"]
         table = self._folder.path / "trials.csv"
         tabular.write_table(table, list(dict.fromkeys(columns)), rows)
@@ -51,9 +57,10 @@ class Reports:
 
     def _publish(self, best: Trial) -> None:
         folder = self._folder
+        run = folder.run(best.trial_id, next(iter(self._search.seeds), None))
         for name in ("model.keras", "encoding.json"):
             with atomic.replacing(folder.path / name) as draft:
-                shutil.copyfile(folder.run(best.trial_id) / name, draft)
+                shutil.copyfile(run / name, draft)
 
         settings = folder.as_begun(self._search.settings(best.hyperparameters.values))
         if self._search.hypermodel is not None:
@@ -71,9 +78,7 @@ class Reports:
 def _row(trial: Trial, rank: int) -> dict[str, Any]:
     row: dict[str, Any] = {"trial": int(trial.trial_id), "status": trial.status.lower()}
     if trial.status == TrialStatus.COMPLETED:
-        row["rank"] = rank
-        for name in filter(trial.metrics.exists, searches.MEASURES):
-            row[name] = float(trial.metrics.get_best_value(name))
+        row |= {"rank": rank} | measured(trial)
     if parent := trial.hyperparameters.values.get(searches.PARENT):
         row["continues"] = int(parent)
     if trial.message:

@@ -1,12 +1,18 @@
 """What a finished search hands back."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tabulate
+
 from tffrun import errors
+from tffrun.apps.tuning import seeds
 from tffrun.apps.tuning.folder import Record
 from tffrun.apps.tuning.search import COLUMNS, Search, summary
+
+_MOST_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,20 +22,24 @@ class Result:
     Attributes:
         out: The search's folder.
         best: The hyperparameters of the best trial.
-        score: That trial's value of the objective.
+        score: That trial's value of the objective, or its mean over the seeds.
         trials: The rows of trials.csv, the best first, without their empty cells.
+        deviation: The score's sample standard deviation, if there are several seeds.
     """
 
     out: Path
     best: dict[str, Any]
     score: float
     trials: list[dict[str, Any]] = dataclasses.field(repr=False)
+    deviation: float | None = None
 
     def __str__(self) -> str:
         failed = sum(row["status"] == "failed" for row in self.trials)
+        spread = "" if self.deviation is None else f" ± {self.deviation:.2g}"
         return (
             f"The best of {len(self.trials)} trials ({failed} failed) scores "
-            f"{self.score:.4g} with {summary(self.best)}. Results are in {self.out}"
+            f"{self.score:.4g}{spread} with {summary(self.best)}. Results are in "
+            f"{self.out}"
         )
 
 
@@ -40,5 +50,28 @@ def of(search: Search, record: Record) -> Result:
             f"Every trial failed, as {search.out / 'trials.csv'} shows. Mend the cause "
             f"and use another --out. Trial {first['trial']} said: {first['error']}"
         )
-    best = {name: value for name, value in first.items() if name not in COLUMNS}
-    return Result(search.out, best, first[search.objective], record.ranking)
+    score = first[search.objective]
+    deviation = first.get(seeds.deviation_of(search.objective))
+    return Result(search.out, _chosen(first), score, record.ranking, deviation)
+
+
+def table(result: Result, objective: str) -> str:
+    """The best trials, so that their scores can be set against their deviations."""
+    rows = [
+        [row["rank"], row["trial"], score_text(row, objective), summary(_chosen(row))]
+        for row in result.trials[:_MOST_SHOWN]
+        if "rank" in row
+    ]
+    header = ["rank", "trial", objective, "settings"]
+    return tabulate.tabulate(rows, header, disable_numparse=True)
+
+
+def score_text(row: Mapping[str, Any], objective: str) -> str:
+    deviation = row.get(seeds.deviation_of(objective))
+    return f"{row[objective]:.4g}" + (
+        "" if deviation is None else f" ± {deviation:.2g}"
+    )
+
+
+def _chosen(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in COLUMNS}

@@ -152,6 +152,11 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
     from tffrun.apps.tuning import ledger, oracles, preflight
 
     space, digests = preflight.check(search, source)
+    if "seed" in space:
+        _log.warning(
+            "A searched seed is ranked as if it were a setting, so the luckiest wins. "
+            "To score each setting by its mean over seeds, use --seeds=1,2,3 instead."
+        )
     del source  # Each tuner reads its own.
     with folder.claim(search, digests) as record:
         yield ledger.Ledger(search, oracles.create(search, space), folder, record)

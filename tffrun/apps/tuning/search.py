@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import user_code
+from tffrun.apps.training import metric_names, user_code
 from tffrun.apps.training.settings import RULES, Settings, refuse_unknown
-from tffrun.apps.tuning import space
+from tffrun.apps.tuning import seeds, space
 
-ORACLES = ("random", "bayesian", "hyperband")
-OBJECTIVES = tuple(
-    f"{part}_{measure}"
-    for part in ("eval", "train")
-    for measure in ("loss", "accuracy", "mae")
+ORACLES = ("random", "grid", "bayesian", "hyperband")
+OBJECTIVES = metric_names.COLUMNS
+MEASURES = tuple(
+    column
+    for name in (*OBJECTIVES, "epsilon")
+    for column in (name, seeds.deviation_of(name))
 )
-MEASURES = (*OBJECTIVES, "epsilon")
 # Those of trials.csv, beside one for each hyperparameter.
 COLUMNS = ("rank", "trial", "status", *MEASURES, "continues", "error")
 
@@ -34,6 +34,7 @@ class Search:
 
     Attributes:
         fixed: The settings that were given, which all trials share.
+        seeds: Each trial has a run for each. If empty, it is one run.
     """
 
     fixed: Mapping[str, Any]
@@ -43,6 +44,7 @@ class Search:
     objective: str = "eval_loss"
     trials: int | None = None
     parallel_trials: int = 1
+    seeds: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         refuse_unknown(self.fixed)
@@ -54,17 +56,21 @@ class Search:
             )
         if self.hypermodel is not None and "model" in self.fixed:
             raise errors.Error("Give a hypermodel or a model, not both.")
+        if self.seeds and "seed" in self.fixed:
+            raise errors.Error("Give --seed or --seeds, not both.")
         names = [dimension.name for dimension in self.dimensions]
         for name in names:
             if names.count(name) > 1:
                 raise errors.Error(f"--search has two ranges for {name}.")
             self.refuse_to_vary(name)
+        for dimension in self.dimensions if self.oracle == "grid" else ():
+            dimension.refuse_continuous()
         self._check_combinations()
 
     @property
     def limit(self) -> int | None:
-        """The most trials. Hyperband has a count of its own."""
-        return self.trials or (None if self.oracle == "hyperband" else 10)
+        """The most trials. A grid and Hyperband have counts of their own."""
+        return self.trials or (None if self.oracle in ("grid", "hyperband") else 10)
 
     @property
     def out(self) -> Path:
@@ -77,16 +83,24 @@ class Search:
         return {dimension.name: dimension.values[0] for dimension in self.dimensions}
 
     def settings(self, values: Mapping[str, Any]) -> Settings:
-        """The settings of a trial with these hyperparameters, but for its folder."""
+        """The settings of a trial with these hyperparameters, but for its folder.
+
+        With several seeds, they are those of its first run.
+        """
         chosen = {name: value for name, value in values.items() if name in RULES}
         if BUDGET in values:
             chosen["rounds"] = values[BUDGET]
+        if self.seeds:
+            chosen["seed"] = self.seeds[0]
         return Settings(**{**self.fixed, **chosen, "out": None})
 
     def definition(self) -> dict[str, Any]:
         """What must not change when it resumes, by flag and fit for JSON."""
         flags = changed_from_defaults(self.settings(self.first_values()))
         flags.pop("checkpoint_every", None)
+        if self.seeds:
+            flags.pop("seed", None)
+            flags["seeds"] = ",".join(map(str, self.seeds))
         flags |= {dimension.name: str(dimension) for dimension in self.dimensions}
         return flags | {"oracle": self.oracle, "objective": self.objective}
 
@@ -94,6 +108,8 @@ class Search:
         """Raises if something else decides that setting."""
         if name in self.fixed:
             raise errors.Error(f"{name} is both set and searched. Leave one out.")
+        if name == "seed" and self.seeds:
+            raise errors.Error("seed cannot be searched beside --seeds.")
         if name == "rounds" and self.oracle == "hyperband":
             raise errors.Error("Hyperband chooses the rounds, up to --rounds.")
         if name == "model" and self.hypermodel is not None:

@@ -1,18 +1,23 @@
 """The settings that a search varies, and the values that each may take."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training import settings
 
-# The others say what the data is or how to report, so trials must agree on them.
-SEARCHABLE = (
-    *("partition", "clients", "clients_per_round", "model", "algorithm", "seed"),
-    *("rounds", "epochs", "batch_size", "client_lr", "proximal_strength"),
-    *("server_optimizer", "server_lr", "server_momentum", "compression"),
-    *("dp_noise_multiplier", "dp_clip"),
+# These say what the data is or how to report, so trials must agree on them.
+_SHARED = (
+    *("data", "eval_data", "eval_fraction", "label_column", "client_column"),
+    *("decimal", "image_size", "task", "survey_clients", "dp_delta", "eval_every"),
+    *("eval_sample", "eval_clients", "checkpoint_every", "out"),
+)
+SEARCHABLE = tuple(
+    name
+    for name, rule in settings.RULES.items()
+    if name not in _SHARED and rule.kind is not list
 )
 
 _FORMS = "log:LOW:HIGH, linear:LOW:HIGH or choice:A,B,C"
@@ -45,6 +50,20 @@ class Dimension:
         else:
             hp.Choice(self.name, list(self.values))
 
+    def refuse_continuous(self) -> None:
+        """A grid takes choices, or every whole number of a linear range."""
+        kind = settings.RULES[self.name].kind
+        if self.scale == "choice" or (self.scale, kind) == ("linear", int):
+            return
+        low, high = self.values
+        middle = math.sqrt(low * high) if self.scale == "log" else (low + high) / 2
+        middle = round(middle) if kind is int else float(f"{middle:.3g}")
+        listed = ",".join(map(str, sorted({low, middle, high})))
+        raise errors.Error(
+            f"--oracle=grid cannot try every value of {self.name}={self}. List them, "
+            f"as in --search={self.name}=choice:{listed}, or use --oracle=random."
+        )
+
     def __str__(self) -> str:
         separator = "," if self.scale == "choice" else ":"
         return f"{self.scale}:{separator.join(map(str, self.values))}"
@@ -65,6 +84,12 @@ def refuse_unsearchable(name: str) -> None:
             f"{name} is the same for every trial. These can be searched: "
             f"{', '.join(SEARCHABLE)}."
         )
+
+
+def refuse_stepless(hyperparameter: Any) -> None:
+    """What `Dimension.refuse_continuous` is for a range that a hypermodel declares."""
+    if getattr(hyperparameter, "step", 1) is None:
+        raise errors.Error("a grid needs a step for its range, or an hp.Choice.")
 
 
 def _parse(name: str, spec: str | Iterable[Any]) -> Dimension:

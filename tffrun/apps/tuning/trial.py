@@ -1,39 +1,62 @@
-"""One trial: a training run with the settings that the oracle chose."""
+"""One trial: the settings that the oracle chose, trained once or for each seed."""
 
 import contextlib
 import dataclasses
+import math
 import shutil
+from pathlib import Path
 
 from keras_tuner.engine.trial import Trial
 
 import tffrun
 from tffrun import errors
 from tffrun.apps.training import atomic, job
-from tffrun.apps.tuning import hypermodels
+from tffrun.apps.tuning import hypermodels, seeds
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import PARENT, Search
 
 
 def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, float]:
-    """Trains from the trial's last checkpoint, and returns its last round's metrics."""
-    folder, hp = SearchFolder(search.out), trial.hyperparameters
-    hp.ensure_active_values()
-    with folder.writing():
-        folder.run(trial.trial_id).parent.mkdir(exist_ok=True)
-        if PARENT in hp.values:
-            _inherit(folder, hp.values[PARENT], trial.trial_id)
+    """Trains from the trial's last checkpoints, and returns its last metrics."""
+    trial.hyperparameters.ensure_active_values()
+    if search.hypermodel is not None:
+        hypermodels.declare(search, trial.hyperparameters)  # It may vary settings too.
+    if not search.seeds:
+        return _train(search, trial, None, cluster)
+    runs = []
+    for seed in search.seeds:
+        try:
+            runs.append(_train(search, trial, seed, cluster))
+        except errors.Error as error:
+            error.args = (
+                f"With seed {seed}: {error}",
+            )  # Its kind says who is at fault.
+            raise
+    return seeds.pooled(runs)
 
-    if search.hypermodel is None:
-        settings = search.settings(hp.values)
-    else:
-        hypermodels.declare(search, hp)  # It may vary settings too.
-        copy = folder.network(trial.trial_id)
+
+def _train(
+    search: Search, trial: Trial, seed: int | None, cluster: tffrun.Cluster
+) -> dict[str, float]:
+    folder, hp = SearchFolder(search.out), trial.hyperparameters
+    out = folder.run(trial.trial_id, seed)
+    with folder.writing():
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if PARENT in hp.values:
+            _inherit(folder.run(hp.values[PARENT], seed), out)
+
+    settings = search.settings(hp.values)
+    if search.hypermodel is not None:
+        is_first = seed in (None, settings.seed)  # The run that best.flags repeats.
+        copy = folder.network(trial.trial_id) if is_first else None
         model = hypermodels.builder(search.hypermodel, hp, copy)
-        settings = dataclasses.replace(search.settings(hp.values), model=model)
-    settings = folder.as_begun(settings).filled(out=folder.run(trial.trial_id))
+        settings = dataclasses.replace(settings, model=model)
+    if seed is not None:
+        settings = dataclasses.replace(settings, seed=seed)
+    settings = folder.as_begun(settings).filled(out=out)
 
     result = job.run(settings, lambda: contextlib.nullcontext(cluster), progress=False)
-    metrics = result.history[-1]
+    metrics = {name: v for name, v in result.history[-1].items() if math.isfinite(v)}
     if search.objective not in metrics:
         raise errors.Error(
             f"The run has no {search.objective}, only {', '.join(metrics)}. Choose "
@@ -42,12 +65,10 @@ def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, floa
     return metrics
 
 
-def _inherit(folder: SearchFolder, parent: str, heir: str) -> None:
+def _inherit(source: Path, target: Path) -> None:
     """Starts a promoted trial from a copy, which leaves its parent's results alone."""
-    source, target = folder.run(parent), folder.run(heir)
     if target.exists() or not (source / "checkpoints").exists():
         return
     draft = target.with_name(atomic.DRAFT_PREFIX + target.name)
-    shutil.copytree(source / "checkpoints", draft / "checkpoints", dirs_exist_ok=True)
-    shutil.copy(source / "settings.json", draft)
+    shutil.copytree(source, draft, dirs_exist_ok=True)
     draft.rename(target)

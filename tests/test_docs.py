@@ -12,7 +12,9 @@ import tffrun
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "workers/deploy/README.md"]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-COMMANDS = [f"tffrun.commands.{name}" for name in ("run", "status", "train", "tune")]
+COMMANDS = [
+    f"tffrun.commands.{name}" for name in ("compare", "run", "status", "train", "tune")
+]
 
 
 @pytest.mark.parametrize("module", [*COMMANDS, "tffrun_worker.command"])

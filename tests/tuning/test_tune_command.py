@@ -1,6 +1,8 @@
 import contextlib
+import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from tensorflow import keras
 
 import tffrun
+from tffrun.apps.training.settings import Settings
 
 COMMAND = str(Path(sys.executable).with_name("tffrun-tune"))
 EXAMPLE = Path(__file__).parents[2] / "examples/search.py"
@@ -99,3 +102,18 @@ def test_the_example_searches_an_architecture_on_local_workers(tmp_path):
     model = keras.models.load_model(tmp_path / "model.keras")
     widths = [weights.shape[1] for weights in model.weights if "kernel" in weights.name]
     assert widths == [best.width] * best.depth + [10]
+
+
+def test_help_lists_each_flag_once_under_its_subject():
+    text = subprocess.check_output([COMMAND, "--help"], text=True)
+    _, *parts = re.split(r"^(\w.*):\n", text, flags=re.MULTILINE)
+    listed = [
+        (name, heading)
+        for heading, body in zip(parts[::2], parts[1::2], strict=True)
+        for name in re.findall(r"^  --(\w+)", body, re.MULTILINE)
+    ]
+    headings = dict(listed)
+    assert len(headings) == len(listed)
+    assert (headings["seeds"], headings["workers"]) == ("The search", "Workers")
+    for field in dataclasses.fields(Settings):
+        assert headings[field.name] == field.metadata.get("subject", "Training")

@@ -1,0 +1,75 @@
+"""Names a run's data and model by what they held, and not only by their paths."""
+
+import collections
+import json
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tffrun.apps.comparing.runs import Run
+
+_NAMES = ("data", "eval_data", "model")
+# The digest of the data follows how it was read, and for a sample, how it was split.
+_READING = (
+    *("label_column", "client_column", "text_columns", "ignore_columns", "decimal"),
+    *("image_size", "task"),
+)
+_SPLITTING = (
+    *("seed", "partition", "clients", "eval_fraction", "extra_classes", "eval_data"),
+    *("survey_clients", "eval_sample"),
+)
+
+_log = logging.getLogger(__name__)
+
+
+def settings_by_content(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Each run's settings, with one name for one content, and two for two."""
+    settings = [dict(run.settings) for run in runs]
+    for name in _NAMES:
+        first_names: dict[str, str] = {}
+        seen = collections.defaultdict(list)
+        for run, own in zip(runs, settings, strict=True):
+            if not own[name] or not (digest := _digest(run, name)):
+                continue
+            own[name] = os.path.normpath(str(own[name]))
+            # Only a file's digest has the model's weights, and tells all about it.
+            if name != "model" or own[name].endswith(".keras"):
+                own[name] = first_names.setdefault(digest, own[name])
+            seen[own[name], _scope(run, name)].append((own, digest))
+        versions: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        for (path, _), users in seen.items():
+            if len({digest for _, digest in users}) > 1:
+                for own, digest in users:
+                    number = versions[path].setdefault(digest, len(versions[path]) + 1)
+                    own[name] = f"{path} #{number}"
+        for path in versions:
+            _log.warning(
+                "--%s=%s did not have the same content in all runs. Its versions are "
+                "numbered, and kept apart.",
+                name,
+                path,
+            )
+    return settings
+
+
+def _follows_seed(run: Run) -> bool:
+    """Whether the digest of its data is that of a sample, or of a split."""
+    return bool(run.settings["survey_clients"]) or run.settings["data"] == "workers"
+
+
+def _digest(run: Run, name: str) -> str:
+    digest = str(run.digests.get(name, ""))
+    if name == "data" and run.settings["eval_data"] is None:
+        digest += str(run.digests.get("eval_data", ""))  # Its own test split.
+    return digest
+
+
+def _scope(run: Run, name: str) -> str:
+    """The same content has the same digest in runs of the same scope."""
+    if name == "model":
+        # A network's shape follows the categories that the training records have.
+        is_file = str(run.settings[name]).endswith(".keras")
+        return "" if is_file else json.dumps([run.architecture, run.encoding])
+    names = _READING + _SPLITTING if _follows_seed(run) else _READING
+    return json.dumps([run.settings[each] for each in names])

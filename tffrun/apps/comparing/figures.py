@@ -1,0 +1,161 @@
+"""Averages a group's runs, and says whenever they are not all of one length."""
+
+import dataclasses
+import logging
+import statistics
+from collections.abc import Sequence
+
+from tffrun import errors
+from tffrun.apps.comparing.groups import Group
+from tffrun.apps.comparing.runs import Run
+from tffrun.apps.training import metric_names
+
+METRICS = (*metric_names.COLUMNS, "epsilon")
+
+_DEFAULTS = [
+    f"{part}_{name}"
+    for part in ("eval", "train")
+    for name in ("accuracy", "mae", "loss")
+]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A mean, and the sample standard deviation if there is more than one value."""
+
+    mean: float
+    deviation: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        return cls(statistics.fmean(values), deviation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    """A group's results.
+
+    Attributes:
+        counted: Those of its runs that the figures are of.
+        final: Each metric that all of those have in their last round.
+    """
+
+    group: Group
+    counted: list[Run]
+    final: dict[str, Spread]
+
+    def curve(self, metric: str) -> dict[int, Spread]:
+        """For the rounds in which every run has a value."""
+        first, *_ = curves = [_curve(run, metric) for run in self.counted]
+        return {
+            round_: Spread.of([curve[round_] for curve in curves])
+            for round_ in first
+            if all(round_ in curve for curve in curves)
+        }
+
+    def rounds_to(self, metric: str, target: float) -> list[int] | None:
+        """The first round as good as `target`, of each run that has one.
+
+        None if the group does not have the metric.
+        """
+        if metric not in self.final:
+            return None
+        sign = 1 if metric_names.is_better_high(metric) else -1
+        reached = (
+            [
+                r
+                for r, value in _curve(run, metric).items()
+                if sign * (value - target) >= 0
+            ]
+            for run in self.counted
+        )
+        return [rounds[0] for rounds in reached if rounds]
+
+
+def of(group: Group) -> Figures:
+    runs = _comparable([run for run in group.runs if run.history])
+    rows = [run.history[run.last_round] for run in runs]
+    final = {}
+    for name in METRICS:
+        lacking = [r for r, row in zip(runs, rows, strict=True) if name not in row]
+        if not lacking:
+            final[name] = Spread.of([row[name] for row in rows])
+        elif len(lacking) < len(runs):
+            _log.warning(
+                "%s ends without %s, so its group has no mean of that.",
+                *(lacking[0].path, name),
+            )
+    return Figures(group, runs, final)
+
+
+def choose_metric(every: Sequence[Figures], asked: str | None) -> str:
+    """By default the held-out accuracy or error, or else what most groups have."""
+    counts = {name: sum(name in each.final for each in every) for name in METRICS}
+    if asked is None:
+        metric = max(_DEFAULTS, key=counts.__getitem__)
+    else:
+        metric = f"eval_{asked}" if asked in metric_names.NAMES else asked
+    if not counts.get(metric):
+        found = ", ".join(filter(counts.get, METRICS)) or "none"
+        raise errors.Error(f"No run ends with {metric}. --metric can be: {found}.")
+    for each in every:
+        if metric not in each.final:
+            _log.warning("The group of %s has no %s.", each.counted[0].path, metric)
+    return metric
+
+
+def _comparable(runs: list[Run]) -> list[Run]:
+    """The complete runs, or if none is, all of them up to a round that they share."""
+    complete = [run for run in runs if _is_complete(run)]
+    if not complete:
+        shared = set.intersection(*(set(run.history) for run in runs))
+        if not shared:
+            raise errors.Error(f"{runs[0].path} shares no round with its other seeds.")
+        evaluated = [r for r in shared if "eval_loss" in runs[0].history[r]]
+        end = max(evaluated or shared)
+        for run in runs:
+            _log.warning("%s Its group is shown at round %d.", _cut_short(run), end)
+        return [_until(run, end) for run in runs]
+    for run in runs:
+        if not _is_complete(run):
+            _log.warning("%s It is left out of its group's figures.", _cut_short(run))
+    if len({run.last_round for run in complete}) > 1:
+        _log.warning(
+            "--patience ended runs of one group in different rounds: %s. Each counts "
+            "with its last, and their curve ends with the shortest.",
+            ", ".join(f"{run.path} in {run.last_round}" for run in complete),
+        )
+    return complete
+
+
+def _is_complete(run: Run) -> bool:
+    """Whether it has had all its rounds, or has run out of patience."""
+    if run.last_round >= run.settings["rounds"]:
+        return True
+    monitor = str(run.settings.get("monitor") or "loss")
+    monitor = f"eval_{monitor}" if monitor in metric_names.NAMES else monitor
+    curve = _curve(run, monitor)
+    if not run.settings.get("patience") or run.last_round not in curve:
+        return False
+    best = max if metric_names.is_better_high(monitor) else min
+    waited = run.last_round - best(curve, key=curve.__getitem__)
+    return waited >= run.settings["patience"]
+
+
+def _cut_short(run: Run) -> str:
+    return (
+        f"{run.path} has only {run.last_round} of {run.settings['rounds']} rounds: it "
+        "diverged, was stopped or is still going."
+    )
+
+
+def _until(run: Run, end: int) -> Run:
+    history = {round_: row for round_, row in run.history.items() if round_ <= end}
+    return dataclasses.replace(run, history=history)
+
+
+def _curve(run: Run, metric: str) -> dict[int, float]:
+    return {r: row[metric] for r, row in sorted(run.history.items()) if metric in row}

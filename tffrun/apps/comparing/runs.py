@@ -1,0 +1,155 @@
+"""Finds run folders, and reads their settings and metrics."""
+
+import csv
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.training.settings import Settings
+from tffrun.apps.tuning import folder as search_folder
+from tffrun.apps.tuning import search
+
+FORMAT_VERSIONS = (1, 2, 3)
+
+_DEEPEST = 2  # Folders between one that is named and a run or a search.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One run folder.
+
+    Attributes:
+        settings: With the defaults of those that its release did not have.
+        architecture: What a search's hypermodel chose for it, beside settings.
+        digests: Of the content of `data`, `eval_data` and `model`.
+        encoding: Its columns, categories and classes, as text that can be compared.
+        history: The rows of metrics.csv by round, with their finite numbers only.
+    """
+
+    path: Path
+    settings: dict[str, Any]
+    architecture: dict[str, Any]
+    digests: dict[str, str]
+    encoding: str | None
+    history: dict[int, dict[str, float]]
+
+    @property
+    def last_round(self) -> int:
+        return max(self.history, default=0)
+
+
+def read(paths: Iterable[Path]) -> list[Run]:
+    """Each path is a run, a search, or a folder that holds some."""
+    runs: dict[Path, Run] = {}
+    try:
+        for path in paths:
+            found = list(_find(path, {}, _DEEPEST))
+            # `runs/*` can take in the --out of an earlier comparison.
+            if not found and not (path / "comparison.csv").exists():
+                raise errors.Error(
+                    f"{path} holds no run. Name the --out of tffrun-train or "
+                    "tffrun-tune, or a folder of those."
+                )
+            for run in found:
+                earlier = runs.setdefault(run.path.resolve(), run)
+                if earlier is not run:
+                    _log.warning("%s is named twice, and counts once.", run.path)
+                    if run.architecture:
+                        runs[run.path.resolve()] = run
+    except OSError as error:
+        raise errors.Error(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not any(run.history for run in runs.values()):
+        raise errors.Error("There is no run with a finished round to compare.")
+    for run in runs.values():
+        if not run.history:
+            _log.warning("Left out %s, which has not finished a round.", run.path)
+    return list(runs.values())
+
+
+def _find(path: Path, architecture: dict[str, Any], depth: int) -> Iterator[Run]:
+    if (path / "settings.json").exists():
+        yield _read_run(path, architecture)
+    elif (path / "search.json").exists():
+        yield from _find_trials(path)
+    elif depth:
+        for child in sorted(path.iterdir()):
+            if child.is_dir() and not child.name.startswith("."):
+                yield from _find(child, architecture, depth - 1)
+
+
+def _find_trials(path: Path) -> Iterator[Run]:
+    """A trial that Hyperband has promoted is only the start of the later one."""
+    record = _read_record(path / "search.json", search_folder.READABLE_VERSIONS)
+    try:
+        rows = {row["trial"]: dict(row) for row in record["ranking"]}
+    except (KeyError, TypeError, ValueError):
+        raise errors.Error(f"{path / 'search.json'} lists no trials.") from None
+    known = {*search.COLUMNS, *vars(Settings())}
+    for trial in sorted(rows.keys() - {row.get("continues") for row in rows.values()}):
+        own = {name: v for name, v in rows[trial].items() if name not in known}
+        folder = search_folder.SearchFolder(path).run(trial)
+        if rows[trial].get("status") == "failed":
+            _log.warning("%s failed. %s", folder, rows[trial].get("error", ""))
+        if folder.exists():
+            yield from _find(folder, own, 1)
+
+
+def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
+    record = _read_record(path / "settings.json", FORMAT_VERSIONS)
+    settings, digests = record.get("settings"), record.get("digests", {})
+    if not isinstance(settings, dict) or not isinstance(digests, dict):
+        raise errors.Error(f"{path / 'settings.json'} has no settings of a run.")
+    settings = vars(Settings()) | settings
+    if not all(isinstance(settings[name], int) for name in ("rounds", "seed")):
+        raise errors.Error(f"{path / 'settings.json'} has no whole rounds and seed.")
+    encoding = None
+    if (file := path / "encoding.json").exists():
+        # Its fractions are means and deviations, which differ with every split.
+        outline = _read_record(file, FORMAT_VERSIONS, parse_float=lambda _: 0)
+        encoding = json.dumps(outline | {"format_version": None}, sort_keys=True)
+    history = _read_history(path / "metrics.csv")
+    return Run(path, settings, architecture, digests, encoding, history)
+
+
+def _read_record(file: Path, versions: Container[int], **options: Any) -> dict:
+    try:
+        record = json.loads(file.read_bytes(), **options)
+        version = record["format_version"]
+    except (KeyError, TypeError, ValueError):
+        raise errors.Error(f"{file} is damaged, or tffrun did not write it.") from None
+    if version not in versions:
+        raise errors.Error(
+            f"{file.parent} is in format {version}, which is newer than this tffrun. "
+            "Upgrade to compare it."
+        )
+    return record
+
+
+def _read_history(file: Path) -> dict[int, dict[str, float]]:
+    if not file.exists():
+        return {}
+    history = {}
+    with file.open(newline="", encoding="utf-8-sig", errors="replace") as lines:
+        reader = csv.DictReader(lines)
+        try:
+            for cells in reader:
+                if None in cells.values() and next(lines, None) is None:
+                    break  # A run was killed while it wrote its last row.
+                row = {name: float(text) for name, text in cells.items() if text != ""}
+                if row:
+                    round_ = int(row.pop("round"))
+                    history[round_] = {n: v for n, v in row.items() if math.isfinite(v)}
+        except (ArithmeticError, KeyError, TypeError, ValueError, csv.Error):
+            raise errors.Error(
+                f"{file}, line {reader.line_num}: expected a round and a number or a "
+                "blank for each column, with commas between. Run the same "
+                "tffrun-train command again to write the file anew."
+            ) from None
+    return history

@@ -7,6 +7,7 @@ A RUN is the folder of a run or of a search, or a folder that holds some.
   tffrun-compare runs/fedavg-* runs/fedprox-* --target=0.9 --out=figures
 """
 
+import logging
 import math
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from absl import flags
 from tffrun import errors
 from tffrun.apps.comparing import figures, groups, runs, table
 from tffrun.commands import entry
+
+_log = logging.getLogger(__name__)
 
 
 def main() -> None:
@@ -72,4 +75,4 @@ def compare(
         raise errors.Error(
             f"Cannot write to {folder}: {error.strerror}. Use another --out."
         ) from None
-    print(f"\ncomparison.csv and comparison.png are in {folder}")
+    _log.info("Wrote comparison.csv and comparison.png in %s.", folder)

@@ -12,7 +12,7 @@ from tffrun.apps.training import settings
 _SHARED = (
     *("data", "eval_data", "eval_fraction", "label_column", "client_column"),
     *("decimal", "image_size", "task", "survey_clients", "dp_delta", "eval_every"),
-    *("eval_sample", "eval_clients", "checkpoint_every", "out"),
+    *("eval_sample", "eval_clients", "checkpoint_every", "out", "date_format"),
 )
 SEARCHABLE = tuple(
     name

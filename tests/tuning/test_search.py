@@ -7,7 +7,7 @@ from tensorflow import keras
 
 import tffrun
 from tffrun.apps.training import sources
-from tffrun.apps.tuning import preflight
+from tffrun.apps.tuning import preflight, roles
 from tffrun.apps.tuning.folder import SearchFolder
 
 
@@ -149,3 +149,10 @@ def test_a_folder_takes_only_its_own_search_and_one_chief(make_search):
     assert "is in format 4" in refusal(search)
     file.rename(folder.path / "notes.json")
     assert "is not empty" in refusal(search)
+
+
+def test_a_searched_seed_is_accepted_with_a_pointer_to_seeds(make_search, caplog):
+    with roles._ledger(make_search({"seed": [1, 2]}, {"model": "logreg"})) as ledger:
+        ledger.arrive("tuner")
+        assert ledger.create_trial("tuner").hyperparameters["seed"] in (1, 2)
+    assert "use --seeds=1,2,3" in caplog.text

@@ -65,6 +65,7 @@ def attempt(
         folder = SearchFolder(search.out)
         with folder.writing():
             file = folder.traceback(given.trial_id)
+            file.parent.mkdir(exist_ok=True)
             file.write_text(traceback.format_exc(), errors="backslashreplace")
         line.fail(given, f"{type(error).__name__}: {str(error)[:500]} (see {file})")
     else:

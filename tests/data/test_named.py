@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tffrun
-from tffrun.apps.data import named
+from tffrun.apps.data import client_data, files, named
 from tffrun.apps.data.records import ReadOptions
 from tffrun.apps.training import sources
 from tffrun.apps.training.settings import Settings
@@ -54,28 +54,88 @@ def test_cifar10(tmp_path):
     assert source.test.columns["image"][0, 31, 31].tolist() == [1, 2, 3]
 
 
-def test_emnist_has_its_writers_as_clients(tmp_path, digits, assert_holds):
-    splits = dict(zip(("digits_only_train", "digits_only_test"), digits, strict=True))
-    with contextlib.closing(sqlite3.connect(tmp_path / ".tff/emnist_all.sqlite")) as db:
+def write_sqlite(path, rows):
+    """Takes a split, a client and the features for each record."""
+    with contextlib.closing(sqlite3.connect(path)) as db:
         db.execute("CREATE TABLE client_metadata (split_name, client_id)")
         db.execute(
             "CREATE TABLE examples (split_name, client_id, serialized_example_proto)"
         )
-        for split, (images, labels) in splits.items():
-            for image, label in zip(images, labels, strict=True):
-                example = tf.train.Example()
-                example.features.feature["pixels"].float_list.value.extend(image.flat)
-                example.features.feature["label"].int64_list.value.append(label)
-                row = split, f"f{label // 2}", example.SerializeToString()
-                db.execute("INSERT INTO examples VALUES (?, ?, ?)", row)
-                db.execute("INSERT INTO client_metadata VALUES (?, ?)", row[:2])
+        for split, client, features in rows:
+            example = tf.train.Example()
+            for name, values in features.items():
+                values = np.ravel(values)
+                kind = {"f": "float", "S": "bytes"}.get(values.dtype.kind, "int64")
+                feature = getattr(example.features.feature[name], f"{kind}_list")
+                feature.value.extend(values.tolist())
+            row = split, client, example.SerializeToString()
+            db.execute("INSERT INTO examples VALUES (?, ?, ?)", row)
+            db.execute("INSERT INTO client_metadata VALUES (?, ?)", row[:2])
         db.commit()
-    source = sources.read(Settings(data="emnist"))
-    assert_holds(source, digits, "pixels")
-    assert source.train.owners.tolist() == ["f0", "f0", "f1", "f1", "f2"]
+    return path
 
 
-@pytest.mark.parametrize("name", ["mnist", "fashion_mnist", "cifar10", "emnist"])
+def test_emnist_has_its_writers_as_clients(tmp_path, digits, assert_holds):
+    splits = dict(zip(("digits_only_train", "digits_only_test"), digits, strict=True))
+    splits["all_train"] = digits[1]
+    path = write_sqlite(
+        tmp_path / ".tff/emnist_all.sqlite",
+        [
+            (split, f"f{label // 2}", {"pixels": image.astype("f4"), "label": label})
+            for split, (images, labels) in splits.items()
+            for image, label in zip(images, labels, strict=True)
+        ],
+    )
+    for source in (
+        sources.read(Settings(data="emnist")),
+        files.read(path, ReadOptions()),
+    ):
+        assert_holds(source, digits, "pixels")
+        assert source.train.owners.tolist() == ["f0", "f0", "f1", "f1", "f2"]
+
+
+def test_cifar100_has_one_of_its_labels(tmp_path):
+    image = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype="u1")
+    record = {"image": image, "label": 51, "coarse_label": 4}
+    rows = [("train", "0", record), ("test", "1", record)]
+    path = write_sqlite(tmp_path / ".tff/cifar100.sqlite", rows)
+    for label, other in ("label", "coarse_label"), ("coarse_label", "label"):
+        loaded = client_data.read(named.clients("cifar100", label), ReadOptions(), "")
+        from_file = files.read(path, ReadOptions(ignore_columns=(other,)))
+        for columns in loaded.test.columns, from_file.test.columns:
+            assert columns.keys() == {"image", label}
+            assert columns[label].tolist() == [record[label]]
+            np.testing.assert_array_equal(columns["image"][0], image, strict=True)
+
+
+def test_shakespeare_has_its_roles_as_clients(tmp_path):
+    lines = [("train", "LEAR", b"Blow,\n"), ("train", "PUCK", b"I go"),
+             ("train", "LEAR", b" winds"), ("test", "LEAR", b"Never")]  # fmt: skip
+    rows = [(split, role, {"snippets": text}) for split, role, text in lines]
+    path = write_sqlite(tmp_path / ".tff/shakespeare.sqlite", rows)
+    loaded = client_data.read(named.clients("shakespeare"), ReadOptions(), "")
+    for source in loaded, files.read(path, ReadOptions()):
+        assert source.train.owners.tolist() == ["LEAR", "LEAR", "PUCK"]
+        assert source.train.columns["snippets"].tolist() == [
+            b"Blow,\n",
+            b" winds",
+            b"I go",
+        ]
+    stored = files.read_or_leave(path, ReadOptions(), 0, by_client=True)
+    assert stored.train.ids == ["LEAR", "PUCK"]
+    assert stored.test.read("LEAR").columns["snippets"].tolist() == [b"Never"]
+
+
+def test_a_feature_of_many_lengths_can_only_be_left_out(tmp_path):
+    rows = [("all", "a", {"x": [0.5] * n, "y": n}) for n in (1, 2)]
+    path = write_sqlite(tmp_path / "a.sqlite", rows)
+    with pytest.raises(tffrun.Error, match=r"client 'a': 'x' is not.*module:function"):
+        files.read(path, ReadOptions())
+    records = files.read(path, ReadOptions(ignore_columns=("x",))).train
+    assert records.columns["y"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", named.NAMES[1:])
 def test_offline_the_message_says_what_to_do(name):
     with pytest.raises(
         tffrun.Error, match=f"(?s)Cannot load {name}.*no route.*offline"

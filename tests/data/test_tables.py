@@ -29,6 +29,9 @@ SAVED = {
     "Excel's separator line": f"sep=;\n{SEMICOLONS}".encode(),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16, big end first": f"\N{BYTE ORDER MARK}{CLEAN}".encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "Windows, late": (" " * 50_000 + "\n" + CLEAN).encode("cp1252"),
     "Windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old Mac": CLEAN.replace("\n", "\r").encode(),
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n  \n").encode(),
@@ -127,6 +130,13 @@ def test_empty_cells_are_missing_values_and_are_counted(read, caplog):
     assert "pay.csv, line 3, column 'a': no value (2 in this column)" in caplog.text
 
 
+def test_a_count_says_how_many_are_in_the_file_that_it_names(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("a,b\n1,x\n,x\n")
+    (tmp_path / "b.csv").write_text("a,b\n,x\n,x\n")
+    files.read(tmp_path, ReadOptions())
+    assert "no value (1 in this column, and 2 in 1 other file)" in caplog.text
+
+
 def test_numbers_with_units_are_not_silently_taken_for_text(read, caplog):
     read("a,b\n12 kg,1\n15 kg,2\n")
     assert "line 2, column 'a': '12 kg' is read as text" in caplog.text
@@ -171,7 +181,7 @@ def test_the_odd_file_in_a_folder_is_named(tmp_path, name, content, message):
 
 
 def test_a_long_table_is_never_all_python_objects_at_once(read, monkeypatch):
-    monkeypatch.setattr("tffrun.apps.data.sheets._CELLS_A_CHUNK", 1000)
+    monkeypatch.setattr("tffrun.apps.data.delimited._CELLS_A_PIECE", 1000)
     rows = 20_000
     content = "a,b,c,d\n" + "".join(f"{n},red,green,blue\n" for n in range(rows))
     tracemalloc.start()

@@ -1,9 +1,11 @@
 """Reads files of arrays: NumPy's .npz, and IDX as MNIST comes in it."""
 
 import gzip
+import lzma
 import math
 import re
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,8 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 
 from tffrun import errors
+from tffrun.apps.data import limits
 from tffrun.apps.data.records import Columns, ReadOptions, Source, from_arrays, listing
 
 T = TypeVar("T")
@@ -22,7 +26,10 @@ _IDX_NAME = re.compile(
     r"(?P<set>.*?)(?P<kind>images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE
 )
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
+# A zip file that is encrypted gives a RuntimeError, and NumPy's headers are Python.
+DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TypeError,
+          struct.error, tokenize.TokenError, zipfile.BadZipFile, gzip.BadGzipFile,
+          zlib.error, lzma.LZMAError)  # fmt: skip
 
 
 def read_npz(path: Path, options: ReadOptions) -> Source:
@@ -30,13 +37,43 @@ def read_npz(path: Path, options: ReadOptions) -> Source:
     if not zipfile.is_zipfile(path):
         raise errors.Error(f"{path} is not an .npz file, or is cut short.")
     arrays = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for name in archive.files:
-            try:
-                arrays[name] = np.asarray(archive[name])
-            except _DAMAGE as error:
-                raise errors.Error(f"{path}: cannot read {name!r}: {error}") from None
+    name = None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            limits.check_columns(len(archive.infolist()), path)
+            _check_size(size, path)
+            for member in archive.infolist():
+                name = member.filename.removesuffix(".npy")
+                arrays[name] = _read_member(archive, member)
+    except DAMAGE as error:
+        what = "it" if name is None else repr(name)
+        raise errors.Error(f"{path}: cannot read {what}: {error}") from None
     return _source(by_split(arrays, options, path), options, path)
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as file:
+        if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            return np.array(b"")  # It is no array, and can only be ignored.
+        file.seek(0)
+        is_first = npy.read_magic(file) == (1, 0)
+        header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = header(file)
+        size = math.prod(shape) * max(dtype.itemsize, 1)
+        if size > member.file_size and not dtype.hasobject:
+            raise ValueError(
+                f"its shape {shape} needs {size:,} bytes, but it has "
+                f"{member.file_size - file.tell():,}. Was it written in full?"
+            )
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _check_size(size: int, path: Path) -> None:
+    limits.check_unpacked(size, path.stat().st_size, limits.UNPACKED_ARRAYS, path)
+    advice = "An .npz that np.savez wrote is read a few records at a time."
+    limits.check_memory(size, path, advice)
 
 
 def by_split(
@@ -96,22 +133,24 @@ def _source(splits: list[Columns], options: ReadOptions, where: Path) -> Source:
 
 
 def _read_idx_file(path: Path) -> np.ndarray:
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        is_packed = file.read(2) == b"\x1f\x8b"
     try:
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        zero, code, rank = struct.unpack_from(">HBB", content)
-        shape = struct.unpack_from(f">{rank}I", content, 4)
-    except (*_DAMAGE, struct.error) as error:
+        with (gzip.open if is_packed else open)(path, "rb") as content:
+            zero, code, rank = struct.unpack(">HBB", content.read(4))
+            if zero or code not in _IDX_DTYPES:
+                raise errors.Error(f"{path} does not start as an IDX file does.")
+            shape = struct.unpack(f">{rank}I", content.read(4 * rank))
+            dtype = np.dtype(_IDX_DTYPES[code])
+            size = math.prod(shape) * dtype.itemsize
+            if is_packed:
+                _check_size(size, path)
+            values = content.read(size + 1 if is_packed else -1)
+        if len(values) == size:
+            return np.frombuffer(values, dtype).reshape(shape)
+    except DAMAGE as error:
         raise errors.Error(f"{path} is damaged or no IDX file: {error}") from None
-    if zero or code not in _IDX_DTYPES:
-        raise errors.Error(f"{path} does not start as an IDX file does.")
-    dtype = np.dtype(_IDX_DTYPES[code])
-    start = 4 + 4 * rank
-    size = math.prod(shape) * dtype.itemsize
-    if len(content) - start != size:
-        raise errors.Error(
-            f"{path} holds {len(content) - start} bytes of values, but its shape "
-            f"{shape} needs {size}. Was it copied in full?"
-        )
-    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+    raise errors.Error(
+        f"{path} holds {'over ' * (len(values) > size)}{min(len(values), size)} bytes "
+        f"of values, but its shape {shape} needs {size}. Was it copied in full?"
+    )

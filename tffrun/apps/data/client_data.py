@@ -13,6 +13,7 @@ import cachetools
 import numpy as np
 
 from tffrun import errors
+from tffrun.apps.data import array_dates
 from tffrun.apps.data.records import Columns, ReadOptions, Records, Source, from_arrays
 from tffrun.apps.data.stored import StoredClients, StoredSource
 
@@ -28,7 +29,8 @@ _READ_TWICE = 5
 def read(data: Any, options: ReadOptions, where: str) -> Source:
     """Reads a `ClientData` of single records, or a pair to train and to test on."""
     splits = _splits(data, where)
-    return Source(*(split.joined(list(split), options) for split in splits))
+    source = Source(*(split.joined(list(split), options) for split in splits))
+    return array_dates.in_source(source, options, where)
 
 
 def read_or_leave(
@@ -39,7 +41,7 @@ def read_or_leave(
         return read(data, options, where)
     splits = _splits(data, where)
     if source := _read_if_small(splits, options, most_bytes):
-        return source
+        return array_dates.in_source(source, options, where)
     stored = [split.stored(options) for split in splits]
     if not splits[0].is_steady():
         _log.warning(
@@ -48,7 +50,7 @@ def read_or_leave(
             where,
         )
         return read(data, options, where)
-    return StoredSource(*stored)
+    return array_dates.in_stored(StoredSource(*stored), options, where)
 
 
 class _Split:
@@ -92,10 +94,7 @@ class _Split:
         sizes = [len(Records(batch)) for _, batch in batches]
         owners = np.array([client for client, _ in batches], object).repeat(sizes)
         arrays = _concatenated([batch for _, batch in batches])
-        records = from_arrays(arrays, options, self._where)
-        if records.owners is not None:
-            return records
-        return Records(records.columns, owners)
+        return from_arrays(arrays, options, self._where).owned_by(owners)
 
     def stored(self, options: ReadOptions) -> StoredClients:
         ids = {str(client): client for client in self.ids}

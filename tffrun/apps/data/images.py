@@ -2,64 +2,48 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import logging
+import math
 import os
-import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from tffrun import errors
+from tffrun.apps.data import limits
+from tffrun.apps.data.folders import Listing
 from tffrun.apps.data.records import ReadOptions, Records, Source, from_arrays
 from tffrun.apps.data.stored import StoredRecords, StoredSource
 
 _log = logging.getLogger(__name__)
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
-             ".webp")  # fmt: skip
-_HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
+            ".webp")  # fmt: skip
 _GREY_MODES = ("1", "L", "LA", "I;16", "I;16B")
 _LOOKED_AT = 1000  # For the size and the colours of a large folder's images.
 _BYTES_A_FILE = 2048  # Opening a file takes about as long as decoding this much.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Listing:
-    """Images under `root`: their paths from there, and their classes."""
-
-    root: Path
-    names: list[str]
-    labels: np.ndarray
-
-    def paths(self, rows: Iterable[int]) -> list[str]:
-        return [os.path.join(self.root, self.names[row]) for row in rows]
-
-
-def read(folder: Path, options: ReadOptions) -> Source:
-    """Reads CLASS/*, or train/CLASS/* beside test/CLASS/*, as `image` and `label`."""
-    return _read([_listing(root) for root in _split_folders(folder)], options, folder)
-
-
-def read_or_leave(
-    folder: Path, options: ReadOptions, most_bytes: int
+def read(
+    listings: list[Listing], options: ReadOptions, most_bytes: int | None
 ) -> Source | StoredSource:
-    """Only lists the images, if their pixels would take more than `most_bytes`."""
-    splits = [_listing(root) for root in _split_folders(folder)]
+    """Gives `image` and `label`. Pixels of over `most_bytes` stay in their files."""
+    splits = [listing.only(SUFFIXES, "images") for listing in listings]
+    if most_bytes is None:
+        return _read(splits, options)
     count = len(splits[0].names)
     spread = splits[0].paths(range(0, count, -(-count // _LOOKED_AT)))
     mode, size = _common_form(spread, options.image_size)
     each = max(size[0] * size[1] * len(mode), _BYTES_A_FILE)
     if sum(len(split.names) for split in splits) * each <= most_bytes:
-        return _read(splits, options, folder)
+        return _read(splits, options)
     return StoredSource(*(_stored(split, mode, size, options) for split in splits))
 
 
-def _read(splits: list[_Listing], options: ReadOptions, folder: Path) -> Source:
+def _read(splits: list[Listing], options: ReadOptions) -> Source:
     paths = [split.paths(range(len(split.names))) for split in splits]
     mode, size = _common_form(paths[0], options.image_size)
     parts = []
@@ -70,12 +54,12 @@ def _read(splits: list[_Listing], options: ReadOptions, folder: Path) -> Source:
                 "Resized %d of %d images to %dx%d.", resized, len(files), *size
             )
         columns = {"image": pixels, "label": split.labels}
-        parts.append(from_arrays(columns, options, folder))
+        parts.append(from_arrays(columns, options, split.root))
     return Source(*parts)
 
 
 def _stored(
-    split: _Listing, mode: str, size: tuple[int, int], options: ReadOptions
+    split: Listing, mode: str, size: tuple[int, int], options: ReadOptions
 ) -> StoredRecords:
     warn_once = functools.cache(_log.warning)
 
@@ -92,61 +76,12 @@ def _stored(
     return StoredRecords(Records({"label": split.labels}), take, names)
 
 
-def _split_folders(folder: Path) -> list[Path]:
-    inside = {path.name.lower(): path for path in _subfolders(folder)}
-    # "train" can also be a class, next to "car" and "ship".
-    if "train" not in inside or not _subfolders(inside["train"]):
-        return [folder]
-    names = ["train", *[name for name in _HELD_OUT_FOLDERS if name in inside][:1]]
-    for name in inside.keys() - names:
-        _log.warning("%s is not used.", inside[name])
-    return [inside[name] for name in names]
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_dir() and _is_visible(p.name))
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "__"))
-
-
-def _listing(root: Path) -> _Listing:
-    names: list[str] = []
-    labels: list[bytes] = []
-    others = [p for p in root.iterdir() if p.is_file() and _is_visible(p.name)]
-    for folder in _subfolders(root):
-        label = os.fsencode(unicodedata.normalize("NFC", folder.name))
-        for name in _files(root, folder.name):
-            if name.lower().endswith(_SUFFIXES):
-                names.append(name)
-                labels.append(label)
-            else:
-                others.append(root / name)
-    if not labels:
-        raise errors.Error(
-            f"{root} holds no tables, no IDX files and no folders of images by class."
-        )
-    if others:
-        _log.warning(
-            "Left out %d files that are not images in a class's folder, such as %s.",
-            len(others),
-            min(others),
-        )
-    return _Listing(root, names, np.array(labels, object))
-
-
-def _files(root: Path, folder: str) -> Iterator[str]:
-    """The visible files below `root / folder`, in order, by their paths from `root`."""
-    for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-        if _is_visible(entry.name) and not entry.is_dir():
-            yield f"{folder}/{entry.name}"
-        elif _is_visible(entry.name) and not entry.is_symlink():
-            yield from _files(root, f"{folder}/{entry.name}")
-
-
 def _common_form(files: list[str], side: int | None) -> tuple[str, tuple[int, int]]:
     """Grey if all images are, and the size that most of them have."""
+    if side and side > limits.IMAGE_SIDE:
+        raise errors.Error(
+            f"--image_size={side} is over the limit of {limits.IMAGE_SIDE}."
+        )
     mode = "L"
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     for path in files:
@@ -155,7 +90,13 @@ def _common_form(files: list[str], side: int | None) -> tuple[str, tuple[int, in
             sizes[image.size[::-1] if on_its_side else image.size] += 1
             if image.mode not in _GREY_MODES:
                 mode = "RGB"
-    return mode, (side, side) if side else sizes.most_common(1)[0][0]
+    width, height = (side, side) if side else sizes.most_common(1)[0][0]
+    if width * height > limits.IMAGE_SIDE**2:
+        raise errors.Error(
+            f"Most images, such as those beside {files[0]}, have {width}x{height} "
+            f"pixels, and the limit is {limits.IMAGE_SIDE**2:,}. Set --image_size."
+        )
+    return mode, (width, height)
 
 
 def _pixels(
@@ -163,12 +104,9 @@ def _pixels(
 ) -> tuple[np.ndarray, int, int]:
     """Also returns how many images had another size, and how many are in colour."""
     shape = (len(files), size[1], size[0], *([3] if mode == "RGB" else []))
-    try:
-        pixels = np.empty(shape, np.uint8)
-    except MemoryError:
-        raise errors.Error(
-            f"Images of shape {shape} do not fit in memory. Set --image_size."
-        ) from None
+    what = f"Images of shape {shape}"
+    limits.check_memory(math.prod(shape), what, "Set a smaller --image_size.")
+    pixels = np.empty(shape, np.uint8)
     resized = coloured = 0
     for index, path in enumerate(files):
         with _opened(path) as stored:
@@ -179,14 +117,24 @@ def _pixels(
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             resized += image.size != size
             coloured += image.mode not in _GREY_MODES
-            pixels[index] = image.convert(mode).resize(size)
+            pixels[index] = np.asarray(image.convert(mode).resize(size))
     return pixels, resized, coloured
 
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
+    too_large = errors.Error(
+        f"{path} has more pixels than the limit of {limits.IMAGE_FILE_PIXELS:,}. "
+        "Shrink it, or cut it into tiles."
+    )
     try:
         with Image.open(path) as image:
+            if math.prod(image.size) > limits.IMAGE_FILE_PIXELS:
+                raise too_large
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (errors.Error, MemoryError):
+        raise
+    except Exception as error:  # Each of Pillow's decoders has its own kinds.
         raise errors.Error(f"{path} is not a readable image: {error}") from None

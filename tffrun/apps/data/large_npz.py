@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tffrun import errors
-from tffrun.apps.data import arrays
+from tffrun.apps.data import arrays, limits
 from tffrun.apps.data.records import ReadOptions, Records, column_name, from_arrays
 from tffrun.apps.data.stored import StoredRecords, StoredSource
 
@@ -53,7 +53,7 @@ def leave(path: Path, options: ReadOptions, most_bytes: int) -> StoredSource | N
         if sum(member.file_size for member in members) <= most_bytes:
             return None
         found = {m.filename.removesuffix(".npy"): _locate(path, m) for m in members}
-    except (zipfile.BadZipFile, ValueError, struct.error):
+    except arrays.DAMAGE:
         return None  # Reading it whole says what is wrong.
     splits = []
     for split in arrays.by_split(found, options, path):
@@ -94,9 +94,11 @@ def _locate(path: Path, member: zipfile.ZipInfo) -> _Array | None:
 def _records(
     used: dict[str, _Array], options: ReadOptions, path: Path
 ) -> StoredRecords:
-    checked = dataclasses.replace(options, names_are_optional=True)
+    for name, array in used.items():
+        limits.check_record(array.shape, f"{path}: {name!r}")
     columns = [name for name in used if name != options.client_column]
     label = options.label_among(columns)
+    checked = dataclasses.replace(options, names_are_optional=True, label_column=label)
 
     def read(names: list[str], rows: np.ndarray) -> Records:
         return from_arrays({n: used[n].take(rows) for n in names}, checked, path, rows)

@@ -11,29 +11,33 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tffrun import errors
-from tffrun.apps.data import sheets
+from tffrun.apps.data import parquet
 from tffrun.apps.data.cells import Cells
 from tffrun.apps.data.records import ReadOptions, Records
 from tffrun.apps.data.stored import StoredRecords, StoredSource
 
 _log = logging.getLogger(__name__)
 
-_BYTES_A_CELL = 8
 # A round decodes a row group for each of its clients.
 _MOST_CELLS_A_GROUP = 1_000_000
 
 
 def leave(path: Path, options: ReadOptions, most_bytes: int) -> StoredSource | None:
     """Returns None if the table is no larger than that, or must be read whole."""
-    with sheets.opened_parquet(path) as file:
-        if (
-            file.metadata.num_rows * len(file.schema_arrow) * _BYTES_A_CELL
-            <= most_bytes
-        ):
+    with parquet.opened(path) as file:
+        if not file.metadata.num_rows:
             return None
+        ignored = {*options.ignore_columns}
+        names = parquet.names(file.schema_arrow.names, path)
+        used = [written for name, written in names.items() if name not in ignored]
+        values = parquet.values_by_group(file, used)
+        unused = file.metadata.num_rows * (len(file.schema_arrow) - len(used))
+        if (sum(values) + unused) * parquet.BYTES_A_VALUE <= most_bytes:
+            return None
+        parquet.check_size(file, path)
         table = _Table(path, file, options)
-    width = len(table.names)
-    if np.diff(table.bounds).max() * width <= _MOST_CELLS_A_GROUP:
+    width = sum(values) // table.bounds[-1]
+    if max(values) <= _MOST_CELLS_A_GROUP:
         index = table.index()
         if index.owners is not None and _lie_together(index.owners, table.bounds):
             return StoredSource(StoredRecords(index, table.take, table.signature()))
@@ -62,11 +66,12 @@ class _Table:
 
     def __init__(self, path: Path, file: pq.ParquetFile, options: ReadOptions) -> None:
         self._path, self._options, self._metadata = path, options, file.metadata
-        names = sheets.parquet_names(file.schema_arrow.names, path)
+        names = parquet.names(file.schema_arrow.names, path)
         options.check(names, path)
         self.names = {n: w for n, w in names.items() if n not in options.ignore_columns}
         self._columns = [name for name in self.names if name != options.client_column]
         self._groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self.bounds = np.cumsum([0, *(group.num_rows for group in self._groups)])
 
     def signature(self) -> list[int]:
@@ -76,7 +81,7 @@ class _Table:
         label = self._options.label_among(self._columns)
         client = self._options.client_column
         owners = None
-        with sheets.opened_parquet(self._path, self._metadata) as file:
+        with parquet.opened(self._path, self._metadata) as file:
             labels = self._values(file.read([self.names[label]])[0], label)
             if client in self.names:
                 ids = file.read([self.names[client]])[0]
@@ -92,7 +97,7 @@ class _Table:
         order = np.argsort(rows)
         pieces = np.split(rows[order], np.searchsorted(rows[order], self.bounds[1:-1]))
         written = [self.names[name] for name in self._columns]
-        with sheets.opened_parquet(self._path, self._metadata) as file:
+        with parquet.opened(self._path, self._metadata) as file:
             parts = [
                 file.read_row_group(group, written, use_threads=False).take(
                     piece - self.bounds[group]
@@ -108,10 +113,11 @@ class _Table:
     def _values(
         self, column: pa.ChunkedArray, name: str, rows: np.ndarray | None = None
     ) -> np.ndarray:
-        kind = getattr(column.type, "value_type", column.type)
-        kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-        is_number = not pa.types.is_nested(column.type) and any(k(kind) for k in kinds)
-        if name in self._options.text_columns or not is_number:
+        if parquet.is_array(column.type):
+            return self._array(
+                column, name, np.arange(len(column)) if rows is None else rows
+            )
+        if name in self._options.text_columns or not parquet.is_number(column.type):
             return self._text(column, name, as_bytes=True)
         values = column.cast(pa.float64(), safe=False).to_numpy()
         if (infinite := np.isinf(values)).any():
@@ -122,6 +128,19 @@ class _Table:
             )
         return values
 
+    def _array(
+        self, column: pa.ChunkedArray, name: str, rows: np.ndarray
+    ) -> np.ndarray:
+        is_label = self._options.is_label(name, self._columns)
+        values = parquet.array(column, name, self._path, rows, is_label)
+        shape = self._shapes.setdefault(name, values.shape[1:])
+        if values.shape[1:] != shape:
+            raise errors.Error(
+                f"{self._path}, row {rows[0] + 1}, column {name!r}: the lists have "
+                f"the shape {values.shape[1:]}, and those of other rows {shape}."
+            )
+        return values
+
     def _text(self, column: pa.ChunkedArray, name: str, as_bytes: bool) -> np.ndarray:
-        cells = Cells(sheets.parquet_text(column, name, self._path))
+        cells = Cells.alone(parquet.text(column, name, self._path))
         return cells.text(as_bytes=as_bytes)

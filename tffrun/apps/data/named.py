@@ -8,7 +8,7 @@ from typing import Any
 from tffrun import errors
 from tffrun.apps.data.records import ReadOptions, Source, from_arrays
 
-WITH_CLIENTS = ("emnist",)
+WITH_CLIENTS = ("emnist", "cifar100", "shakespeare")
 NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", *WITH_CLIENTS)
 
 
@@ -30,12 +30,21 @@ def read(name: str, options: ReadOptions) -> Source:
     )
 
 
-def clients(name: str) -> Any:
+def clients(name: str, label_column: str | None = None) -> Any:
     """The training and the test `ClientData` of one of `WITH_CLIENTS`."""
     import tensorflow_federated as tff
 
     with _downloading(name, "~/.tff"):
-        return getattr(tff.simulation.datasets, name).load_data()
+        splits = getattr(tff.simulation.datasets, name).load_data()
+    if name != "cifar100":
+        return splits
+    # Either label would give the other away.
+    label = "coarse_label" if label_column == "coarse_label" else "label"
+
+    def with_one_label(dataset: Any) -> Any:
+        return dataset.map(lambda record: {k: record[k] for k in ("image", label)})
+
+    return tuple(split.preprocess(with_one_label) for split in splits)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,17 @@ import numpy as np
 import pandas as pd
 
 from tffrun import errors
+from tffrun.apps.data import limits
 
 Columns = dict[str, np.ndarray]
+# The columns that are dates, each with "day", "month" or "year" if its cells had that
+# first and could have had another.
+DateOrders = Mapping[str, str | None]
+
+WAY_IN = (
+    "For any other form of data, give --data=module:function, where the function "
+    "returns a TFF ClientData."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +29,14 @@ class Records:
     Attributes:
         columns: By `column_name`. The first axis runs over the records.
         owners: The id of each record's client, where the data has natural clients.
+        dates: The text columns that a reader has rewritten as dates or times.
+        written: The cells of `ReadOptions.written_columns`, as `str`.
     """
 
     columns: Columns
     owners: np.ndarray | None = None
+    dates: DateOrders = dataclasses.field(default_factory=dict)
+    written: Columns = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -32,7 +45,13 @@ class Records:
         return Records(
             {name: values[rows] for name, values in self.columns.items()},
             None if self.owners is None else self.owners[rows],
+            self.dates,
+            {name: values[rows] for name, values in self.written.items()},
         )
+
+    def owned_by(self, owners: np.ndarray) -> "Records":
+        """With these owners, unless a client column has given it others."""
+        return dataclasses.replace(self, owners=owners) if self.owners is None else self
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +88,12 @@ class ReadOptions:
         names_are_optional: Whether the data may lack a column named here.
         as_format_1: Whether to read as the releases that knew no dates did. Dates stay
             as they are written, and Parquet's cells are typed as a CSV file's are.
+        known_dates: `Records.dates` of data that this must agree with. Those columns
+            are dates, even if they are among `text_columns`, and no others are.
+        number_columns: A table's columns that must be numbers.
+        written_columns: Columns to give in `Records.written` too, ignored ones or not.
+        keeps_unsettled_dates: Whether dates that cannot be read for sure stay as they
+            are written, with a warning, in place of an error.
     """
 
     label_column: str | None = None
@@ -81,6 +106,10 @@ class ReadOptions:
     date_format: str | None = None
     names_are_optional: bool = False
     as_format_1: bool = False
+    known_dates: DateOrders | None = None
+    number_columns: tuple[str, ...] = ()
+    written_columns: tuple[str, ...] = ()
+    keeps_unsettled_dates: bool = False
 
     @classmethod
     def of(cls, given: Any, label_column: str | None = None) -> "ReadOptions":
@@ -104,6 +133,9 @@ class ReadOptions:
             f"Say with --label_column which of {listing(names)} to predict."
         )
 
+    def is_label(self, name: str, names: Collection[str]) -> bool:
+        return name == (self.label_column or ("label" if "label" in names else "y"))
+
     def check(self, names: Collection[str], where: object) -> None:
         """Raises if an option names a column that is not among `names`."""
         wanted = {
@@ -120,6 +152,12 @@ class ReadOptions:
                         f"{where} has no column {name!r}, which --{option} names. "
                         f"Its columns are {listing(names)}."
                     )
+        for name in self.written_columns:
+            if name not in names:
+                raise errors.Error(
+                    f"{where} has no column {name!r} to keep. Its columns are "
+                    f"{listing(names)}."
+                )
         if not set(names) - {self.client_column, *self.ignore_columns}:
             raise errors.Error(f"{where} has no column left to read.")
 
@@ -163,40 +201,61 @@ def from_arrays(
     if len(columns) < len(arrays):
         raise errors.Error(f"{where} has one name twice among {listing(arrays)}.")
     options.check(columns, where)
+    written = {
+        name: _written(columns[name], f"{where}: {name!r}")
+        for name in options.written_columns
+    }
     columns = {
-        name: _checked(values, f"{where}: {name!r}", name in options.text_columns, rows)
+        name: checked(
+            values,
+            f"{where}: {name!r}",
+            rows,
+            as_text=name in options.text_columns,
+            is_label=options.is_label(name, columns),
+        )
         for name, values in columns.items()
         if name not in options.ignore_columns
     }
-    lengths = {name: len(values) for name, values in columns.items()}
+    lengths = {name: len(values) for name, values in (written | columns).items()}
     if len(set(lengths.values())) > 1:
         raise errors.Error(
             f"{where}: the arrays differ in length ({lengths}). Each needs an entry "
             "for every record; leave others out with --ignore_columns."
         )
     if options.client_column not in columns:
-        return Records(columns)
+        return Records(columns, written=written)
     ids = columns.pop(options.client_column)
     if ids.ndim > 1:
         raise errors.Error(f"{where}: --client_column needs one id a record.")
-    owners = _each(ids, lambda cell: _bytes(cell).decode(errors="replace"))
-    return Records(columns, owners)
+    return Records(columns, _each(ids, _str), written=written)
 
 
-def _checked(
-    values: np.ndarray, what: str, as_text: bool, rows: np.ndarray | None
+def checked(
+    values: np.ndarray,
+    what: str,
+    rows: np.ndarray | None,
+    *,
+    as_text: bool = False,
+    is_label: bool = False,
 ) -> np.ndarray:
+    """One array as a column of `Records`."""
     if values.ndim == 0 or values.size == 0:
         raise errors.Error(f"{what} holds no records.")
+    limits.check_record(values.shape, what)
     if values.shape[1:] == (1,):
         values = values[:, 0]
-    if as_text or values.dtype.kind in "OSU":
+    if values.dtype.kind == "M":
+        values = _iso(values)
+    if (as_text and values.dtype.kind != "V") or values.dtype.kind in "OSU":
         return _each(values, _bytes)
     if values.dtype.kind not in "biuf":
-        raise errors.Error(f"{what} holds {values.dtype}, not numbers or text.")
+        raise errors.Error(
+            f"{what} holds {values.dtype}, not numbers or text. {WAY_IN}"
+        )
     if values.dtype.kind == "f":
-        # NaN stands for an empty cell in a column, but has no meaning in an image.
-        unusable = np.isinf(values) if values.ndim == 1 else ~np.isfinite(values)
+        # NaN stands for an empty cell, or a step with no label. An image has neither.
+        may_lack = is_label or values.ndim == 1
+        unusable = np.isinf(values) if may_lack else ~np.isfinite(values)
         if unusable.any():
             record = np.argwhere(unusable)[0, 0]
             record = record if rows is None else rows[record]
@@ -205,8 +264,25 @@ def _checked(
     return values.astype(dtype, copy=False)
 
 
+def _written(values: np.ndarray, what: str) -> np.ndarray:
+    if values.shape[1:] not in ((), (1,)) or not values.ndim or not values.size:
+        raise errors.Error(f"{what} cannot be kept, as it is not one value a record.")
+    is_plain = values.dtype.kind in "OS"
+    return _each(values.ravel() if is_plain else values.ravel().astype(str), _str)
+
+
+def _iso(times: np.ndarray) -> np.ndarray:
+    has_time = np.datetime_data(times.dtype)[0] not in ("Y", "M", "W", "D")
+    text = times.astype("datetime64[s]" if has_time else "datetime64[D]").astype(str)
+    return np.where(np.isnat(times), "", np.char.replace(text, "T", " "))
+
+
 def _bytes(cell: object) -> bytes:
-    return cell if isinstance(cell, bytes) else str(cell).encode()
+    return cell if isinstance(cell, bytes) else str(cell).encode(errors="replace")
+
+
+def _str(cell: object) -> str:
+    return _bytes(cell).decode(errors="replace")
 
 
 def _each(values: np.ndarray, convert: Callable[[Any], object]) -> np.ndarray:

@@ -1,0 +1,234 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import tffrun
+from tffrun.apps.data import dates, files, resident
+from tffrun.apps.data.records import ReadOptions
+
+MOMENTS = [
+    datetime.datetime(2023, 1, 5, 0, 7, 9),
+    datetime.datetime(2023, 9, 30, 12, 0, 0),
+    datetime.datetime(2024, 2, 29, 23, 59, 58),
+]
+DAY, MINUTE, SECOND = "%Y-%m-%d", "%Y-%m-%d %H:%M:00", "%Y-%m-%d %H:%M:%S"
+SPELLINGS = {
+    DAY: [
+        "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d/%m/%Y", "%-m/%-d/%Y", "%d.%m.%Y",
+        "%-d. %-m. %Y", "%d-%m-%Y", "%d/%m/%y", "%-m/%-d/%y", "%d.%m.%y", "%d %b %Y",
+        "%-d-%b-%y", "%B %-d, %Y", "%A, %B %-dth, %Y", "%a %d/%m/%Y", "%d%^b%Y",
+        "%b. %-d, %Y", "%Y-%b-%d", "%Y年%-m月%-d日", "%-dth of %B %Y",
+    ],
+    MINUTE: ["%d/%m/%Y %H:%M", "%-m/%-d/%y %-I:%M %p", "%B %-d, %Y at %-I:%M%P"],
+    SECOND: [
+        SECOND, "%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%dT%H:%M:%S.999999-08:00",
+        "%Y-%m-%d %H:%M:%S,5 UTC", "%Y%m%dT%H%M%SZ", "%a, %d %b %Y %H:%M:%S +0530",
+        "%a %b %d %H:%M:%S PDT %Y", "%d/%b/%Y:%H:%M:%S -0700", "%-d.%-m.%y, %H:%M:%S",
+        "%m/%d/%Y %I:%M:%S.000 %p", "%a %b %e %H:%M:%S %Y",
+        "%a %b %d %Y %H:%M:%S GMT+0100 (Central European Time)",
+    ],
+    "%Y-%m-01": ["%Y-%m", "%m/%Y", "%B %Y", "%b-%Y"],
+    "%H:%M:%S": ["%H:%M:%S", "%-I:%M:%S\N{NARROW NO-BREAK SPACE}%p", "%H:%M:%S.25"],
+    "%H:%M:00": ["%-H:%M", "%I:%M %p"],
+    "%H:00:00": ["%-I %p"],
+}  # fmt: skip
+
+
+def write(path, cells):
+    pd.DataFrame({"when": cells, "label": 1}).to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(cells, **options):
+        path = write(tmp_path / "a.csv", cells)
+        return when(files.read(path, ReadOptions(**options)).train)
+
+    return read
+
+
+def when(records):
+    return [cell.decode() for cell in records.columns["when"]]
+
+
+def spelled(codes):
+    return [moment.strftime(codes) for moment in MOMENTS]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"), [(w, e) for e, each in SPELLINGS.items() for w in each]
+)
+def test_each_spelling_becomes_the_one(read, written, expected):
+    assert read([*spelled(written), "", "NA"]) == [*spelled(expected), "", ""]
+
+
+def test_spellings_can_be_mixed(read):
+    assert read(["2023-01-05", "6 Jan 2023 10:00", "2023-01-06T24:00"]) == [
+        "2023-01-05 00:00:00",
+        "2023-01-06 10:00:00",
+        "2023-01-07 00:00:00",
+    ]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1.2.3", "1.10.12", "2.0.1"],
+        ["2023.1.2", "2023.2.1"],
+        ["1-5", "10-19", "20-29"],
+        ["1/2", "3/4", "1/12"],
+        ["1/1000", "1/2000"],
+        ["2010-11", "2011-12", "2012-13"],
+        ["1990-1999", "2000-2009"],
+        ["12-34-56", "10-11-12", "20-01-02"],
+        ["45-01-12", "67-03-04"],
+        ["4711-03-12", "8100-01-01"],
+        ["16:9", "4:3", "1:10"],
+        ["12:30", "14:10", "45:10"],
+        ["May", "June", "Monday", "today"],
+        ["see 2023-01-05", "on 2023-01-06 at noon"],
+        ["10.0.0.1", "10.0.0.2"],
+    ],
+)
+def test_what_only_resembles_dates_stays_as_it_is(read, cells):
+    assert read(cells) == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "message"),
+    [
+        (["01/01/2023", "01/02/2023"], {}, "line 3.*'01/02/2023'.*--date_format"),
+        (["23/01/05", "23/01/30", "23/02/17"], {}, "line 2.*year first.*--date_format"),
+        (["13/01/2023", "14/01/2023", "01/15/2023"], {}, "line 4.*the day first"),
+        (["01/02/2023", "01/15/2023"], {"date_format": "%d/%m/%Y"}, "line 3"),
+        (["2023-01-05", "2023-01-06", "soon"], {}, "line 4.*'soon' is not a date"),
+        (["2023-01", "2023-02", "soon"], {}, "line 4.*'soon' is not a date"),
+        (["2023-01-05", "2023-02-30", "2023-03-01"], {}, "line 3.*is not a date"),
+        (["2023-01-05", "10:30", "2023-03-01"], {}, "line 3.*is not a date"),
+        (["17", "18"], {"date_columns": ("when",)}, "line 2.*'17'.*--date_format"),
+        (["230105"], {"date_columns": ("when",)}, "--date_format"),
+        (["20230105", "20231305", "20230106"], {"date_columns": ("when",)}, "line 3"),
+        (["red", "blue"], {"date_columns": ("when",)}, "line 2.*is not a date"),
+        (["5 x"], {"date_format": "%d %Q"}, "--date_format=%d %Q cannot be used"),
+    ],
+)
+def test_doubt_stops_with_the_line(read, cells, options, message):
+    with pytest.raises(tffrun.Error, match=message):
+        read(cells, **options)
+
+
+@pytest.mark.parametrize(
+    ("cell", "codes", "expected"),
+    [
+        ("01/02/2023", "%d/%m/%Y", "2023-02-01"),
+        ("01/02/2023", "%m/%d/%Y", "2023-01-02"),
+        ("01.02.2023 10:30", "%d/%m/%Y", "2023-02-01 10:30:00"),
+        ("23/01/05", "%y/%m/%d", "2023-01-05"),
+        ("2023-02-01", "%d/%m/%Y", "2023-02-01"),
+        ("Jan-23", "%b-%y", "2023-01-01"),
+        ("10h30", "%Hh%M", "10:30:00"),
+        ("2023_005 10 +0900", "%Y_%j %H %z", "2023-01-05 10:00:00"),
+    ],
+)
+def test_a_format_settles_it(read, cell, codes, expected):
+    assert read([cell], date_format=codes) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("cell", "codes", "expected"),
+    [
+        ("20230105", None, "2023-01-05"),
+        ("20230105.0", "%d/%m/%Y", "2023-01-05"),
+        ("202301051030", None, "2023-01-05 10:30:00"),
+        ("1672914600", None, "2023-01-05 10:30:00"),
+        ("1672914600999", None, "2023-01-05 10:30:00"),
+        ("86400", "unix", "1970-01-02 00:00:00"),
+        ("44931", None, "2023-01-05"),
+        ("44931,4375", "excel", "2023-01-05 10:30:00"),
+        ("0.4375", "excel", "10:30:00"),
+        ("1012023", "%d%m%Y", "2023-01-01"),
+        ("1030", "%H%M", "10:30:00"),
+    ],
+)
+def test_numbers_are_dates_if_they_are_named(read, cell, codes, expected):
+    assert read([cell, ""], date_columns=("when",), date_format=codes) == [expected, ""]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"text_columns": ("when",)}, {"label_column": "when"}, {"as_format_1": True}],
+)
+def test_some_columns_are_never_rewritten(read, options):
+    assert read(["01/02/2023"], **options) == ["01/02/2023"]
+
+
+def test_the_files_of_a_folder_settle_each_other(tmp_path):
+    write(tmp_path / "a.csv", ["01/02/2023"])
+    write(tmp_path / "b.csv", ["13/02/2023", "03/04/2023"])
+    expected = ["2023-02-01", "2023-02-13", "2023-04-03"]
+    assert when(files.read(tmp_path, ReadOptions()).train) == expected
+    write(tmp_path / "c.csv", ["02/13/2023", "03/04/2023"])
+    with pytest.raises(tffrun.Error, match=r"a\.csv, line 2"):
+        files.read(tmp_path, ReadOptions())
+    (tmp_path / "a.csv").unlink()
+    assert when(files.read(tmp_path, ReadOptions()).train)[1::2] == [
+        "2023-04-03",
+        "2023-03-04",
+    ]
+
+
+def test_held_out_data_follows_the_training_data(tmp_path, read):
+    train = files.read(write(tmp_path / "t.csv", ["02/13/2023"]), ReadOptions()).train
+    assert train.dates == {"when": "month"}
+    like = {"known_dates": train.dates, "text_columns": ("when",)}
+    assert read(["01/02/2023"], **like) == ["2023-01-02"]
+    assert read(["01/02/2023"], known_dates={}) == ["01/02/2023"]
+
+
+def test_a_worker_offers_unsettled_dates_as_they_are_written(tmp_path, caplog):
+    cells = ["01/02/2023", "3.4.23 10:30 PM"]
+    served = resident.load(str(write(tmp_path / "a.csv", cells)), ReadOptions())
+    assert served["a"]["when"].tolist() == [cell.encode() for cell in cells]
+    assert "--date_format" in caplog.text
+    others = ["2023-01-02", "1.2.3", "10-19"]
+    pattern = f"^(?:{dates.RESEMBLES_DATE})$"
+    matches = pc.match_substring_regex(pa.array(cells + others), pattern)
+    assert matches.to_pylist() == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("most_bytes", [0, 10**6])
+def test_typed_dates_and_text_in_other_formats(tmp_path, most_bytes):
+    times = pd.Series([*MOMENTS, None])
+    pd.DataFrame(
+        {
+            "when": times.dt.tz_localize("Asia/Tokyo"),
+            "day": times.dt.date,
+            "text": [*spelled("%d/%m/%Y"), ""],
+            "unix": [1672914600] * 4,
+            "site": 1,
+            "y": 1,
+        }
+    ).to_parquet(tmp_path / "a.parquet")
+    np.savez(
+        tmp_path / "a.npz",
+        when=times.to_numpy("M8[ns]"),
+        day=times.to_numpy().astype("M8[D]"),
+        text=[*spelled("%d/%m/%Y"), ""],
+        unix=[1672914600] * 4,
+        site=[1] * 4,
+        y=[1] * 4,
+    )
+    options = ReadOptions(client_column="site", date_columns=("unix",))
+    for path in tmp_path.iterdir():
+        train = files.read_or_leave(path, options, most_bytes, by_client=True).train
+        records = train.take(np.arange(4))
+        assert when(records) == [*spelled(SECOND), ""]
+        days = [day.encode() for day in [*spelled(DAY), ""]]
+        assert records.columns["day"].tolist() == days
+        assert records.columns["unix"][0] == b"2023-01-05 10:30:00"
+        assert train.take(np.array([0])).columns["text"].tolist() == days[:1]

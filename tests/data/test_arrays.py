@@ -61,6 +61,7 @@ def test_an_npz_can_have_clients_and_text(tmp_path):
         ({"x": np.array([{}, {}]), "y": [1, 2]}, "cannot read 'x'.*pickle"),
         ({"x": [[1, 2], [np.nan, 1]], "y": [1, 2]}, "'x' is not finite at index 1"),
         ({"x_train": [1], "y_train": [1], "x_val": [1]}, "Expected names like"),
+        ({"x": np.array([1 << 24], "u4").view("U1")}, "'x' holds damaged text"),
         ({}, "Expected names like"),
     ],
 )

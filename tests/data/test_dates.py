@@ -1,5 +1,6 @@
 import datetime
 
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -90,6 +91,7 @@ def test_spellings_can_be_mixed(read):
         ["4711-03-12", "8100-01-01"],
         ["16:9", "4:3", "1:10"],
         ["12:30", "14:10", "45:10"],
+        ["09:00-10:00", "09:00-12:00", "9am-11"],
         ["May", "June", "Monday", "today"],
         ["see 2023-01-05", "on 2023-01-06 at noon"],
         ["10.0.0.1", "10.0.0.2"],
@@ -167,6 +169,18 @@ def test_some_columns_are_never_rewritten(read, options):
     assert read(["01/02/2023"], **options) == ["01/02/2023"]
 
 
+def test_numbers_that_may_be_dates_are_pointed_out(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("visit date,pay,y\n44931,44931,1\n")
+    assert files.read(path, ReadOptions()).train.columns["visit_date"] == [44931]
+    (message,) = caplog.messages
+    assert "'visit_date'" in message and "--date_columns" in message
+
+
+def test_a_short_year_far_ahead_is_pointed_out(read, caplog):
+    assert read(["31/01/70", "31/12/55"]) == ["1970-01-31", "2055-12-31"]
+    assert "line 3, column 'when': '31/12/55' is read as in 2055" in caplog.text
+
+
 def test_the_files_of_a_folder_settle_each_other(tmp_path):
     write(tmp_path / "a.csv", ["01/02/2023"])
     write(tmp_path / "b.csv", ["13/02/2023", "03/04/2023"])
@@ -199,6 +213,15 @@ def test_a_worker_offers_unsettled_dates_as_they_are_written(tmp_path, caplog):
     pattern = f"^(?:{dates.RESEMBLES_DATE})$"
     matches = pc.match_substring_regex(pa.array(cells + others), pattern)
     assert matches.to_pylist() == [True, True, False, False, False]
+
+
+def test_clients_that_stay_in_their_file_share_one_order(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for client, cell in enumerate(["02/13/2023", *["01/02/2023"] * 6]):
+            file[f"examples/{client}/when"] = [cell]
+    stored = files.read_or_leave(path, ReadOptions(), 0, by_client=True).train
+    assert stored.form.dates == {"when": "month"}
+    assert when(stored.read("6")) == ["2023-01-02"]
 
 
 @pytest.mark.parametrize("most_bytes", [0, 10**6])

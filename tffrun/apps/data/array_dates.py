@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tffrun.apps.data import dates
+from tffrun.apps.data import date_order, dates
 from tffrun.apps.data.cells import Cells
 from tffrun.apps.data.records import ReadOptions, Records, Source, is_text, joined
 from tffrun.apps.data.stored import Stored, StoredClients, StoredRecords, StoredSource
 
 # A sample of stored data decides which of its columns are dates.
+_SAMPLE_CLIENTS = 5
 _SAMPLE_RUNS = 20
 _RECORDS_A_RUN = 25
 
@@ -28,16 +29,20 @@ def in_source(source: Source, options: ReadOptions, where: object) -> Source:
 
 
 def in_stored(
-    source: StoredSource, options: ReadOptions, where: object
+    source: StoredSource,
+    options: ReadOptions,
+    where: object,
+    sample_ids: Sequence[str] = (),
 ) -> StoredSource:
+    """Of stored clients, the sample is `sample_ids`, or else the first few."""
     train = source.train
     if not _candidates(train.form, options):
         return source
     if isinstance(train, StoredRecords):
-        rows = _spread(len(train.index), _RECORDS_A_RUN)
+        rows = _spread(len(train.index))
         sample = _rewritten(train.take(rows), options, _by_row(where, rows))
     else:
-        ids = [train.ids[at] for at in _spread(len(train.ids), 1)]
+        ids = sample_ids or train.ids[:_SAMPLE_CLIENTS]
         parts = [train.read(client) for client in ids]
         owners = np.repeat(ids, list(map(len, parts)))
         sample = _rewritten(
@@ -69,9 +74,10 @@ def _lazily(stored: Stored, options: ReadOptions, where: object) -> Stored:
     return StoredClients(stored.ids, read, rewritten(stored.form, str))
 
 
-def _spread(count: int, run: int) -> np.ndarray:
-    starts = np.linspace(0, max(count - run, 0), _SAMPLE_RUNS).astype(int)
-    return np.unique(np.minimum(starts[:, None] + np.arange(run), count - 1))
+def _spread(count: int) -> np.ndarray:
+    starts = np.linspace(0, max(count - _RECORDS_A_RUN, 0), _SAMPLE_RUNS).astype(int)
+    rows = starts[:, None] + np.arange(_RECORDS_A_RUN)
+    return np.unique(np.minimum(rows, count - 1))
 
 
 def _by_row(where: object, rows: np.ndarray) -> Callable[[int], str]:
@@ -102,7 +108,9 @@ def _rewritten(
             columns[name] = np.empty(0, object)
         elif (cells := _cells(columns[name])) is not None:
             files = np.zeros(len(records), int)
-            column = dates.Column(name, cells, files, functools.partial(first, name))
+            column = date_order.Column(
+                name, cells, files, functools.partial(first, name)
+            )
             if found := dates.read(column, options):
                 columns[name], orders[name] = found.values, found.order
     return dataclasses.replace(records, columns=columns, dates=orders)

@@ -17,7 +17,8 @@ from numpy.lib import format as npy
 
 from tffrun import errors
 from tffrun.apps.data import limits
-from tffrun.apps.data.records import Columns, ReadOptions, Source, from_arrays, listing
+from tffrun.apps.data.array_records import from_arrays
+from tffrun.apps.data.records import WAY_IN, Columns, ReadOptions, Source, listing
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ DAMAGE = (ValueError, EOFError, RuntimeError, OverflowError, SyntaxError, TypeEr
 def read_npz(path: Path, options: ReadOptions) -> Source:
     """Each array is a column. Names like x_train and x_test give a split."""
     if not zipfile.is_zipfile(path):
-        raise errors.Error(f"{path} is not an .npz file, or is cut short.")
+        raise errors.Error(f"{path} is not an .npz file, or is cut short. {WAY_IN}")
     arrays = {}
     name = None
     try:
@@ -139,7 +140,9 @@ def _read_idx_file(path: Path) -> np.ndarray:
         with (gzip.open if is_packed else open)(path, "rb") as content:
             zero, code, rank = struct.unpack(">HBB", content.read(4))
             if zero or code not in _IDX_DTYPES:
-                raise errors.Error(f"{path} does not start as an IDX file does.")
+                raise errors.Error(
+                    f"{path} does not start as an IDX file does. {WAY_IN}"
+                )
             shape = struct.unpack(f">{rank}I", content.read(4 * rank))
             dtype = np.dtype(_IDX_DTYPES[code])
             size = math.prod(shape) * dtype.itemsize

@@ -8,13 +8,13 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import array_dates, limits
+from tffrun.apps.data.array_records import from_arrays
 from tffrun.apps.data.records import (
     WAY_IN,
     Columns,
     ReadOptions,
     Records,
     Source,
-    from_arrays,
     is_text,
     joined,
 )

@@ -82,13 +82,14 @@ class Cells:
     def text(self, *, as_bytes: bool) -> np.ndarray:
         """The cells, with accents and spaces spelled one way."""
         cells, codes = self.distinct()
-        words: list = [
-            unicodedata.normalize("NFC", cell).replace("\N{NO-BREAK SPACE}", " ")
-            for cell in cells.to_pylist()
-        ]
+        words: list = list(map(spelled_one_way, cells.to_pylist()))
         if as_bytes:
             words = [word.encode() for word in words]
         return np.array(words, object)[codes]
+
+
+def spelled_one_way(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def count(rows: np.ndarray, files: np.ndarray, counted: str) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import array_dates
-from tffrun.apps.data.records import Columns, ReadOptions, Records, Source, from_arrays
+from tffrun.apps.data.array_records import from_arrays
+from tffrun.apps.data.records import Columns, ReadOptions, Records, Source
 from tffrun.apps.data.stored import StoredClients, StoredSource
 
 _log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ def read_or_leave(
             where,
         )
         return read(data, options, where)
-    return array_dates.in_stored(StoredSource(*stored), options, where)
+    first = list(map(str, list(splits[0].ids)[:_READ_TWICE]))
+    return array_dates.in_stored(StoredSource(*stored), options, where, first)
 
 
 class _Split:

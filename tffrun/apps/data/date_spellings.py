@@ -15,6 +15,7 @@ DAY_FIRST, MONTH_FIRST, YEAR_FIRST = ORDERS = "day", "month", "year"
 NO_TIME = np.datetime64("NaT", "s")
 # Times of day that have no date are put on this one.
 NO_DAY = np.datetime64("0001-01-01", "s")
+A_DAY = np.timedelta64(1, "D")
 
 _MONTH = (
     "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -44,6 +45,7 @@ _DATE_AND_TIME = (
     rf"^{_WEEKDAY}(?:(?P<date>.*?){_BEFORE_TIME})??(?P<time>{_TIME}){_ZONE}"
     r"(?P<year> \d{4})?$"
 )
+_SPAN = rf"(?i)^{_WEEKDAY}\d\d?(:\d\d)?({_HALF})? ?-\d\d?(:\d\d)?$"  # Not a zone.
 _YEAR = r"(?:1[6-9]|2[01])\d\d"
 _RECENT = r"(?:19|20)\d\d"
 _NTH = r"\d\d?(?:st|nd|rd|th|\.)?"
@@ -116,8 +118,9 @@ def read(cells: pa.Array, loosely: bool) -> Readings:
     )
     values = days + _clock(times.dictionary)[times.indices.to_numpy()]
     is_alone = days[0] == NO_DAY
-    values[:, is_alone & (values[0] == NO_DAY + 86400)] = NO_DAY
+    values[:, is_alone & (values[0] == NO_DAY + A_DAY)] = NO_DAY
     values[:, (is_alone | (is_loose & (not loosely))) & ~has_time] = NO_TIME
+    values[:, np.asarray(pc.match_substring_regex(cells, _SPAN))] = NO_TIME
     return Readings(values, has_time, is_sure | (has_time & ~is_alone))
 
 
@@ -172,9 +175,9 @@ def _clock(times: pa.Array) -> np.ndarray:
     times = pc.replace_substring_regex(times, r"\pZ|\.(m|$)", r"\1")
     cells = np.asarray(times)
     midnight = np.datetime64("1900-01-01", "s")
-    since = np.full(len(cells), NO_TIME) - midnight
-    since[cells == ""] = 0
-    since[(cells == "24:00") | (cells == "24:00:00")] = 86400
+    since = np.full(len(cells), np.timedelta64("NaT", "s"))
+    since[cells == ""] = np.timedelta64(0, "s")
+    since[(cells == "24:00") | (cells == "24:00:00")] = A_DAY
     for codes in "%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p", "%I.%M%p", "%I%p":
         if (left := np.isnat(since)).any():
             since[left] = parsed(cells[left], codes) - midnight

@@ -5,16 +5,17 @@ That is YYYY-MM-DD, YYYY-MM-DD HH:MM:SS or HH:MM:SS, and empty for a missing one
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tffrun import errors
-from tffrun.apps.data import date_formats, date_spellings
-from tffrun.apps.data.cells import Cells, count
-from tffrun.apps.data.date_spellings import NO_DAY, ORDERS, Readings
+from tffrun.apps.data import date_formats, date_order, date_spellings
+from tffrun.apps.data.cells import count
+from tffrun.apps.data.date_order import Column, Unsettled
+from tffrun.apps.data.date_spellings import A_DAY, NO_DAY
 from tffrun.apps.data.records import ReadOptions
 
 _log = logging.getLogger(__name__)
@@ -22,22 +23,9 @@ _log = logging.getLogger(__name__)
 # For RE2. It fully matches the cells in which day and month can change places.
 RESEMBLES_DATE = date_spellings.RESEMBLES_DATE
 
-_DAY, _MONTH, _YEAR = range(len(ORDERS))
+_FAR_AHEAD = np.datetime64("2040")
+_DATE_NAME = re.compile(r"date|datum|time|when|(^|_)(day|ts|at|on)$")
 _CODE = r"^[\d\-/.:]+$"
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """Cells, with the name of their column and the number of each one's file.
-
-    Attributes:
-        place: Says where the first of some marked rows is.
-    """
-
-    name: str
-    cells: Cells
-    files: np.ndarray
-    place: Callable[[np.ndarray], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +34,6 @@ class Dates:
 
     values: np.ndarray
     order: str | None
-
-
-class Unsettled(errors.Error):
-    """The cells are dates, but it is not known which."""
 
 
 def is_wanted(name: str, options: ReadOptions) -> bool:
@@ -66,6 +50,13 @@ def is_allowed(name: str, names: Collection[str], options: ReadOptions) -> bool:
     fixed = options.text_columns + options.number_columns
     is_open = options.known_dates is None and name not in fixed
     return is_open or is_wanted(name, options)
+
+
+def may_be_meant(name: str, numbers: np.ndarray) -> bool:
+    """Whether a column of numbers has both the name and the values of dates."""
+    if not _DATE_NAME.search(name) or np.isnan(numbers).all():
+        return False
+    return bool(date_formats.likely_format(numbers[~np.isnan(numbers)]))
 
 
 def read(column: Column, options: ReadOptions) -> Dates | None:
@@ -105,7 +96,7 @@ def _read(column: Column, options: ReadOptions) -> Dates | None:
         found.has_time[fits], found.is_sure[fits] = has_time, True
     is_date = ~np.isnat(found.by_order).all(axis=0)
     # A time of day alone is no date among dates, and the other way round.
-    is_alone = found.by_order[0] < NO_DAY + 86400
+    is_alone = found.by_order[0] < NO_DAY + A_DAY
     is_date &= is_alone == (is_alone[at].sum() > (is_date & ~is_alone)[at].sum())
     odd = filled & ~is_date[at]
     if not is_forced:
@@ -113,12 +104,14 @@ def _read(column: Column, options: ReadOptions) -> Dates | None:
             return None
         if not (found.is_sure & is_date).any():
             is_code = np.asarray(pc.match_substring_regex(cells, _CODE))[at]
-            only_year_first = np.isnat(found.by_order[:_YEAR]).all(axis=0)[at]
+            only_year_first = np.isnat(found.by_order[:-1]).all(axis=0)[at]
             if (is_code & (odd | only_year_first)).any():
                 return None
     _refuse(column, odd, "is not a date or time like the rest of the column")
-    values, order = _in_order(column, found, at, filled, options)
+    values, order = date_order.settled(column, found, at, filled, options)
     _refuse(column, filled & np.isnat(values), f"does not have the {order} first")
+    if options.known_dates is None:
+        _warn_of_century(column, values)
     return Dates(_spelled(values, found.has_time[is_date].any()), order)
 
 
@@ -147,56 +140,17 @@ def _from_numbers(
     )
 
 
-def _in_order(
-    column: Column,
-    found: Readings,
-    at: np.ndarray,
-    filled: np.ndarray,
-    options: ReadOptions,
-) -> tuple[np.ndarray, str | None]:
-    """Asks the user, then the cell's file, the other files and the training data."""
-    readings = found.by_order
-    numbers = readings.view(np.int64)
-    is_open = (numbers != numbers[0]).any(axis=0)[at] & filled
-    if not is_open.any():
-        return readings[0, at], None
-    if given := date_formats.order(options.date_format):
-        return readings[ORDERS.index(given), at], given
-
-    def by_file(marks: np.ndarray) -> np.ndarray:
-        return np.bincount(
-            column.files[is_open & marks[at]], None, column.files[-1] + 1
-        )
-
-    misfits = np.array([by_file(np.isnat(row)) for row in readings])
-    differ = by_file(numbers[_DAY] != numbers[_MONTH]) > 0
-    chosen = np.where(misfits[_DAY] <= misfits[_MONTH], _DAY, _MONTH)
-    is_tied = differ & (misfits[_DAY] == misfits[_MONTH])
-    proven = set(chosen[differ & ~is_tied])
-    known = (options.known_dates or {}).get(column.name)
-    if not proven and known:
-        proven = {ORDERS.index(known)}
-    if len(proven) == 1:
-        chosen[is_tied] = min(proven)
-    elif is_tied.any():
-        doubt = is_tied[column.files] & (numbers[_DAY] != numbers[_MONTH])[at]
-        _ask(column, doubt, "the day or the month", "%d/%m/%Y or %m/%d/%Y")
-    values = readings[chosen[column.files], at]
-    if not known and not misfits[_YEAR].any():
-        # Read in the wrong order, the days become years that lie far apart.
-        usual, other = values[is_open], readings[_YEAR, at[is_open]]
-        if np.isnat(usual).any() or np.ptp(other) < np.ptp(usual) // 2:
-            _ask(column, is_open, "the year", "%y/%m/%d, %d/%m/%y or %m/%d/%y")
-    used = set(chosen[differ])
-    return values, ORDERS[min(used)] if len(used) == 1 else None
-
-
-def _ask(column: Column, rows: np.ndarray, first: str, formats: str) -> None:
-    raise Unsettled(
-        f"{column.place(rows)}: the date {column.cells[rows.argmax()]!r} may have "
-        f"{first} first, and no other cell settles it. Say which with --date_format, "
-        f"as in {formats}, or name the column in --text_columns."
-    )
+def _warn_of_century(column: Column, values: np.ndarray) -> None:
+    """A birth in 55 would pass for one in 2055."""
+    if (late := values >= _FAR_AHEAD).any():
+        cell, year = column.cells[late.argmax()], str(values[late.argmax()])[:4]
+        if year not in cell:
+            _log.warning(
+                "%s: %r is read as in %s. If that is wrong, write years in full.",
+                column.place(late),
+                cell,
+                year,
+            )
 
 
 def _refuse(column: Column, rows: np.ndarray, fault: str) -> None:
@@ -210,7 +164,7 @@ def _refuse(column: Column, rows: np.ndarray, fault: str) -> None:
 
 def _spelled(values: np.ndarray, has_time: bool) -> np.ndarray:
     encoded = pa.array(values).dictionary_encode(null_encoding="encode")
-    start = 11 if (values < NO_DAY + 86400).any() else 0
+    start = 11 if (values < NO_DAY + A_DAY).any() else 0
     text = pc.fill_null(encoded.dictionary.cast(pa.string()), "").cast(pa.binary())
     text = pc.binary_slice(text, start, 19 if has_time else 10)
     return np.asarray(text)[encoded.indices.to_numpy()]

@@ -12,6 +12,7 @@ from bs4 import UnicodeDammit
 
 from tffrun import errors
 from tffrun.apps.data import limits
+from tffrun.apps.data.records import WAY_IN
 
 WINDOWS = "cp1252"
 
@@ -37,7 +38,7 @@ def opened(
             guess = UnicodeDammit(sample, user_encodings=_UNMARKED)
             encoding = guess.original_encoding if sample else "utf-8"
             if b"\0" in sample[:4096] and encoding not in _MARKED:
-                raise errors.Error(f"{path} is not {kind}. {advice}")
+                raise errors.Error(f"{path} is not {kind}. {advice} {WAY_IN}")
             if encoding not in _UNMARKED + _MARKED:
                 raise UnicodeError
             del guess, sample

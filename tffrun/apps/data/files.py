@@ -137,10 +137,9 @@ def _read_folder(
     if pair := _hdf5_pair(files):
         splits = [hdf5.split(path, options) for path in pair]
         return by_client.read(splits, options, most_by_client)
-    json_count = sum(map(leaf.is_json, files))
-    if not 0 < json_count < sum(map(texts.is_txt, files)) - 1 and (
-        found := _by_split(folder, leaf.is_json, "JSON files")
-    ):
+    # A note may lie beside JSON files, and a file of metadata beside texts.
+    is_texts = sum(map(texts.is_txt, files)) > sum(map(leaf.is_json, files)) > 0
+    if not is_texts and (found := _by_split(folder, leaf.is_json, "JSON files")):
         return leaf.read(found, options)
     if found := _by_split(folder, texts.is_txt, "texts"):
         return texts.read_clients(found, options)

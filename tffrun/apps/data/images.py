@@ -14,8 +14,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from tffrun import errors
 from tffrun.apps.data import limits
+from tffrun.apps.data.array_records import from_arrays
 from tffrun.apps.data.folders import Listing
-from tffrun.apps.data.records import ReadOptions, Records, Source, from_arrays
+from tffrun.apps.data.records import ReadOptions, Records, Source
 from tffrun.apps.data.stored import StoredRecords, StoredSource
 
 _log = logging.getLogger(__name__)

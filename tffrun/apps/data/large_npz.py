@@ -11,7 +11,8 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import arrays, limits
-from tffrun.apps.data.records import ReadOptions, Records, column_name, from_arrays
+from tffrun.apps.data.array_records import from_arrays
+from tffrun.apps.data.records import ReadOptions, Records, column_name
 from tffrun.apps.data.stored import StoredRecords, StoredSource
 
 _log = logging.getLogger(__name__)

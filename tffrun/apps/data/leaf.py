@@ -1,6 +1,7 @@
 """Reads the JSON files of LEAF, the benchmark for federated settings."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import by_client, decoding, limits, sheets
-from tffrun.apps.data.records import WAY_IN, Columns, ReadOptions, Source
+from tffrun.apps.data.records import WAY_IN, Columns, ReadOptions, Source, listing
+
+_log = logging.getLogger(__name__)
 
 _TWEET_FIELDS = 5  # In Sent140: the id, date, query, user and text.
 _BYTES_A_CHARACTER = 3  # While it is parsed.
@@ -38,6 +41,12 @@ def _clients(
                 for user in dict.fromkeys(map(str, users)):
                     where = f"{path}, client {user!r}"
                     yield path, user, _columns(data.pop(user, None), options, where)
+                if data:
+                    _log.warning(
+                        "%s: left out %s, which 'users' does not list.",
+                        path,
+                        listing(data),
+                    )
             case _:
                 raise errors.Error(
                     f"{path} is not LEAF's JSON, which is an object with 'users' and "
@@ -84,7 +93,9 @@ def _array(values: list[Any], name: str) -> np.ndarray | None:
 
 def _columns(entry: Any, options: ReadOptions, where: str) -> Columns:
     if not isinstance(entry, dict) or not entry.keys() >= {"x", "y"}:
-        raise errors.Error(f"{where} has no 'x' and 'y' in 'user_data'. {WAY_IN}")
+        raise errors.Error(
+            f"{where} is in 'users', but has no 'x' and 'y' in 'user_data'. {WAY_IN}"
+        )
     for name in "xy":
         if not isinstance(entry[name], np.ndarray):
             raise errors.Error(

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.data.records import ReadOptions, Source, from_arrays
+from tffrun.apps.data.array_records import from_arrays
+from tffrun.apps.data.records import ReadOptions, Source
 
 WITH_CLIENTS = ("emnist", "cifar100", "shakespeare")
 NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", *WITH_CLIENTS)

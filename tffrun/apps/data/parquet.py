@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from tffrun import errors
 from tffrun.apps.data import limits, sheets
-from tffrun.apps.data.records import WAY_IN, ReadOptions, checked
+from tffrun.apps.data.array_records import checked
+from tffrun.apps.data.records import WAY_IN, ReadOptions
 from tffrun.apps.data.sheets import Sheet
 
 BYTES_A_VALUE = 8
@@ -50,7 +51,9 @@ def opened(
         ) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise errors.Error(f"{path} is not a readable Parquet file: {error}") from None
+        raise errors.Error(
+            f"{path} is not a readable Parquet file: {error} {WAY_IN}"
+        ) from None
 
 
 def names(header: list[str], path: Path) -> dict[str, str]:

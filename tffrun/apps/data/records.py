@@ -2,14 +2,13 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tffrun import errors
-from tffrun.apps.data import limits
 
 Columns = dict[str, np.ndarray]
 # The columns that are dates, each with "day", "month" or "year" if its cells had that
@@ -114,6 +113,11 @@ class ReadOptions:
     @classmethod
     def of(cls, given: Any, label_column: str | None = None) -> "ReadOptions":
         """From a run's settings or a worker's flags, which have the same names."""
+        if given.date_format in ("unix", "excel") and not given.date_columns:
+            raise errors.Error(
+                f"--date_format={given.date_format} needs --date_columns, to say which "
+                "numbers are dates."
+            )
         return cls(
             label_column=label_column and column_name(label_column),
             client_column=given.client_column and column_name(given.client_column),
@@ -185,109 +189,3 @@ def listing(items: Collection[object], most: int = 12) -> str:
     """The first few items, for a message."""
     shown = ", ".join(map(repr, list(items)[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
-
-
-def from_arrays(
-    arrays: Mapping[str, np.ndarray],
-    options: ReadOptions,
-    where: object,
-    rows: np.ndarray | None = None,
-) -> Records:
-    """Checks arrays whose first axis runs over the records, and names them.
-
-    For a part of a file, `rows` says where in the file its records are.
-    """
-    columns = {column_name(name): values for name, values in arrays.items()}
-    if len(columns) < len(arrays):
-        raise errors.Error(f"{where} has one name twice among {listing(arrays)}.")
-    options.check(columns, where)
-    written = {
-        name: _written(columns[name], f"{where}: {name!r}")
-        for name in options.written_columns
-    }
-    columns = {
-        name: checked(
-            values,
-            f"{where}: {name!r}",
-            rows,
-            as_text=name in options.text_columns,
-            is_label=options.is_label(name, columns),
-        )
-        for name, values in columns.items()
-        if name not in options.ignore_columns
-    }
-    lengths = {name: len(values) for name, values in (written | columns).items()}
-    if len(set(lengths.values())) > 1:
-        raise errors.Error(
-            f"{where}: the arrays differ in length ({lengths}). Each needs an entry "
-            "for every record; leave others out with --ignore_columns."
-        )
-    if options.client_column not in columns:
-        return Records(columns, written=written)
-    ids = columns.pop(options.client_column)
-    if ids.ndim > 1:
-        raise errors.Error(f"{where}: --client_column needs one id a record.")
-    return Records(columns, _each(ids, _str), written=written)
-
-
-def checked(
-    values: np.ndarray,
-    what: str,
-    rows: np.ndarray | None,
-    *,
-    as_text: bool = False,
-    is_label: bool = False,
-) -> np.ndarray:
-    """One array as a column of `Records`."""
-    if values.ndim == 0 or values.size == 0:
-        raise errors.Error(f"{what} holds no records.")
-    limits.check_record(values.shape, what)
-    if values.shape[1:] == (1,):
-        values = values[:, 0]
-    if values.dtype.kind == "M":
-        values = _iso(values)
-    if (as_text and values.dtype.kind != "V") or values.dtype.kind in "OSU":
-        return _each(values, _bytes)
-    if values.dtype.kind not in "biuf":
-        raise errors.Error(
-            f"{what} holds {values.dtype}, not numbers or text. {WAY_IN}"
-        )
-    if values.dtype.kind == "f":
-        # NaN stands for an empty cell, or a step with no label. An image has neither.
-        may_lack = is_label or values.ndim == 1
-        unusable = np.isinf(values) if may_lack else ~np.isfinite(values)
-        if unusable.any():
-            record = np.argwhere(unusable)[0, 0]
-            record = record if rows is None else rows[record]
-            raise errors.Error(f"{what} is not finite at index {record}.")
-    dtype = np.int32 if values.dtype == bool else values.dtype.newbyteorder("=")
-    return values.astype(dtype, copy=False)
-
-
-def _written(values: np.ndarray, what: str) -> np.ndarray:
-    if values.shape[1:] not in ((), (1,)) or not values.ndim or not values.size:
-        raise errors.Error(f"{what} cannot be kept, as it is not one value a record.")
-    is_plain = values.dtype.kind in "OS"
-    return _each(values.ravel() if is_plain else values.ravel().astype(str), _str)
-
-
-def _iso(times: np.ndarray) -> np.ndarray:
-    has_time = np.datetime_data(times.dtype)[0] not in ("Y", "M", "W", "D")
-    text = times.astype("datetime64[s]" if has_time else "datetime64[D]").astype(str)
-    return np.where(np.isnat(times), "", np.char.replace(text, "T", " "))
-
-
-def _bytes(cell: object) -> bytes:
-    return cell if isinstance(cell, bytes) else str(cell).encode(errors="replace")
-
-
-def _str(cell: object) -> str:
-    return _bytes(cell).decode(errors="replace")
-
-
-def _each(values: np.ndarray, convert: Callable[[Any], object]) -> np.ndarray:
-    """Equal neighbours, as a client's ids are, share one call and one object."""
-    cells = values.ravel()
-    starts = np.flatnonzero(np.concatenate([[True], cells[1:] != cells[:-1]]))
-    converted = np.array(list(map(convert, cells[starts].tolist())), object)
-    return converted.repeat(np.diff(starts, append=cells.size)).reshape(values.shape)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.apps.data import dates, decimals, delimited, parquet, sheets
+from tffrun.apps.data import date_order, dates, decimals, delimited, parquet, sheets
 from tffrun.apps.data.cells import Cells, count
 from tffrun.apps.data.records import Columns, ReadOptions, Records, is_missing, listing
 
@@ -88,6 +88,7 @@ class Table:
                 values[name], orders[name] = found.values, found.order
             elif self._is_numeric(name, cells):
                 numeric[name] = cells
+                self._point_out_dates(name, cells)
             elif found := self._dates(name, cells):
                 values[name], orders[name] = found.values, found.order
             else:
@@ -129,8 +130,14 @@ class Table:
     def _dates(self, name: str, cells: Cells) -> dates.Dates | None:
         if not dates.is_allowed(name, self._names, self._options):
             return None
-        column = dates.Column(name, cells, self.files, self._places(name))
+        column = date_order.Column(name, cells, self.files, self._places(name))
         return dates.read(column, self._options)
+
+    def _point_out_dates(self, name: str, cells: Cells) -> None:
+        is_open = dates.is_allowed(name, self._names, self._options)
+        if is_open and dates.may_be_meant(name, cells.with_point):
+            finding = "read as numbers; if they are dates, name it in --date_columns"
+            self._warn(~cells.missing, name, finding, "in this column")
 
     def _is_numeric(self, name: str, cells: Cells) -> bool:
         if name in self._options.text_columns:

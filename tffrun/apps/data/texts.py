@@ -1,16 +1,16 @@
 """Reads folders of .txt files, a record a file."""
 
 import logging
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tffrun import errors
-from tffrun.apps.data import decoding, limits, tables
+from tffrun.apps.data import cells, decoding, limits, tables
+from tffrun.apps.data.array_records import from_arrays
 from tffrun.apps.data.folders import Listing
-from tffrun.apps.data.records import ReadOptions, Records, Source, from_arrays
+from tffrun.apps.data.records import ReadOptions, Records, Source
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _texts(paths: Sequence[Path]) -> np.ndarray:
     texts, guessed = [], []
     for path in paths:
         with decoding.opened(path, "a text file") as file:
-            texts.append(unicodedata.normalize("NFC", file.read()).encode())
+            texts.append(cells.spelled_one_way(file.read()).encode())
             if file.encoding == decoding.WINDOWS:
                 guessed.append(path)
     if guessed:

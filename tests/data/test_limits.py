@@ -7,6 +7,8 @@ import zlib
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -56,6 +58,8 @@ def test_files_that_unpack_to_too_much(tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros(500_000))
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("examples/a/x", (10**12,), "f4", chunks=(10,))
+    text = pa.DictionaryArray.from_arrays([0] * 100_000, ["x" * 10**6])
+    pq.write_table(pa.table({"x": text}), tmp_path / "a.parquet", store_schema=False)
     for path in tmp_path.iterdir():
         refused(path, f"{path.name} unpacks to over")
 

@@ -46,8 +46,17 @@ def opened(
     path: Path, metadata: pq.FileMetaData | None = None
 ) -> Iterator[pq.ParquetFile]:
     try:
+        metadata = metadata or pq.read_metadata(path)
+        # Repeated text stays packed until its size is known.
+        leaves = [
+            leaf.path for leaf in metadata.schema if not leaf.max_repetition_level
+        ]
         with pq.ParquetFile(
-            path, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False
+            path,
+            metadata=metadata,
+            read_dictionary=leaves,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
         ) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -90,6 +99,10 @@ def is_array(kind: pa.DataType) -> bool:
 
 def text(column: pa.ChunkedArray, name: str, path: Path) -> pa.ChunkedArray:
     try:
+        if pa.types.is_dictionary(column.type):
+            size = sum(map(_characters, column.chunks))
+            limit = limits.UNPACKED_COLUMNS
+            limits.check_unpacked(size, path.stat().st_size, limit, path)
         return pc.utf8_trim_whitespace(pc.fill_null(column.cast(pa.string()), ""))
     except pa.ArrowException:
         raise _unusable(column, name, path) from None
@@ -152,6 +165,11 @@ def check_size(file: pq.ParquetFile, path: Path) -> int:
     size = max(values * BYTES_A_VALUE, sum(group.total_byte_size for group in groups))
     limits.check_unpacked(size, path.stat().st_size, limits.UNPACKED_COLUMNS, path)
     return values
+
+
+def _characters(cells: pa.DictionaryArray) -> int:
+    lengths = pc.binary_length(cells.dictionary.cast(pa.large_string()))
+    return pc.sum(lengths.take(cells.indices)).as_py() or 0
 
 
 def _unusable(column: pa.ChunkedArray, name: str, path: Path) -> errors.Error:

@@ -39,8 +39,8 @@ def _run(arguments: list[str]) -> None:
         seconds = time.perf_counter() - start
         (worker,) = psutil.Process().children()
         print(
-            f"{arguments[0]}: {seconds:.1f} s; peak memory {_peak('self'):.1f} GB on "
-            f"the driver, {_peak(worker.pid):.1f} GB on the worker"
+            f"{arguments[0]}: {seconds:.1f} s; peak memory {_peak('self'):.2f} GB on "
+            f"the driver, {_peak(worker.pid):.2f} GB on the worker"
         )
 
 

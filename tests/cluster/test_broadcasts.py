@@ -1,5 +1,6 @@
 """A model from round to round: what is sent, what is kept, and what is noticed."""
 
+import asyncio
 import types
 import zlib
 
@@ -50,22 +51,29 @@ def test_two_drivers_send_what_changed_and_the_worker_does_not_grow(addresses):
         assert NBYTES < timing.bytes_sent < NBYTES + 2000
 
 
+def returned(data, reference):
+    async def read():
+        return data
+
+    return asyncio.run(framing.AsyncReader(read).returned(reference, None))
+
+
 def test_damaged_tensor_of_a_reply_is_noticed():
     blobs, array = ChecksummedBlobs(), np.arange(100.0)
     values.encode(array, blobs)
     (reference,), data = blobs.references(), bytearray(array.tobytes())
 
-    assert framing.Reader(iter([data])).returned(reference).data == array.tobytes()
+    assert returned(data, reference).data == array.tobytes()
     data[77] ^= 1
     with pytest.raises(Malformed, match="does not match its checksum"):
-        framing.Reader(iter([data])).returned(reference)
+        returned(data, reference)
 
 
 def test_shard_whose_reply_is_damaged_runs_again(addresses, monkeypatch, caplog):
     crc32, faults = zlib.crc32, [1]
     monkeypatch.setattr(
         framing,
-        "zlib",
+        "zlib_ng",
         types.SimpleNamespace(
             crc32=lambda *a: crc32(*a) ^ (faults.pop() if faults else 0)
         ),

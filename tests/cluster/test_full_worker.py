@@ -2,6 +2,7 @@
 
 import concurrent.futures
 
+import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tests.computations import INTEGERS, at_clients
 from tests.gates import pass_gate
 from tests.workers import wait_until
 from tffrun.driver.scheduling import watchdog
+from tffrun.transport import channels, network, service
 
 ROWS = 600_000  # Of 8 bytes, so two clients do not fit in 8 MB.
 
@@ -75,3 +77,19 @@ def test_driver_waits_past_its_timeout_for_another_to_leave_room(
         assert (holding.result(), waiting.result()) == ([1], [2])
     assert "max_held_megabytes=8" in caplog.text
     assert "Lost" not in caplog.text
+
+
+def test_refusal_that_comes_while_the_driver_writes_keeps_its_reason(addresses):
+    async def refusal():
+        channel = channels.PortChannel(addresses[0], None, None)
+        stream = await channel.open(service.RUN)
+        while await stream.write(b"\xff" * 1000_000):
+            pass
+        with pytest.raises(grpc.RpcError) as error:
+            await stream.read()
+        await channel.close()
+        return error.value.code()
+
+    codes = {network.start(refusal()).result() for _ in range(20)}
+
+    assert codes == {grpc.StatusCode.INVALID_ARGUMENT}

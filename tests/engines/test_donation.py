@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 from tests.computations import at_clients
 from tests.in_process import call
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import donation, eager
+from tffrun.engines.tensorflow import divisors, donation, eager
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.rewrites import constants, donations
 
@@ -33,6 +33,46 @@ def test_result_takes_the_memory_of_a_donation_that_nobody_holds(is_held):
     assert (eager.to_array(after).ctypes.data == address) is not is_held
     if is_held:
         np.testing.assert_array_equal(given, np.arange(SIZE))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float64, np.float16])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_what_was_received_is_copied_only_if_it_must_be(dtype, is_held):
+    expected = (np.arange(SIZE) % 1000).astype(dtype).reshape(4, -1)
+    room = donation.allocate(expected.nbytes)
+    room[:] = expected.tobytes()
+    arrays = [np.frombuffer(room, dtype).reshape(4, -1)]
+    address, held = arrays[0].ctypes.data, arrays[0][1] if is_held else None
+    del room
+
+    result = donation.copy(arrays.pop())
+
+    np.testing.assert_array_equal(result, expected, strict=True)
+    if expected.itemsize == 4:
+        assert (result.ctypes.data == address) is not is_held
+    assert not np.shares_memory(result, held)
+
+
+@pytest.mark.parametrize("part", [np.transpose, np.flip, lambda whole: whole[1:]])
+def test_part_of_a_tensors_memory_is_not_taken_for_the_whole(part):
+    whole = donation.as_array(tf.reshape(tf.range(SIZE), [1024, -1]))
+
+    np.testing.assert_array_equal(donation.copy(part(whole)), part(whole))
+
+
+@pytest.mark.parametrize("shape", [(), (37,), (5, 37), (2, 1, 37)])
+def test_dividing_before_broadcasting_gives_the_same(shape):
+    builder, kind = Builder(), tf.float32
+    inputs = [builder.constant(7, kind), builder.constant([5, 37], tf.int32)]
+    spread = builder.op("BroadcastTo", inputs, T=kind)
+    divided = builder.op("RealDiv", [builder.argument(kind), spread], T=kind)
+    graph = builder.finish([divided])
+    given = tf.constant(np.random.default_rng(0).random(shape), kind)
+
+    rewritten = divisors.broadcast_after_dividing(graph)
+
+    assert not any(spread in node.input for node in rewritten.node)
+    np.testing.assert_array_equal(call(rewritten, given), call(graph, given))
 
 
 def test_hidden_fill_gives_the_same():

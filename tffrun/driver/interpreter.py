@@ -86,9 +86,8 @@ class Interpreter:
                         _donate_totals(plan, phase, values)
                     inputs = [values[symbol] for symbol in phase.inputs]
                     outputs = _at_server(phase.routine, inputs, caller)
-                    values.update(
-                        zip(phase.outputs, map(to_value, outputs), strict=True)
-                    )
+                    arrays = map(to_value, map(donation.as_array, outputs))
+                    values.update(zip(phase.outputs, arrays, strict=True))
             else:
                 shared = [values[symbol] for symbol in phase.shared]
                 own = [values[symbol] for symbol in phase.own]

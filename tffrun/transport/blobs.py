@@ -1,6 +1,6 @@
 """The blobs that go with a message."""
 
-import zlib
+from zlib_ng import zlib_ng
 
 from tffrun.errors import Malformed
 from tffrun.plan.blob import Blob
@@ -41,7 +41,7 @@ class ChecksummedBlobs(Blobs):
         name = str(len(self)).encode()
         self[name] = content
         self._checksummed[name] = pb.BlobRef(
-            digest=name, size=len(content), crc32=zlib.crc32(content.data)
+            digest=name, size=len(content), crc32=zlib_ng.crc32(content.data)
         )
         return self._checksummed[name]
 

@@ -1,22 +1,16 @@
 """A channel to one worker, and the reason in plain words when it fails."""
 
+import asyncio
 import re
-from collections.abc import Iterator
-from typing import Any
 
 import grpc
 
 from tffrun import errors
 from tffrun.errors import Malformed
-from tffrun.transport import credentials, framing, service
+from tffrun.transport import channels, framing, network, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.endpoint import Endpoint
 
-_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    # A new channel must not inherit a connection that went silent, or its backoff.
-    ("grpc.use_local_subchannel_pool", 1),
-)
 _REFUSALS = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.PERMISSION_DENIED,
@@ -40,7 +34,7 @@ class Unreachable(errors.Error):
 
 
 class Connection:
-    """A channel on which a worker has described itself.
+    """A channel on which a worker has described itself. Any thread may use it.
 
     Raises:
         Unreachable: If it does not, within `timeout` seconds.
@@ -48,17 +42,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         framing.reuse_freed_chunks()
-        if endpoint.tls is None:
-            self._channel = grpc.insecure_channel(endpoint.address, _OPTIONS)
-        else:
-            self._channel = grpc.secure_channel(
-                endpoint.address, endpoint.tls, _OPTIONS
-            )
-        self._metadata = [(service.VERSION_HEADER, service.VERSION)]
-        if endpoint.token is not None:
-            self._metadata.append(credentials.authorization(endpoint.token))
-        self._run = self._channel.stream_stream(service.RUN)
-        self._describe = self._channel.stream_stream(service.DESCRIBE)
+        self.channel = network.start(_open(endpoint)).result()
         try:
             self.description = self.describe(timeout)
         except Unreachable:
@@ -66,20 +50,32 @@ class Connection:
             raise
 
     def describe(self, timeout: float) -> pb.Description:
-        try:
-            replies = self._describe(iter(()), timeout=timeout, metadata=self._metadata)
-            return framing.Reader(replies).message(pb.Description)
-        except grpc.RpcError as error:
-            raise diagnose(error) from None
-        except Malformed as error:
-            raise Unreachable(f"its reply was damaged ({error})") from None
-
-    def run(self, requests: Iterator[bytes]) -> Any:
-        """Starts a `Run` call, which is an iterator over the replies' chunks."""
-        return self._run(requests, metadata=self._metadata)
+        return network.start(describe(self.channel, timeout)).result()
 
     def close(self) -> None:
-        self._channel.close()
+        network.start(self.channel.close())
+
+
+async def _open(endpoint: Endpoint) -> channels.Channel:
+    return channels.PortChannel(endpoint.address, endpoint.token, endpoint.tls)
+
+
+async def describe(channel: channels.Channel, timeout: float) -> pb.Description:
+    try:
+        async with asyncio.timeout(timeout):
+            stream = await channel.open(service.DESCRIBE)
+            try:
+                return await framing.AsyncReader(stream.read).message(pb.Description)
+            finally:
+                stream.cancel()
+    except TimeoutError:
+        raise Unreachable(
+            "no answer: the host is down, frozen or behind a firewall"
+        ) from None
+    except grpc.RpcError as error:
+        raise diagnose(error) from None
+    except Malformed as error:
+        raise Unreachable(f"its reply was damaged ({error})") from None
 
 
 def diagnose(error: grpc.RpcError) -> Unreachable:
@@ -90,8 +86,6 @@ def diagnose(error: grpc.RpcError) -> Unreachable:
         return Unreachable(details, is_full=True)
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return Unreachable("it speaks gRPC, but is no tffrun-worker", is_final=True)
-    if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unreachable("no answer: the host is down, frozen or behind a firewall")
     if re.search("DNS|resolving|lookup failed", details):
         return Unreachable("name not found")
     if "Connection refused" in details:

@@ -56,8 +56,6 @@ class Link:
             except Unreachable as problem:
                 if not problem.is_full:
                     self.lose(connection, problem)
-            except ValueError:
-                pass  # Another thread has just closed the channel.
             finally:
                 self._checking.release()
 

@@ -1,9 +1,6 @@
 """One attempt to have one worker run one shard."""
 
-import itertools
-import queue
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,12 +9,14 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.driver.scheduling.sharding import Shard
+from tffrun.engines.tensorflow import donation
 from tffrun.errors import Malformed
 from tffrun.plan.clients import ShardOutput, Spent
 from tffrun.plan.values import Value
-from tffrun.transport import framing, values
+from tffrun.transport import framing, network, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
+from tffrun.transport.channels import Stream
 from tffrun.transport.connection import Connection, Unreachable, diagnose
 from tffrun.transport.links import Link
 
@@ -28,7 +27,7 @@ _REJECTIONS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OUT_OF_RANGE)
 
 
 class Attempt:
-    """Talks to the worker on a thread of its own, which alone sets the attributes.
+    """Talks to the worker on the network's thread, which alone sets the attributes.
 
     It calls `notify` when the work begins, and when it has an `outcome`.
 
@@ -56,11 +55,7 @@ class Attempt:
         self.started = self.heard = self.advanced = time.monotonic()
         self.outcome: ShardOutput | Exception | None = None
         self._blobs, self._notify = blobs, notify
-        self._is_answered = False
-        self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
-        self._outbox.put(request)
-        self._call = connection.run(self._requests())
-        threading.Thread(target=self._run, name="tffrun-attempt", daemon=True).start()
+        self._running = network.start(self._run(request))
 
     @property
     def current_client(self) -> int:
@@ -69,25 +64,17 @@ class Attempt:
         return clients[min(self.finished, len(clients) - 1)].index
 
     def abandon(self) -> None:
-        if not self._is_answered:  # Otherwise the call ends by itself, for less work.
-            self._call.cancel()
+        if self.outcome is None:
+            self._running.cancel()
 
-    def _requests(self) -> Iterator[bytes]:
-        for chunk in itertools.chain.from_iterable(iter(self._outbox.get, None)):
-            self.bytes_sent += len(chunk)
-            yield chunk
-            self.heard = time.monotonic()
-
-    def _replies(self) -> Iterator[bytes]:
-        for chunk in self._call:
-            self.accepted, self.heard = True, time.monotonic()
-            self.bytes_received += len(chunk)
-            yield chunk
-
-    def _run(self) -> None:
+    async def _run(self, request: Iterator[bytes]) -> None:
         try:
-            self.outcome = self._converse()
-            self._is_answered = True
+            stream = await self.connection.channel.open(service.RUN)
+            try:
+                self.outcome = await self._converse(stream, request)
+            except BaseException:  # Otherwise the call ends by itself, for less work.
+                stream.cancel()
+                raise
         except errors.ComputationError as error:
             self.outcome = error
         except grpc.RpcError as error:
@@ -96,10 +83,20 @@ class Attempt:
             self.outcome = Unreachable(f"its reply was damaged ({error})")
         except Exception as error:
             self.outcome = error
-        finally:
-            self._outbox.put(None)
-            self.abandon()
-            self._notify(self)
+        self._notify(self)
+
+    async def _write(self, stream: Stream, chunks: Iterator[bytes]) -> None:
+        for chunk in chunks:
+            self.bytes_sent += len(chunk)
+            if not await stream.write(chunk):
+                return
+            self.heard = time.monotonic()
+
+    async def _read(self, stream: Stream) -> bytes | None:
+        if (chunk := await stream.read()) is not None:
+            self.accepted, self.heard = True, time.monotonic()
+            self.bytes_received += len(chunk)
+        return chunk
 
     def _explain(self, error: grpc.RpcError) -> Exception:
         if error.code() in _REJECTIONS:
@@ -110,23 +107,26 @@ class Attempt:
         problem = diagnose(error)
         return errors.Full(str(problem)) if problem.is_full else problem
 
-    def _converse(self) -> ShardOutput:
-        reader = framing.Reader(self._replies())
+    async def _converse(self, stream: Stream, request: Iterator[bytes]) -> ShardOutput:
+        await self._write(stream, request)
+        reader = framing.AsyncReader(lambda: self._read(stream))
         indices = (client.index for client in self.shard.clients)
         results, owner = {}, self.link.endpoint.address
         while True:
-            reply = reader.message(pb.Reply)
+            reply = await reader.message(pb.Reply)
             match reply.WhichOneof("kind"):
                 case "need":
                     needed = [self._blobs[digest] for digest in reply.need.digests]
-                    self._outbox.put(framing.chunks(None, needed))
+                    await self._write(stream, framing.chunks(None, needed))
                 case "progress":
                     self._note_progress(reply.progress.finished)
                 case "results":
-                    results[next(indices)] = _receive(reply.results, reader, owner)
+                    results[next(indices)] = await _receive(
+                        reply.results, reader, owner
+                    )
                 case "done":
                     done = reply.done
-                    totals = _receive(done, reader, owner)
+                    totals = await _receive(done, reader, owner)
                     spent = Spent(*(getattr(done.spent, x) for x in Spent._fields))
                     return ShardOutput(
                         results,
@@ -160,8 +160,10 @@ class Attempt:
             self._notify(self)
 
 
-def _receive(
-    message: pb.Reply.Values, reader: framing.Reader, owner: str
+async def _receive(
+    message: pb.Reply.Values, reader: framing.AsyncReader, owner: str
 ) -> list[Value]:
-    blobs = Blobs((blob.digest, reader.returned(blob)) for blob in message.blobs)
+    blobs = Blobs()
+    for blob in message.blobs:
+        blobs[blob.digest] = await reader.returned(blob, donation.allocate(blob.size))
     return [values.decode(value, blobs, owner) for value in message.values]

@@ -139,12 +139,9 @@ class _Dispatcher:
                 request = self._requests.write(
                     shard, link, revision, one_at_a_time=task.is_suspect
                 )
-                try:
-                    attempt = Attempt(
-                        link, connection, shard, request, blobs, self._news.put
-                    )
-                except ValueError:  # Another thread has just closed the channel.
-                    continue
+                attempt = Attempt(
+                    link, connection, shard, request, blobs, self._news.put
+                )
             self._board.begin(task, attempt)
             launched = True
         return launched

@@ -13,7 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import eager
+from tffrun.engines.tensorflow import divisors, eager
 from tffrun.errors import Malformed
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
@@ -63,7 +63,8 @@ class Executable:
         )
 
     def final_graph(self, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
-        return pipeline.finish(self.draft, form, donated)
+        graph = pipeline.finish(self.draft, form, donated)
+        return divisors.broadcast_after_dividing(graph) if donated else graph
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key not in self._made:

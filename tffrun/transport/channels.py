@@ -1,0 +1,105 @@
+"""Calls on a worker, as streams of chunks. Only the network's thread uses these."""
+
+import asyncio
+import contextlib
+from typing import Protocol
+
+import grpc
+
+from tffrun.transport import credentials, service
+
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    # A new channel must not inherit a connection that went silent, or its backoff.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),  # The scheduler does that.
+    ("grpc.enable_channelz", 0),
+)
+
+
+class Stream(Protocol):
+    """One call."""
+
+    async def write(self, chunk: bytes) -> bool:
+        """Returns False if the call has ended, and `read` then says why."""
+
+    async def read(self) -> bytes | None:
+        """Returns None at the end, or raises `grpc.RpcError`."""
+
+    def cancel(self) -> None: ...
+
+
+class Channel(Protocol):
+    """The way to one worker."""
+
+    async def open(self, method: str) -> Stream: ...
+
+    async def close(self) -> None:
+        """Ends its calls."""
+
+
+def failure(code: grpc.StatusCode, details: str) -> grpc.RpcError:
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+
+
+def closed() -> grpc.RpcError:
+    return failure(grpc.StatusCode.UNAVAILABLE, "the link was closed")
+
+
+class PortChannel:
+    """To a worker that listens on a port."""
+
+    def __init__(
+        self, address: str, token: str | None, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        if tls is None:
+            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        else:
+            self._channel = grpc.aio.secure_channel(address, tls, _OPTIONS)
+        self._metadata = [(service.VERSION_HEADER, service.VERSION)]
+        if token is not None:
+            self._metadata.append(credentials.authorization(token))
+
+    async def open(self, method: str) -> Stream:
+        try:
+            call = self._channel.stream_stream(method)(metadata=self._metadata)
+        except grpc.aio.UsageError:
+            raise closed() from None
+        return _PortStream(call)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class _PortStream:
+    def __init__(self, call: grpc.aio.StreamStreamCall) -> None:
+        self._call = call
+
+    async def write(self, chunk: bytes) -> bool:
+        try:
+            with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError):
+                await self._call.wait_for_connection()
+                # If the worker refuses the call meanwhile, the public `write` puts
+                # INTERNAL in place of its status. A full worker would count as lost.
+                await self._call._cython_call.send_serialized_message(chunk)
+                return True
+        except asyncio.CancelledError:
+            _raise_if_the_task_is_cancelled()
+        return False
+
+    async def read(self) -> bytes | None:
+        try:
+            chunk = await self._call.read()
+        except asyncio.CancelledError:
+            _raise_if_the_task_is_cancelled()
+            raise closed() from None
+        return None if chunk is grpc.aio.EOF else chunk
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+def _raise_if_the_task_is_cancelled() -> None:
+    """gRPC raises the same error if only the call is, as when its channel closes."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

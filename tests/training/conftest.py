@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffrun.apps.training import job, sources
+from tffrun.apps.training import preparing, sources
 from tffrun.apps.training.settings import Settings
 
 
@@ -40,10 +40,26 @@ def on_visits(visits, tmp_path):
 
 
 @pytest.fixture
-def federate():
-    def federate(**settings):
+def prepare():
+    """Makes what a job has just before it trains, with plain datasets."""
+
+    def prepare(cluster=None, **settings):
         settings = Settings(**settings).with_defaults()
-        return job.federate(sources.read(settings), settings)
+        source = None if settings.data == "workers" else sources.read(settings)
+        return preparing.recipe(*preparing.survey(source, settings, cluster))[0]
+
+    return prepare
+
+
+@pytest.fixture
+def federate():
+    """The same clients, without a model."""
+
+    def federate(cluster=None, **settings):
+        settings = Settings(**settings).with_defaults()
+        source = None if settings.data == "workers" else sources.read(settings)
+        found, fitted = preparing.survey(source, settings, cluster)
+        return found.federate(found.settings, fitted.encoding)
 
     return federate
 

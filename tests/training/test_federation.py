@@ -13,7 +13,7 @@ from tffrun.apps.training.federation import Batching
 def ages(datasets, encoding):
     """The raw ages in batched datasets, in order."""
     scale = encoding.numbers["age"]
-    encoded = np.concatenate([b["x"]["numbers"][:, 0] for d in datasets for b in d])
+    encoded = np.concatenate([b["x"][0]["numbers"][:, 0] for d in datasets for b in d])
     return (encoded * scale.deviation + scale.mean).astype(float).round(1)
 
 
@@ -36,11 +36,11 @@ def test_eval_data_adds_classes_and_nothing_else(
     data = federate(**on_visits, eval_data=tmp_path / "test.csv")
     assert data.encoding.numbers["age"].mean == pytest.approx(visits.age.mean())
     assert data.encoding.categories == {"ward": ["east", "süd"]}
-    assert data.encoding.classes == ["leaves", "moved", "stays"]
+    assert data.encoding.target.classes == ["leaves", "moved", "stays"]
     assert "Only held-out records have the labels 'moved'" in caplog.text
     ((batch,),) = data.held_out.for_evaluation().datasets
     assert batch["y"].numpy().tolist() == [1]
-    assert batch["x"]["categories"].numpy().tolist() == [[0]]
+    assert batch["x"][0]["categories"].numpy().tolist() == [[0]]
 
 
 def test_cohorts_follow_the_seed_and_each_epoch_has_its_order(federate, on_visits):
@@ -84,7 +84,7 @@ def test_the_labels_or_the_setting_decide_the_task(
     federate, on_visits, visits, labels, task, classes
 ):
     visits.assign(label=labels).to_csv(on_visits["data"], index=False)
-    assert federate(**on_visits, task=task).encoding.classes == classes
+    assert federate(**on_visits, task=task).encoding.target.classes == classes
 
 
 def test_records_without_a_label_are_left_out_aloud(
@@ -101,7 +101,11 @@ def test_records_without_a_label_are_left_out_aloud(
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"ignore_columns": [], "text_columns": ["cost"]}, "'cost' holds text that"),
+        ({"tokenize": ["note"]}, "no column 'note'"),
+        ({"number_columns": ["note"]}, "--number_columns names 'note'"),
+        ({"tokens": "chars"}, "--tokens needs --tokenize"),
+        ({"label_columns": ["age", "ward"]}, "columns of numbers, not 'ward'"),
+        ({"task": "tags"}, "needs a row of 0s and 1s"),
         ({"ignore_columns": ["label"]}, "Say with --label_column"),
         ({"task": "regression"}, "'label' holds text"),
         ({"label_column": "age", "extra_classes": ["old"]}, "must be numbers"),
@@ -130,8 +134,10 @@ def test_a_function_supplies_client_data(federate):
 
     data = federate(data=lambda: (client_data(), client_data()))
     assert data.train.sizes == data.held_out_by_client.sizes == {"a": 2, "b": 1}
-    assert data.encoding.array.scale.mean == [2, 5]
-    assert data.encoding.array.scale.deviation == pytest.approx([(2 / 3) ** 0.5, 1])
-    assert data.batch_spec["x"]["array"] == tf.TensorSpec([None, 2])
+    assert data.encoding.arrays["x"].scale.mean == [2, 5]
+    assert data.encoding.arrays["x"].scale.deviation == pytest.approx(
+        [(2 / 3) ** 0.5, 1]
+    )
+    assert data.batch_spec["x"][0] == tf.TensorSpec([None, 2])
     with pytest.raises(tffrun.Error, match="not batches"):
         federate(data=lambda: client_data().preprocess(lambda data: data.batch(2)))

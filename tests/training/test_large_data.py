@@ -43,7 +43,7 @@ class Towns(tff.simulation.datasets.ClientData):
 
 def numbers(cohort, encoding):
     scale = encoding.numbers["x"]
-    encoded = [b["x"]["numbers"][:, 0] for d in cohort.datasets for b in d]
+    encoded = [b["x"][0]["numbers"][:, 0] for d in cohort.datasets for b in d]
     return np.round(np.concatenate(encoded) * scale.deviation + scale.mean).tolist()
 
 
@@ -75,7 +75,7 @@ def test_a_file_gives_all_its_classes_whatever_the_sample(federate, tmp_path):
     y = np.array([0, 1] * 50 + [7, np.nan])
     np.savez(tmp_path / "a.npz", x=np.arange(102), y=y)
     data = federate(data=tmp_path / "a.npz", clients=10, survey_clients=2)
-    assert data.encoding.classes == [0, 1, 7]
+    assert data.encoding.target.classes == [0, 1, 7]
     assert all_numbers(data) == list(range(101))
 
 

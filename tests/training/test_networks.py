@@ -1,107 +1,211 @@
+"""What is found out about a network before it trains."""
+
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import networks
-from tffrun.apps.training.encoding import Array, Encoding, Scale
-from tffrun.apps.training.predictor import Predictor
+from tffrun.apps.training import results
+from tffrun.apps.training.models.probing import Range
 
-layers = keras.layers
-IMAGES = np.random.default_rng(0).integers(256, size=(6, 4, 4), dtype="u1")
-LABELS = np.arange(6, dtype="i4") % 2
-
-
-def stack(*parts, shape=(4, 4)):
-    return keras.Sequential([keras.Input(shape), *parts])
+layers, applications = keras.layers, keras.applications
+rng = np.random.default_rng(0)
+PIXELS = rng.integers(256, size=(60, 8, 8, 3), dtype="u1")
+AMOUNTS = rng.normal(500, 40, (60, 4)).astype("f4")
+IDS = rng.integers(12, size=(60, 1))
+LABELS = np.arange(60) % 3
 
 
-def test_the_2nn_has_the_papers_size_and_its_first_weights_follow_the_seed():
-    first, again, other = (networks.load("2nn", (28, 28), 10, s) for s in (1, 1, 2))
-    assert first.count_params() == 199_210
-    np.testing.assert_array_equal(first.weights[0], again.weights[0])
-    assert not np.array_equal(first.weights[0], other.weights[0])
-    assert networks.identity("2nn", first) == networks.identity("2nn", other)
+@pytest.fixture
+def on(prepare, tmp_path):
+    def on(x, model, y=LABELS, **settings):
+        np.savez(tmp_path / "data.npz", x=x, y=y)
+        return prepare(data=tmp_path / "data.npz", model=model, **settings)
+
+    return on
 
 
-def test_a_function_is_found_in_the_working_folder(tmp_path, monkeypatch, caplog):
+def stack(*parts, head=None):
+    return lambda: keras.Sequential([*parts, layers.Flatten(), head or layers.Dense(3)])
+
+
+def adapted():
+    layer = layers.Normalization()
+    layer.adapt(AMOUNTS)
+    return layer
+
+
+def test_the_2nn_has_the_papers_size_and_its_first_weights_follow_the_seed(on):
+    x, y = np.zeros((60, 28, 28), "u1"), np.arange(60) % 10
+    first, again, other = (on(x, "2nn", y, seed=seed) for seed in (1, 1, 2))
+    assert first.predictor.wired.network.count_params() == 199_210
+    kernels = [each.weights.values().trainable[0] for each in (first, again, other)]
+    assert np.array_equal(*kernels[:2]) and not np.array_equal(*kernels[1:])
+    assert first.predictor.identity == other.predictor.identity
+
+
+def test_a_function_is_found_in_the_working_folder(on, tmp_path, monkeypatch):
     (tmp_path / "my_network.py").write_text(
         "from tensorflow import keras\n"
         "def build(input_shape, outputs):\n"
-        "    norm = keras.layers.BatchNormalization()\n"
-        "    return keras.Sequential([norm, keras.layers.Dense(outputs)])\n"
+        "    return keras.Sequential([keras.layers.Dense(outputs + input_shape[0])])\n"
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [])
-    assert networks.load("my_network:build", (3,), 5, 0).output_shape == (None, 5)
-    assert "moving statistics are not federated" in caplog.text
+    target = on(AMOUNTS, "my_network:build").data.encoding.target
+    assert target.classes == list(range(7))  # Whole labels may leave outputs unused.
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("resnet", "is not logreg, 2nn, cnn"),
+        ("vgg", "is not logreg, 2nn, cnn, resnet, lstm"),
         ("absent.keras", "no such file"),
         ("cnn", "needs images"),
         (lambda: 3, "must return a tf.keras.Model, not int"),
         (lambda a, b, c: 3, "must take no arguments"),
-        (lambda: stack(layers.Dense(3), shape=[5]), r"takes shape \(5,\).*\(4,\)"),
-        (lambda: stack(layers.Dense(2), shape=[4]), r"gives shape \(2,\).*\(3,\)"),
+        (stack(keras.Input([5])), r"takes shape \(5,\).*\(4,\)"),
+        (stack(head=layers.Dense(2)), r"gives shape \(2,\).*\(3,\)"),
+        (stack(layers.GRU(1, stateful=True)), "without stateful=True"),
     ],
 )
-def test_a_model_that_does_not_fit_is_refused(model, message):
+def test_a_model_that_does_not_fit_is_refused(on, model, message):
     with pytest.raises(tffrun.Error, match=message):
-        networks.load(model, (4,), 3, 0)
-
-
-def adapted():
-    layer = layers.Normalization(axis=None)
-    layer.adapt(IMAGES.astype("f4"))
-    return stack(layer, layers.Flatten(), layers.Dense(2, "softmax"))
-
-
-def softmax(logits):
-    return np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-
-
-def sigmoid(logits):
-    return 1 / (1 + np.exp(-logits))
+        on(AMOUNTS, model)
 
 
 @pytest.mark.parametrize(
-    ("build", "inputs", "to_probabilities"),
+    ("x", "first", "form"),
     [
-        (lambda: stack(layers.Dense(2), shape=[16]), IMAGES / 255, softmax),
-        (lambda: stack(layers.Dense(1), shape=[16]), IMAGES / 255, sigmoid),
-        (lambda: stack(layers.Dense(1, "sigmoid"), shape=[16]), IMAGES / 255, np.array),
-        (adapted, IMAGES, np.array),
+        (PIXELS, list, "standard"),
+        (PIXELS, lambda: [layers.RandomFlip(), layers.Resizing(2, 2)], "standard"),
+        (PIXELS, lambda: [layers.Rescaling(2, -1)], "standard"),
+        (PIXELS, lambda: [layers.RandomFlip(), layers.Rescaling(1 / 255)], "raw"),
+        (
+            PIXELS,
+            lambda: [layers.Lambda(applications.resnet50.preprocess_input)],
+            "raw",
+        ),
+        (
+            PIXELS,
+            lambda: [layers.Lambda(applications.xception.preprocess_input)],
+            "raw",
+        ),
+        (AMOUNTS, lambda: [layers.Dropout(0.1), adapted()], "raw"),
+        (
+            AMOUNTS,
+            lambda: [layers.Lambda(lambda x: x + tf.sin(tf.range(4.0)))],
+            "standard",
+        ),
+        (AMOUNTS, lambda: [layers.BatchNormalization()], "standard"),
+        (AMOUNTS, lambda: [layers.Lambda(tf.math.log1p)], "raw"),
+        (AMOUNTS, lambda: [layers.Reshape([2, 2]), layers.Masking()], "raw"),
+        (IDS, lambda: [keras.Input([1]), layers.Embedding(12, 2)], "raw"),
     ],
 )
-def test_training_and_the_saved_model_both_compute_what_the_users_file_does(
-    tmp_path, build, inputs, to_probabilities
-):
-    own = build()
-    own.compile("adam", "mse")
-    own.save(tmp_path / "own.keras")
-    inputs = inputs.astype("f4").reshape(-1, *own.input_shape[1:])
-    expected = to_probabilities(own(inputs).numpy())
-    of_label = expected[range(6), LABELS % expected.shape[1]]
-    if expected.shape[1] == 1:
-        of_label = np.where(LABELS, of_label, 1 - of_label)
+def test_numbers_are_scaled_unless_the_model_sees_to_that(on, x, first, form, caplog):
+    caplog.set_level("INFO", "tffrun")
+    (input_,) = on(x, stack(*first())).data.encoding.inputs.values()
+    assert input_.form == form
+    assert ("of 'x' raw" in caplog.text) == (form == "raw")
 
-    pixels = Array("image", [4, 4], Scale(0, 255.0))
-    encoding = Encoding("label", [0, 1], None, pixels, {}, {})
-    batch = encoding.encode(
-        {"image": tf.constant(IMAGES), "label": tf.constant(LABELS)}
+
+@pytest.mark.parametrize(
+    ("scaling", "scale"), [("raw", 1 / 255), ("standard", 255**-2)]
+)
+def test_the_scaling_can_be_chosen(on, scaling, scale):
+    head = layers.Dense(1, kernel_initializer="ones")
+    recipe = on(
+        PIXELS,
+        stack(layers.Rescaling(1 / 255), head=head),
+        AMOUNTS[:, 0],
+        scaling=scaling,
     )
-    spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, batch)
-    network = networks.load(tmp_path / "own.keras", (4, 4), 2, 0)
-    predictor = Predictor(network, encoding, spec)
-    in_training = predictor.model_fn()
-    predictor.first_weights.assign_weights_to(in_training)
-    loss = in_training.forward_pass(batch).loss
-    assert float(loss) == pytest.approx(-np.log(of_label).mean(), rel=1e-4)
-    predictor.export(predictor.first_weights).save(tmp_path / "model.keras")
-    saved = keras.models.load_model(tmp_path / "model.keras")
-    np.testing.assert_allclose(saved(IMAGES), expected, atol=1e-5)
+    label = recipe.data.encoding.target.label_scale
+    sums = (recipe.predictor.export()(PIXELS) - label.mean) / label.deviation
+    np.testing.assert_allclose(sums[:, 0], PIXELS.sum((1, 2, 3)) * scale, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("width", "activation", "gives"),
+    [
+        (1, None, Range.ANY),
+        (1, tf.nn.sigmoid, Range.UNIT),
+        (1, lambda x: 1 / (1 + tf.exp(-x)), Range.UNIT),
+        (1, "hard_sigmoid", Range.UNIT),
+        (1, "tanh", Range.LIMITED),
+        (2, tf.nn.log_softmax, Range.ANY),
+        (2, lambda x: tf.exp(tf.nn.log_softmax(x)), Range.PROBABILITIES),
+        (2, "sigmoid", Range.UNIT),
+    ],
+)
+def test_probabilities_are_told_from_logits_by_their_values(
+    on, width, activation, gives
+):
+    head = layers.Dense(width, activation, kernel_initializer="zeros")
+    predictor = on(AMOUNTS, stack(head=head), LABELS % 2).predictor
+    assert predictor.gives == gives
+    np.testing.assert_allclose(predictor.export()(AMOUNTS), 0.5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["start.keras", "start.h5", "saved_model"])
+def test_training_starts_from_a_saved_model(on, tmp_path, name):
+    own = stack(keras.Input([4]), adapted(), head=layers.Dense(3, "softmax"))()
+    own.save(tmp_path / name)
+    saved = on(AMOUNTS, tmp_path / name).predictor.export()
+    np.testing.assert_allclose(saved(AMOUNTS), own(AMOUNTS), atol=1e-6)
+
+
+def test_named_inputs_get_their_columns(prepare, on_visits, visits, caplog):
+    visits = visits.assign(
+        bed=range(200), note=[f"Note {n}" for n in range(200)], unused=1
+    )
+    visits.to_csv(on_visits["data"], index=False)
+
+    def build():
+        inputs = {
+            "Age": keras.Input([1]),
+            "bed": keras.Input([], dtype="int64"),
+            "note": keras.Input([1], dtype="string"),
+            "ward": keras.Input([1]),
+        }
+        parts = [
+            inputs["Age"],
+            layers.Embedding(200, 1)(inputs["bed"]),
+            layers.TextVectorization(vocabulary=["7"], output_mode="count")(
+                inputs["note"]
+            ),
+            layers.Embedding(3, 1)(inputs["ward"])[:, 0],
+        ]
+        return keras.Model(inputs, layers.Dense(2, "softmax")(tf.concat(parts, 1)))
+
+    predictor = prepare(**on_visits | {"model": build, "eval_fraction": 0}).predictor
+    given = {
+        "Age": ((visits.age - visits.age.mean()) / visits.age.std(ddof=0)).to_numpy(),
+        "bed": visits.bed.to_numpy(),
+        "note": visits.note.to_numpy(object),
+        "ward": pd.factorize(visits.ward, sort=True)[0] + 1,
+    }
+    raw = {name: visits[name].to_numpy() for name in ("age", "bed", "note", "ward")}
+    expected = predictor.wired.network(given)
+    np.testing.assert_allclose(predictor.export()(raw), expected, atol=1e-5)
+    assert "Left out 'unused'" in caplog.text and "nearly unique" not in caplog.text
+
+
+def test_privacy_is_refused_for_statistics_that_move_and_not_for_frozen_ones(on):
+    private = {"dp_noise_multiplier": 1}
+    on(AMOUNTS, stack(layers.BatchNormalization(trainable=False)), **private)
+    with pytest.raises(tffrun.Error, match=r"moving_mean.*would not cover"):
+        on(AMOUNTS, stack(layers.BatchNormalization()), **private)
+
+
+def test_a_model_that_cannot_be_saved_is_known_of_before_training(on, caplog):
+    class Opaque(layers.Dense):
+        def get_config(self):
+            raise NotImplementedError("Opaque has none")
+
+    results.Results(on(AMOUNTS, stack(head=Opaque(3))))
+    assert "model.keras cannot be written" in caplog.text
+    assert "Opaque has none" in caplog.text

@@ -6,9 +6,6 @@ import tensorflow as tf
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import job, networks, ranges
-from tffrun.apps.training.predictor import Predictor
-from tffrun.apps.training.settings import Settings
 
 layers = keras.layers
 IDS = np.arange(120).reshape(40, 3) % 9 + 1  # From 1 to 9.
@@ -48,19 +45,12 @@ def with_id(value):
     return ids
 
 
-def checked(data, build):
-    network = networks.load(build, data.encoding.input_shape, 2, 0)
-    predictor = Predictor(network, data.encoding, data.batch_spec)
-    ranges.check(data, predictor)
-    return predictor
-
-
 @pytest.fixture
-def check(federate, tmp_path):
+def check(prepare, tmp_path):
     def check(build, train=IDS, test=IDS, labels=LABELS, **settings):
         path = tmp_path / "ids.npz"
         np.savez(path, x_train=train, y_train=labels, x_test=test, y_test=labels)
-        return checked(federate(**{"data": path} | settings), build)
+        return prepare(**{"data": path, "model": build} | settings)
 
     return check
 
@@ -100,10 +90,8 @@ def test_ids_reach_an_embedding_unscaled_wherever_it_stands(check):
         shift = layers.Lambda(lambda x: x - 1)
         return model(shift, words(9), activation="softmax")
 
-    predictor = check(build)
-    own = build()
-    predictor.first_weights.assign_weights_to(own)
-    saved = predictor.export(predictor.first_weights)
+    predictor = check(build).predictor
+    own, saved = predictor.wired.network, predictor.export()
     np.testing.assert_allclose(saved(IDS), own(IDS.astype("f4")), atol=1e-6)
 
 
@@ -120,10 +108,10 @@ def test_a_lookup_that_fails_for_every_record_is_not_passed_over(check):
         check(lambda: model(words(10), positions, layers.GlobalMaxPool1D()))
 
 
-def test_a_table_is_told_that_its_numbers_cannot_be_ids(check, on_visits):
+def test_ids_that_were_standardised_on_request_are_explained(check, on_visits):
     settings = {k: v for k, v in on_visits.items() if k != "model"}
     with pytest.raises(tffrun.Error, match=r"id -\d .* standardised"):
-        check(lambda: model(words(100)), **settings)
+        check(lambda: model(words(100)), **settings, scaling="standard")
 
 
 def test_a_label_that_matches_no_class_is_refused(check):
@@ -132,11 +120,15 @@ def test_a_label_that_matches_no_class_is_refused(check):
         check("logreg", labels=labels)
 
 
-def test_a_client_outside_the_sample_is_checked_when_it_is_read(federate, tmp_path):
+def test_a_client_outside_the_sample_is_checked_when_it_is_read(prepare, tmp_path):
     np.savez(tmp_path / "ids.npz", x=with_id(11), y=LABELS, site=np.arange(40))
-    data = federate(data=tmp_path / "ids.npz", client_column="site", survey_clients=3)
     known = list(range(1, 12))
-    checked(data, lambda: model(layers.IntegerLookup(vocabulary=known), words(11)))
+    data = prepare(
+        data=tmp_path / "ids.npz",
+        client_column="site",
+        survey_clients=3,
+        model=lambda: model(layers.IntegerLookup(vocabulary=known), words(11)),
+    ).data
     assert data.train.for_evaluation(["16", "18"]).sizes == {"16": 1, "18": 1}
     with pytest.raises(tffrun.Error, match=r"Client '17'.* id 11 .* 11 rows"):
         data.train.for_evaluation()
@@ -150,7 +142,7 @@ def test_a_run_is_refused_before_it_has_a_folder(cluster, tmp_path):
     assert not settings["out"].exists()
 
 
-def test_records_on_a_worker_are_checked_there(start_worker, tmp_path):
+def test_records_on_a_worker_are_checked_there(prepare, start_worker, tmp_path):
     sites = np.array(["a"] * 39 + ["b"])  # Site b has no record to hold out.
     np.savez(tmp_path / "held.npz", x=with_id(11), y=LABELS, site=sites)
     worker = start_worker(f"--data={tmp_path}/held.npz", "--client_column=site")
@@ -159,8 +151,6 @@ def test_records_on_a_worker_are_checked_there(start_worker, tmp_path):
         known = layers.IntegerLookup(vocabulary=list(range(1, 12)))
         return model(layers.Reshape([-1, 1]), known, words(11))
 
-    with tffrun.connect([worker.address]) as cluster:
-        settings = Settings(data="workers", eval_fraction=0.9).with_defaults()
-        data = job.federate(None, settings, cluster)
-        with pytest.raises(tffrun.Error, match=r"held-out record .* id 11 .* 11 rows"):
-            checked(data, build)
+    refusal = pytest.raises(tffrun.Error, match=r"held-out record .* id 11 .* 11 rows")
+    with tffrun.connect([worker.address]) as cluster, refusal:
+        prepare(cluster, data="workers", eval_fraction=0.9, model=build)

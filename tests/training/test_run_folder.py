@@ -41,7 +41,7 @@ def run(tmp_path):
 
 def test_more_rounds_and_a_moved_file_are_accepted(run):
     record = claim(run, rounds=99, data="moved.csv")
-    assert (record["format_version"], record["settings"]["rounds"]) == (2, 99)
+    assert (record["format_version"], record["settings"]["rounds"]) == (3, 99)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_second_run_in_the_folder_is_refused(run):
     [
         ("metrics.csv", "mine", "is not empty"),
         ("settings.json", "[]", "is not empty"),
-        ("settings.json", '{"format_version": 3}', "is in format 3"),
+        ("settings.json", '{"format_version": 4}', "is in format 4"),
     ],
 )
 def test_someone_elses_folder_is_left_as_it_is(tmp_path, name, content, message):
@@ -136,7 +136,7 @@ def test_a_run_of_format_1_goes_on_as_it_began(cluster, format_1):
     assert [row["round"] for row in latest(out).history] == [1, 2, 3, 4]
     now = json.loads((out / "encoding.json").read_text())
     assert now["numbers"]["age"] == pytest.approx(encoding["numbers"]["age"], 1e-12)
-    assert json.loads((out / "settings.json").read_text())["format_version"] == 2
+    assert json.loads((out / "settings.json").read_text())["format_version"] == 3
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog):

@@ -10,7 +10,7 @@ from tffrun.commands import train_flags
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rounds": 0}, "--rounds must be a whole number, 1 or more, not 0"),
+        ({"rounds": 0}, "--rounds must be a whole number .*, 1 or more, not 0"),
         ({"rounds": 2.5}, "--rounds must be a whole number"),
         ({"client_lr": float("nan")}, "--client_lr must be a number above 0"),
         ({"partition": "dirichlet:0"}, "--partition must be"),

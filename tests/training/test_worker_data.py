@@ -10,8 +10,6 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tffrun.apps.training import job
-from tffrun.apps.training.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 
@@ -24,7 +22,7 @@ def ages(data, clients):
     )
     def first_batch(dataset):
         scale = data.encoding.numbers["age"]
-        encoded = tf.cast(dataset.get_single_element()["x"]["numbers"], tf.float64)
+        encoded = tf.cast(dataset.get_single_element()["x"][0]["numbers"], tf.float64)
         return encoded[:, 0] * scale.deviation + scale.mean
 
     at_clients = tff.FederatedType(first_batch.type_signature.parameter, tff.CLIENTS)
@@ -36,7 +34,7 @@ def ages(data, clients):
 
 @pytest.mark.slow
 def test_workers_data_trains_as_the_same_records_do_on_the_driver(
-    start_worker, on_visits, visits, tmp_path
+    start_worker, federate, on_visits, visits, tmp_path, caplog
 ):
     visits.loc[5, "age"], visits.loc[30, "label"] = np.nan, ""
     visits.loc[199, "ward"] = "only at b"
@@ -49,21 +47,19 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
         addresses.append(worker.address)
     # With one batch a client, the order of its records does not matter.
     shared = {"rounds": 3, "batch_size": 80, "client_lr": 1, "model": "logreg"}
-    shared |= {"ignore_columns": ["cost", "name"], "eval_data": on_visits["data"]}
+    shared |= {"ignore_columns": ["cost"], "eval_data": on_visits["data"]}
 
     with tffrun.connect(addresses) as cluster:
-        with pytest.raises(tffrun.Error, match="'name' holds text that never repeats"):
-            tffrun.train(cluster, data="workers", out=tmp_path / "refused")
         held = tffrun.train(cluster, **shared, data="workers", out=tmp_path / "held")
         pooled = tffrun.train(cluster, **on_visits | shared)
 
-        settings = Settings(data="workers", ignore_columns=shared["ignore_columns"])
-        split = job.federate(None, settings, cluster)
+        split = federate(cluster, data="workers", ignore_columns=["cost"])
         assert split.held_out.sizes == {"007": 4, "7": 8, "=1+1": 12, "b": 16}
         both = ages(split, split.train) + ages(split, split.held_out)
         assert sorted(both) == sorted(visits.age[visits.site == "b"])
 
     encoding = json.loads((held.out / "encoding.json").read_text())
+    assert caplog.text.count("Left out column 'name', which is nearly unique") == 2
     labelled = visits.drop(30)
     assert encoding["categories"] == {"ward": ["east", "only at b", "süd"]}
     assert encoding["numbers"]["age"] == pytest.approx(

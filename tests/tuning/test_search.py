@@ -19,7 +19,7 @@ from tffrun.apps.tuning.folder import SearchFolder
         ({"search": {"data": ["a", "b"]}}, "data is the same for every trial"),
         ({"search": {"client_lr": "0.1:1"}}, "Write the range as log:LOW:HIGH"),
         ({"search": {"client_lr": "log:1:0.1"}}, "low end must be below"),
-        ({"search": {"client_lr": "linear:0:1"}}, "above 0, not '0'"),
+        ({"search": {"client_lr": "linear:0:1"}}, "above 0, .* not '0'"),
         ({"search": {"client_lr": "log:0.1:inf"}}, "not 'inf'"),
         ({"search": {"client_lr": 0.1}}, "Give a list"),
         ({"search": {"server_momentum": "log:0:0.9"}}, "must start above 0"),

@@ -1,6 +1,5 @@
 """Real training, by a tuner in the test's own process."""
 
-import dataclasses
 import types
 
 import keras_tuner as kt
@@ -57,7 +56,7 @@ def test_best_flags_train_the_best_model_again_after_two_failures(
     train_flags.define(values)
     values(["", f"--flagfile={search.out}/best.flags", f"--out={tmp_path}/again"])
     assert values.server_lr == best["server_lr"] != 1
-    again = tffrun.train(cluster, **dataclasses.asdict(train_flags.settings(values)))
+    again = tffrun.train(cluster, **{n: values[n].value for n in values})
     model = keras.models.load_model(search.out / "model.keras")
     assert (64, best["width"]) in [weights.shape for weights in model.get_weights()]
     for pair in zip(model.get_weights(), again.model.get_weights(), strict=True):

@@ -1,10 +1,8 @@
 """The flags that describe a training job, one for each field of `Settings`."""
 
-import dataclasses
-
 from absl import flags
 
-from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.settings import FIELDS, RULES, Settings
 from tffrun.commands import entry
 
 _DEFINERS = {
@@ -17,15 +15,14 @@ _DEFINERS = {
 
 
 def define(flag_values: flags.FlagValues) -> None:
-    for field in dataclasses.fields(Settings):
+    for field in FIELDS:
         kind = field.metadata["rule"].kind
         default = [] if kind is list else field.default
-        with entry.subject(flag_values, field.metadata.get("subject", "Training")):
+        with entry.subject(flag_values, field.metadata["subject"]):
             _DEFINERS[kind](
                 field.name, default, field.metadata["help"], flag_values=flag_values
             )
 
 
 def settings(flag_values: flags.FlagValues) -> Settings:
-    names = [field.name for field in dataclasses.fields(Settings)]
-    return Settings(**{name: flag_values[name].value for name in names})
+    return Settings(**{name: flag_values[name].value for name in RULES})

@@ -13,7 +13,8 @@ _NAMES = ("data", "eval_data", "model")
 # The digest of the data follows how it was read, and for a sample, how it was split.
 _READING = (
     *("label_column", "client_column", "text_columns", "ignore_columns", "decimal"),
-    *("date_columns", "date_format", "image_size", "task"),
+    *("date_columns", "date_format", "image_size", "task", "label_columns"),
+    *("number_columns", "tokenize", "tokens", "sequence_length", "vocabulary_size"),
 )
 _SPLITTING = (
     *("seed", "partition", "clients", "eval_fraction", "extra_classes", "eval_data"),

@@ -141,7 +141,8 @@ def _is_complete(run: Run) -> bool:
     if not run.settings.get("patience") or run.last_round not in curve:
         return False
     best = max if metric_names.is_better_high(monitor) else min
-    waited = run.last_round - best(curve, key=curve.__getitem__)
+    best_round = best(curve, key=curve.__getitem__)
+    waited = sum(round_ > best_round for round_ in curve)
     return waited >= run.settings["patience"]
 
 

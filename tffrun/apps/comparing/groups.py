@@ -11,7 +11,15 @@ from tffrun.apps.comparing import contents
 from tffrun.apps.comparing.runs import Run
 
 # Beside the seed, these change neither the weights nor the value of any metric.
-_FREE = ("seed", "out", "checkpoint_every", "eval_clients", "metrics")
+_FREE = (
+    "seed",
+    "out",
+    "checkpoint_every",
+    "eval_clients",
+    "metrics",
+    "finetune_epochs",
+    "predates_format_3",
+)
 # With large data, the job chooses these by the size of the clients that a seed draws.
 _SAMPLES = ("survey_clients", "eval_sample")
 

@@ -113,7 +113,12 @@ def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
     if (file := path / "encoding.json").exists():
         # Its fractions are means and deviations, which differ with every split.
         outline = _read_record(file, FORMAT_VERSIONS, parse_float=lambda _: 0)
-        encoding = json.dumps(outline | {"format_version": None}, sort_keys=True)
+        array = outline.get("array") or {}
+        facts = [outline.get(k) for k in ("label", "classes", "numbers", "categories")]
+        facts += [sorted(outline.get(kind, ())) for kind in ("times", "texts")]
+        encoding = json.dumps(
+            [*facts, array.get("name"), array.get("shape")], sort_keys=True
+        )
     history = _read_history(path / "metrics.csv")
     return Run(path, settings, architecture, digests, encoding, history)
 

@@ -8,6 +8,7 @@ import pandas as pd
 from tffrun import errors
 
 _MOST_CLASSES = 100
+_MOST_TO_SHARE_OUT = 20_000
 _BANDS = 10
 _RECORDS_A_GROUP = 100
 
@@ -22,7 +23,7 @@ def deal(
             f"{len(labels)} records are too few for --clients={clients} with "
             f"--partition={partition}."
         )
-    order = rng.permutation(len(labels))
+    order, labels = rng.permutation(len(labels)), _one_each(labels)
     if kind == "iid":
         hands = np.array_split(order, clients)
     elif kind == "shards":
@@ -36,6 +37,29 @@ def deal(
 def as_clients(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Random groups of rows, to sample from held-out records that have no clients."""
     return deal("iid", np.empty(count), math.ceil(count / _RECORDS_A_GROUP), rng)
+
+
+def alike(
+    labels: np.ndarray,
+    train_labels: np.ndarray,
+    train_rows: dict[str, np.ndarray],
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """Each record joins the client of a random training record of a like label."""
+    rows = np.concatenate(list(train_rows.values()))
+    owners = np.repeat(np.arange(len(train_rows)), list(map(len, train_rows.values())))
+    both = np.concatenate([_one_each(train_labels)[rows], _one_each(labels)])
+    known, wanted = np.split(pd.factorize(both, sort=True)[0], [len(rows)])
+    order = np.argsort(known, kind="stable")
+    first, end = (
+        np.searchsorted(known[order], wanted, side) for side in ("left", "right")
+    )
+    places = np.minimum(rng.integers(first, np.maximum(end, first + 1)), len(rows) - 1)
+    chosen, ids = owners[order[places]], list(train_rows)
+    return {
+        ids[owner]: own
+        for owner, own in pd.Series(chosen).groupby(chosen).indices.items()
+    }
 
 
 def held_out_alone(count: int, fraction: float, rng: np.random.Generator) -> np.ndarray:
@@ -62,6 +86,14 @@ def hold_out(
     return train, held_out
 
 
+def _one_each(labels: np.ndarray) -> np.ndarray:
+    """For a label of several values, its first tag or class, or its first value."""
+    if labels.ndim == 1:
+        return labels
+    flat = labels.reshape(len(labels), -1)
+    return flat.argmax(1) if np.isin(flat, (0, 1)).all() else flat[:, 0]
+
+
 def _shards(
     order: np.ndarray, labels: np.ndarray, clients: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
@@ -81,7 +113,8 @@ def _dirichlet(
 ) -> list[np.ndarray]:
     """Shares each class out in proportions drawn from Dirichlet(alpha)."""
     classes, values = pd.factorize(labels[order], sort=True)
-    if labels.dtype.kind == "f" and len(values) > _MOST_CLASSES:
+    is_continuous = labels.dtype.kind == "f" and len(values) > _MOST_CLASSES
+    if is_continuous or len(values) > _MOST_TO_SHARE_OUT:
         classes = classes * _BANDS // len(values)
     owners = np.empty(len(order), int)
     for members in (classes == each for each in range(classes.max() + 1)):

@@ -1,70 +1,145 @@
 """The learning process that the settings describe, from TFF's own builders."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun.apps.training.settings import Settings
 
+Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
+
+# Reddi et al.'s adaptivity. With Adam's own, the tiniest updates become full steps.
+_TAU = 1e-3
+
 
 def build(
-    model_fn: Callable[[], tff.learning.models.VariableModel], settings: Settings
+    model_fn: Callable[[], tff.learning.models.VariableModel],
+    on_clients: Optimizer,
+    settings: Settings,
 ) -> tff.learning.templates.LearningProcess:
-    algorithms = tff.learning.algorithms
-    shared = {
-        "server_optimizer_fn": _server_optimizer(settings),
-        "model_aggregator": _aggregator(settings),
-    }
+    algorithms, server = tff.learning.algorithms, _server_optimizer(settings)
+    aggregator = _aggregator(settings)
     if settings.algorithm == "fedsgd":
-        return algorithms.build_fed_sgd(model_fn, **shared)
-    if settings.proximal_strength:
-        client_optimizer = _ProximalSgd(settings.client_lr, settings.proximal_strength)
+        return algorithms.build_fed_sgd(model_fn, server, model_aggregator=aggregator)
+    if settings.algorithm == "mime_lite":
+        return algorithms.build_weighted_mime_lite(
+            model_fn,
+            on_clients,
+            server,
+            model_aggregator=aggregator,
+            full_gradient_aggregator=_aggregator(settings),
+        )
+    return algorithms.build_weighted_fed_avg(
+        model_fn, on_clients, server, model_aggregator=aggregator
+    )
+
+
+def with_client_rate(state: Any, rate: float, settings: Settings) -> Any:
+    """A state whose next round has that learning rate on the clients."""
+    change = {"learning_rate": np.float32(rate)}
+    if settings.algorithm == "mime_lite":
+        optimizer, *rest = state.client_work
+        return state._replace(client_work=(optimizer | change, *rest))
+    return state._replace(client_work=state.client_work | change)
+
+
+def adjusted(
+    gradients: list[tf.Tensor], weights: Sequence[tf.Variable], settings: Settings
+) -> list[tf.Tensor]:
+    """A step's gradients: clipped, and then with the weights' decay."""
+    if settings.clip_norm:
+        gradients, _ = tf.clip_by_global_norm(gradients, settings.clip_norm)
+    if decay := settings.weight_decay:
+        gradients = [g + decay * w for g, w in zip(gradients, weights, strict=True)]
+    return gradients
+
+
+def client_optimizer(settings: Settings, constrain: Callable[[Any], Any]) -> Optimizer:
+    optimizers = tff.learning.optimizers
+    if settings.client_optimizer == "adam":
+        inner = optimizers.build_adam(settings.client_lr)
     else:
-        client_optimizer = tff.learning.optimizers.build_sgdm(settings.client_lr)
-    return algorithms.build_weighted_fed_avg(model_fn, client_optimizer, **shared)
+        inner = optimizers.build_sgdm(
+            settings.client_lr, settings.client_momentum or None
+        )
+    constrained = _Constrained(inner, constrain)
+    strength = settings.proximal_strength
+    return _Proximal(constrained, strength) if strength else constrained
 
 
-class _ProximalSgd(tff.learning.optimizers.Optimizer):
-    """FedProx's client step. Its state is how far the weights have drifted.
+class _Constrained(Optimizer):
+    """Another optimiser, after whose step the weights meet their constraints."""
+
+    def __init__(self, inner: Optimizer, constrain: Callable[[Any], Any]) -> None:
+        self._inner, self._constrain = inner, constrain
+
+    def initialize(self, specs: Any) -> Any:
+        return self._inner.initialize(specs)
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        state, weights = self._inner.next(state, weights, gradients)
+        return state, self._constrain(weights)
+
+    def get_hparams(self, state: Any) -> Any:
+        return self._inner.get_hparams(state)
+
+    def set_hparams(self, state: Any, hparams: Any) -> Any:
+        return self._inner.set_hparams(state, hparams)
+
+
+class _Proximal(Optimizer):
+    """FedProx's client step. Its state also has how far the weights have drifted.
 
     `build_weighted_fed_prox` in TFF 0.87 has the sign of the proximal term reversed,
     and so pushes clients away from the server's weights.
     """
 
-    def __init__(self, learning_rate: float, strength: float) -> None:
-        self._learning_rate = learning_rate
-        self._strength = strength
+    def __init__(self, inner: Optimizer, strength: float) -> None:
+        self._inner, self._strength = inner, strength
 
     def initialize(self, specs: Any) -> Any:
-        return tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), specs)
+        drift = tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), specs)
+        return self._inner.initialize(specs), drift
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
-        def step(drift: tf.Tensor, gradient: Any) -> tf.Tensor:
-            pull = self._strength * drift
-            return self._learning_rate * (pull if gradient is None else pull + gradient)
+        inner, drift = state
+        pulled = tf.nest.map_structure(
+            lambda g, d: g + self._strength * d, gradients, drift
+        )
+        inner, moved = self._inner.next(inner, weights, pulled)
+        drift = tf.nest.map_structure(
+            lambda d, new, old: d + (new - old), drift, moved, weights
+        )
+        return (inner, drift), moved
 
-        steps = tf.nest.map_structure(step, state, gradients)
-        return tf.nest.map_structure(tf.subtract, (state, weights), (steps, steps))
+    def get_hparams(self, state: Any) -> Any:
+        return self._inner.get_hparams(state[0])
+
+    def set_hparams(self, state: Any, hparams: Any) -> Any:
+        return self._inner.set_hparams(state[0], hparams), state[1]
 
 
-def _server_optimizer(settings: Settings) -> tff.learning.optimizers.Optimizer:
+def _server_optimizer(settings: Settings) -> Optimizer:
     optimizers = tff.learning.optimizers
     if settings.server_optimizer == "adam":
-        # Yogi's default. With Adam's own, the tiniest updates become full steps.
-        return optimizers.build_adam(settings.server_lr, epsilon=1e-3)
+        return optimizers.build_adam(settings.server_lr, epsilon=_TAU)
     if settings.server_optimizer == "yogi":
-        return optimizers.build_yogi(settings.server_lr)
+        return optimizers.build_yogi(settings.server_lr, epsilon=_TAU)
+    if settings.server_optimizer == "adagrad":  # Its epsilon is under the root.
+        return optimizers.build_adagrad(settings.server_lr, 0.0, _TAU**2)
     return optimizers.build_sgdm(settings.server_lr, settings.server_momentum or None)
 
 
 def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory:
+    robust = settings.robust
     if settings.dp_noise_multiplier:
         private = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(
             settings.dp_noise_multiplier, settings.clients_per_round, settings.dp_clip
         )
         return tff.aggregators.as_weighted_aggregator(private)
     if settings.compression:
-        return tff.learning.compression_aggregator(zeroing=False, clipping=False)
-    return tff.aggregators.MeanFactory()
+        return tff.learning.compression_aggregator(zeroing=robust, clipping=robust)
+    return tff.learning.robust_aggregator(zeroing=robust, clipping=robust)

@@ -30,10 +30,15 @@ _HISTORY = "history.jsonl"
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The leaves of the learning process's state, and a row for each round so far."""
+    """The leaves of the learning process's state, and a row for each round so far.
+
+    Attributes:
+        best: The weights of the round that is best by --monitor, if any.
+    """
 
     leaves: list[np.ndarray]
     history: list[Row]
+    best: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Series:
         self._folder.mkdir(exist_ok=True)
         logged = self._extend_log(checkpoint.history)
         state = {f"state_{i}": _plain(leaf) for i, leaf in enumerate(checkpoint.leaves)}
+        state |= {f"best_{i}": leaf for i, leaf in enumerate(checkpoint.best)}
         path = self._folder / f"round-{logged.rows:08}.npz"
         archive = io.BytesIO()  # `savez` does not clean up after a failed write.
         np.savez(archive, history=dataclasses.astuple(logged), **state)
@@ -106,8 +112,7 @@ def _plain(leaf: np.ndarray) -> np.ndarray:
 
 def _load(path: Path) -> tuple[Checkpoint, _Logged]:
     with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-        count = sum(name.startswith("state_") for name in archive.files)
-        leaves = [archive[f"state_{index}"] for index in range(count)]
+        leaves, best = (_numbered(archive, prefix) for prefix in ("state_", "best_"))
         if "metrics" in archive.files:
             return Checkpoint(leaves, _history_of_format_1(archive)), _Logged()
         logged = _Logged(*archive["history"].tolist())
@@ -115,7 +120,12 @@ def _load(path: Path) -> tuple[Checkpoint, _Logged]:
     content = log.read_bytes()[: logged.size] if log.exists() else b""
     if zlib.crc32(content) != logged.checksum:
         raise ValueError(f"{log.name} has lost or changed some of its rounds")
-    return Checkpoint(leaves, list(map(json.loads, content.splitlines()))), logged
+    return Checkpoint(leaves, list(map(json.loads, content.splitlines())), best), logged
+
+
+def _numbered(archive: Mapping[str, np.ndarray], prefix: str) -> list[np.ndarray]:
+    count = sum(name.startswith(prefix) for name in archive)
+    return [archive[f"{prefix}{index}"] for index in range(count)]
 
 
 def _history_of_format_1(archive: Mapping[str, np.ndarray]) -> list[Row]:

@@ -1,98 +1,86 @@
 """Evaluates a model on each client, many clients to a call."""
 
-import collections
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
-
-import tensorflow as tf
-import tensorflow_federated as tff
 
 import tffrun
 from tffrun.apps import progress
 from tffrun.apps.training import ahead
-from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.federation import Cohort, Draw
-from tffrun.apps.training.learner import Learner
+from tffrun.apps.training.federation import Batching, Cohort, Draw
+from tffrun.apps.training.personal import Personal
+from tffrun.apps.training.recipe import Recipe
 
 # A call holds the records of this many rounds, and so of at most this many clients.
 _COHORTS_A_CALL = 10
 _CLIENTS_A_CALL = 500
 
+TUNED = "finetuned"
+
+
+def columns(recipe: Recipe) -> list[str]:
+    names = recipe.scoring.names
+    found = [f"{part}_{n}" for part in ("train", "eval") for n in ("examples", *names)]
+    tuned = [f"{TUNED}_{name}" for name in names if recipe.settings.finetune_epochs]
+    return ["client", *found, *tuned]
+
 
 def rows(
-    learner: Learner, weights: Any, shows_progress: bool
+    recipe: Recipe, weights: Any, shows_progress: bool
 ) -> Generator[dict, None, None]:
-    """Yields each client's metrics on its training records and its held-out ones."""
-    federation = learner.federation
-    parts = {"train": federation.train, "eval": federation.held_out_by_client}
+    """Yields each client's metrics on its training records and its held-out ones.
+
+    Args:
+        weights: Of the one model, or a dict of each client's by its id.
+    """
+    data, settings, personal = recipe.data, recipe.settings, Personal(recipe)
+    parts = {"train": data.train, "eval": data.held_out_by_client}
     members = {part: set(clients.ids) for part, clients in parts.items()}
     ids = list(dict.fromkeys([*parts["train"].ids, *parts["eval"].ids]))
-    cohort = learner.settings.clients_per_round or 1
+    cohort = settings.clients_per_round or 1
     step = max(min(cohort * _COHORTS_A_CALL, _CLIENTS_A_CALL), cohort)
     groups = [ids[at : at + step] for at in range(0, len(ids), step)]
+    seed = Draw.FINE_TUNING.seed(settings.seed)
 
     def fetch(group: list[str]) -> dict[str, Cohort]:
-        return {
-            part: clients.for_evaluation([c for c in group if c in members[part]])
+        cohorts = {
+            part: clients.for_evaluation(
+                [c for c in group if c in members[part]], recipe.evaluation_batch
+            )
             for part, clients in parts.items()
         }
+        if epochs := settings.finetune_epochs:
+            both = [c for c in cohorts["eval"].sizes if c in cohorts["train"].sizes]
+            batching = Batching(settings.batch_size, epochs, is_shuffled=True)
+            cohorts[TUNED] = data.train.fetch(both, batching, seed)
+        return cohorts
 
-    evaluate = _evaluation(learner.model, weights, federation.batch_spec)
+    def scores(part: str, cohorts: dict[str, Cohort]) -> list:
+        clients = cohorts[part]
+        if part == TUNED:
+            held_out = dict(
+                zip(cohorts["eval"].sizes, cohorts["eval"].datasets, strict=True)
+            )
+            own = [held_out[id_] for id_ in clients.sizes]
+            return personal.score_tuned(
+                weights, settings.client_lr, clients.datasets, own
+            )
+        if isinstance(weights, dict):
+            return personal.score_own(
+                [weights[c] for c in clients.sizes], clients.datasets
+            )
+        return personal.score_shared(weights, clients.datasets)
+
     showing = progress.bar(total=len(ids), unit="client", enabled=shows_progress)
     with showing as bar, ahead.mapping(fetch, groups) as fetched:
         for group, cohorts in zip(groups, fetched, strict=True):
-            table: dict[str, Row] = {client: {} for client in group}
+            table: dict[str, dict] = {client: {} for client in group}
             for part, clients in cohorts.items():
-                with tffrun.seeded(Draw.EVALUATION.seed(learner.settings.seed)):
-                    scores = (
-                        evaluate(weights, clients.datasets) if clients.sizes else []
-                    )
-                for (id_, size), score in zip(
-                    clients.sizes.items(), scores, strict=True
+                with tffrun.seeded(
+                    seed if part == TUNED else Draw.EVALUATION.seed(settings.seed)
                 ):
+                    each = scores(part, cohorts) if clients.sizes else []
+                for (id_, size), sums in zip(clients.sizes.items(), each, strict=True):
                     table[id_][f"{part}_examples"] = size
-                    table[id_] |= learner.predictor.report(score, part)
+                    table[id_] |= recipe.scoring.report(sums, part)
             yield from ({"client": id_, **row} for id_, row in table.items() if row)
             bar.update(len(group))
-
-
-def _evaluation(
-    model_fn: Callable[[], tff.learning.models.VariableModel],
-    weights: Any,
-    batch_spec: Any,
-) -> tff.Computation:
-    """As TFF's `build_fed_eval`, but the clients' metrics are not summed."""
-    weights_type = tff.types.tensorflow_to_type(
-        tf.nest.map_structure(lambda w: tf.TensorSpec(w.shape, w.dtype), weights)
-    )
-    dataset_type = tff.SequenceType(tff.types.tensorflow_to_type(batch_spec))
-
-    @tff.tensorflow.computation(weights_type, dataset_type)
-    def evaluate_client(weights: Any, dataset: tf.data.Dataset) -> Any:
-        model = model_fn()
-
-        def step(count: tf.Tensor, batch: Any) -> tf.Tensor:
-            model.forward_pass(batch, training=False)
-            return count + 1
-
-        @tf.function(autograph=False)
-        def measure(weights: Any, dataset: tf.data.Dataset) -> Any:
-            weights.assign_weights_to(model)
-            dataset.reduce(0, step)
-            return model.report_local_unfinalized_metrics()
-
-        sums = measure(weights, dataset)
-        return collections.OrderedDict(
-            (name, finalize(sums[name]))
-            for name, finalize in model.metric_finalizers().items()
-        )
-
-    @tff.federated_computation(
-        tff.FederatedType(weights_type, tff.SERVER),
-        tff.FederatedType(dataset_type, tff.CLIENTS),
-    )
-    def evaluate(weights: Any, datasets: Any) -> Any:
-        at_clients = tff.federated_broadcast(weights)
-        return tff.federated_map(evaluate_client, (at_clients, datasets))
-
-    return evaluate

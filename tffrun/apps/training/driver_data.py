@@ -1,20 +1,30 @@
 """Makes a federation of records that the driver has in memory."""
 
 import dataclasses
+import logging
 
 import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import partitions
 from tffrun.apps.data.records import Records, Source
-from tffrun.apps.training import encoding, federation, feeding, sources, survey
-from tffrun.apps.training.federation import Draw, Federation
+from tffrun.apps.training import federation, feeding, shaping
+from tffrun.apps.training.encoding import survey
+from tffrun.apps.training.encoding.encoding import Encoding
+from tffrun.apps.training.encoding.labels import Surveyed
+from tffrun.apps.training.federation import Draw, Federation, Found
 from tffrun.apps.training.settings import Settings
 
+_log = logging.getLogger(__name__)
 
-def federate(source: Source, settings: Settings, host: feeding.Host) -> Federation:
+
+def find(source: Source, settings: Settings, host: feeding.Host) -> Found:
+    shape = shaping.of(settings, shaping.kinds(source.train.columns))
+    settings, label = shape.settings, shape.label
+    source = Source(
+        shape.shaped(source.train), source.test and shape.shaped(source.test)
+    )
     records = source.train
-    label = sources.label_column(settings, records.columns)
     settings = with_partition(settings, has_clients=records.owners is not None)
     if settings.partition == "natural":
         rows = records.rows_by_owner()
@@ -32,24 +42,40 @@ def federate(source: Source, settings: Settings, host: feeding.Host) -> Federati
 
     train = _gathered(records, rows)
     specs = survey.specs(train)
-    folds = {"training": survey.fold_records(train)}
-    if len(test):
-        folds["held-out"] = survey.fold_records(test)
-    fitted = encoding.fit(
-        specs, label, settings, folds["training"], folds.get("held-out")
+    held_out = survey.fold_records(test) if len(test) else None
+    surveyed = Surveyed(
+        specs, label, survey.fold_records(train), held_out, (), records.dates
     )
-    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
-    return Federation(
-        settings=federation.settle(settings, fitted, len(rows)),
-        encoding=fitted,
-        specs=specs,
-        batch_spec=supplier.batch_spec,
-        train=supplier.at_rows(records, rows),
-        held_out=supplier.pooled(for_evaluation(test, settings)),
-        held_out_by_client=supplier.at_rows(test, test.rows_by_owner()),
-        folds=folds,
-        digests={"data": digest(records), "eval_data": digest(source.test)},
-    )
+    test_rows = test.rows_by_owner()
+    if len(test) and not test_rows and settings.scores_clients:
+        _log.warning(
+            "The held-out records belong to no client, so each client is scored on a "
+            "share of them with the mix of labels that it trains on."
+        )
+        rng = Draw.TEST_OWNERS.rng(settings.seed)
+        test_rows = partitions.alike(
+            test.columns[label], records.columns[label], rows, rng
+        )
+    everyone = {"all": np.concatenate(list(rows.values()))}
+
+    def federate(settings: Settings, encoding: Encoding) -> Federation:
+        supplier = feeding.Supplier(
+            encoding, federation.batch_spec(encoding, specs), host
+        )
+        return Federation(
+            settings=settings,
+            encoding=encoding,
+            specs=specs,
+            batch_spec=supplier.batch_spec,
+            train=supplier.at_rows(records, rows),
+            held_out=supplier.pooled(for_evaluation(test, settings)),
+            held_out_by_client=supplier.at_rows(test, test_rows),
+            folds=federation.folds(surveyed),
+            pooled=supplier.at_rows(records, everyone),
+        )
+
+    digests = {"data": digest(records), "eval_data": digest(source.test)}
+    return Found(settings, surveyed, len(rows), lambda _: digests, federate)
 
 
 def for_evaluation(test: Records, settings: Settings) -> Records:

@@ -10,14 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.apps.training.encoding import Encoding
+from tffrun.apps.training.encoding.encoding import Encoding
+from tffrun.apps.training.encoding.labels import Surveyed
+from tffrun.apps.training.encoding.survey import Fold
 from tffrun.apps.training.settings import Settings
-from tffrun.apps.training.survey import Fold
 
 Pipeline = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 EVAL_FRACTION = 0.2
 CLIENTS_PER_ROUND = 10
+_LARGE_BATCH = 4096
 
 
 class Draw(enum.IntEnum):
@@ -33,6 +35,8 @@ class Draw(enum.IntEnum):
     EVALUATION = 8
     SAMPLE = 9
     GROUPS = 10
+    TEST_OWNERS = 11
+    FINE_TUNING = 12
 
     def rng(self, seed: int, round_: int = 0) -> np.random.Generator:
         return np.random.default_rng([int(self), round_, seed])
@@ -49,6 +53,13 @@ class Batching:
     epochs: int = 1
     is_shuffled: bool = False
     is_empty: bool = False
+    most_steps: int | None = None
+
+    def seen(self, records: int) -> int:
+        """How many records a client of that size goes through, repeats included."""
+        steps = -(-records // self.size)
+        epochs, rest = divmod(self.most_steps or steps * self.epochs, steps)
+        return min(epochs * records + rest * self.size, records * self.epochs)
 
     def pipeline(self, largest: int, seed: int | None = None) -> Pipeline:
         """For clients of at most `largest` records."""
@@ -58,8 +69,10 @@ class Batching:
                 data = data.take(0)
             if self.is_shuffled:
                 data = data.shuffle(largest, seed=seed)
-            epoch = data.batch(self.size)
-            return epoch.repeat(self.epochs) if self.epochs > 1 else epoch
+            # TensorFlow sets aside room for a whole batch.
+            data = data.batch(min(self.size, max(largest, _LARGE_BATCH)))
+            data = data.repeat(self.epochs) if self.epochs > 1 else data
+            return data.take(self.most_steps) if self.most_steps else data
 
         return batches
 
@@ -92,8 +105,10 @@ class Clients:
     sizes: dict[str, int] | None
     fetch: Callable[[Sequence[str], Batching, int | None], Cohort]
 
-    def for_evaluation(self, ids: Sequence[str] | None = None) -> Cohort:
-        return self.fetch(self.ids if ids is None else ids, Batching(256), None)
+    def for_evaluation(
+        self, ids: Sequence[str] | None = None, size: int = 256
+    ) -> Cohort:
+        return self.fetch(self.ids if ids is None else ids, Batching(size), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +124,9 @@ class Federation:
         held_out_by_client: All held-out records that belong to a client.
         folds: Over the raw "training" records that were surveyed, and the "held-out"
             ones if any.
-        digests: By setting, to tell whether a resumed run has the same data.
         checks: What records that were not surveyed go through as they are read, with
             the name of their part. It is None if all were surveyed.
+        pooled: All training records as one client, where the driver has them.
     """
 
     settings: Settings
@@ -122,8 +137,16 @@ class Federation:
     held_out: Clients
     held_out_by_client: Clients
     folds: dict[str, Fold]
-    digests: dict[str, str]
     checks: list[Callable[[str, Fold], None]] | None = None
+    pooled: Clients | None = None
+
+    @property
+    def batching(self) -> Batching:
+        """That of training."""
+        settings = self.settings
+        return Batching(
+            settings.batch_size, settings.epochs, True, most_steps=settings.max_steps
+        )
 
     def cohort(self, round_: int) -> list[str]:
         ids = self.train.ids
@@ -137,16 +160,39 @@ class Federation:
 
     def for_training(self, round_: int) -> Cohort:
         """That round's clients, with their records shuffled."""
-        settings = self.settings
-        batching = Batching(settings.batch_size, settings.epochs, is_shuffled=True)
-        seed = Draw.SHUFFLE.seed(settings.seed, round_)
-        cohort = self.train.fetch(self.cohort(round_), batching, seed)
+        seed = Draw.SHUFFLE.seed(self.settings.seed, round_)
+        if self.pooled and self.settings.algorithm == "pooled":
+            return self.pooled.fetch(self.pooled.ids, self.batching, seed)
+        cohort = self.train.fetch(self.cohort(round_), self.batching, seed)
         if cohort.datasets:
             return cohort
         # The round still has to add its noise.
         nothing = Batching(1, is_empty=True)
         fetched = (self.train.fetch([id_], nothing, None) for id_ in self.train.ids)
         return Cohort({}, next(each.datasets for each in fetched if each.datasets))
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """A job's records, dealt to clients but not yet encoded.
+
+    Attributes:
+        clients: How many there are.
+        digests: By setting, to tell whether a resumed run has the same data. It takes
+            the encoding that was just fitted.
+        federate: Takes the last settings, and the encoding to train with.
+    """
+
+    settings: Settings
+    surveyed: Surveyed
+    clients: int
+    digests: Callable[[Encoding], dict[str, str]]
+    federate: Callable[[Settings, Encoding], Federation]
+
+
+def folds(surveyed: Surveyed) -> dict[str, Fold]:
+    parts = {"training": surveyed.train, "held-out": surveyed.held_out}
+    return {part: fold for part, fold in parts.items() if fold}
 
 
 def sample(ids: Sequence[str], count: int | None, seed: int) -> list[str]:
@@ -167,10 +213,13 @@ def settle(settings: Settings, encoding: Encoding, clients: int) -> Settings:
             f"--clients_per_round={settings.clients_per_round}, but there are only "
             f"{clients} clients."
         )
-    return dataclasses.replace(settings, label_column=encoding.label).filled(
+    if not settings.label_columns:
+        settings = dataclasses.replace(settings, label_column=encoding.target.label)
+    most = clients if settings.algorithm == "local" else CLIENTS_PER_ROUND
+    return settings.filled(
         clients=clients,
-        clients_per_round=min(CLIENTS_PER_ROUND, clients),
-        task=encoding.task,
+        clients_per_round=min(most, clients),
+        task=encoding.target.task,
         survey_clients=0,
     )
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun.apps.data.records import Records
-from tffrun.apps.training import survey
-from tffrun.apps.training.encoding import Encoding
+from tffrun.apps.training.encoding import survey
+from tffrun.apps.training.encoding.encoding import Encoding
 from tffrun.apps.training.federation import Batching, Clients, Cohort
 
 # Takes ids. Returns those clients' records end to end, and how many each has.
@@ -95,7 +95,9 @@ class _Encoded(tff.simulation.datasets.ClientData):
         datasets = self._datasets(ids, batching, _LEAST_BUFFER)
         sizes = {client: size for client in ids if (size := self._sizes[client])}
         largest = max(sizes.values(), default=0)
-        if batching.is_shuffled and largest > _LEAST_BUFFER:
+        if largest > _LEAST_BUFFER and (
+            batching.is_shuffled or batching.size > _LEAST_BUFFER
+        ):
             datasets = self._datasets(ids, batching, 1 << largest.bit_length())
         self._ready = {}
         return Cohort(sizes, [datasets[client] for client in sizes])

@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tffrun
-from tffrun.apps.data.records import Source, listing
+from tffrun.apps.data.records import Source
 from tffrun.apps.data.stored import StoredSource
 from tffrun.apps.progress import reporting
-from tffrun.apps.training import run_folder, sources, user_code
+from tffrun.apps.training import metric_names, run_folder, sources, user_code
 from tffrun.apps.training.profile import Profile
 from tffrun.apps.training.settings import Settings, refuse_unknown
 from tffrun.launch import connect, startup
@@ -19,12 +19,12 @@ from tffrun.launch import connect, startup
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from tffrun.apps.training.federation import Federation
-    from tffrun.apps.training.predictor import Predictor
+    from tffrun.apps.training.recipe import Recipe
 
 _log = logging.getLogger(__name__)
 
 _Workers = tffrun.Cluster | connect.ContextOnly
+_BUILDING = "building the model"
 _READING = "reading and surveying the data"
 
 
@@ -35,24 +35,26 @@ class Result:
     Attributes:
         out: The run folder.
         history: The rows of metrics.csv, without their empty cells.
-        model: The trained model, which takes raw records.
+        model: The last round's model, which takes raw records. It is None after local
+            training.
     """
 
     out: Path
     history: list[dict[str, float]] = dataclasses.field(repr=False)
     model: "tf.keras.Model"
+    _notes: Sequence[str] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         last = self.history[-1]
-        part, title = (
-            ("eval", "held-out") if "eval_loss" in last else ("train", "train")
-        )
+        part = "eval" if any(name.startswith("eval_") for name in last) else "train"
+        columns = [f"{part}_{name}" for name in (*metric_names.NAMES[1:], "loss")]
         figures = [
-            f"{title} {name} {last[f'{part}_{name}']:.4g}"
-            for name in ("accuracy", "mae", "loss")
-            if f"{part}_{name}" in last
+            f"{metric_names.title(c)} {last[c]:.4g}" for c in columns if c in last
         ]
-        return f"Round {last['round']}: {', '.join(figures)}. Results are in {self.out}"
+        headline = (
+            f"Round {last['round']}: {', '.join(figures)}. Results are in {self.out}"
+        )
+        return "\n".join([*self._notes, headline])
 
 
 def train(
@@ -60,6 +62,7 @@ def train(
     *,
     progress: bool = True,
     profile: bool = False,
+    on_round: Callable[[dict[str, float]], Any] | None = None,
     **settings: Any,
 ) -> Result:
     """Does what `tffrun-train` does. Called again with the same `out`, it resumes.
@@ -69,6 +72,8 @@ def train(
             else a local worker that is started for the call.
         progress: Whether to show a progress bar.
         profile: Whether to print where the time went, and the likeliest remedy.
+        on_round: Gets each new row of the history. If it returns True, the run stops
+            there and writes its results.
         **settings: The command's flags, by the same names. `data` and `model` can
             also be the functions themselves.
 
@@ -77,7 +82,13 @@ def train(
     """
     refuse_unknown(settings)
     opener = contextlib.nullcontext(cluster) if cluster else _default_cluster()
-    return run(Settings(**settings), lambda: opener, progress=progress, profile=profile)
+    return run(
+        Settings(**settings),
+        lambda: opener,
+        progress=progress,
+        profile=profile,
+        on_round=on_round,
+    )
 
 
 def run(
@@ -86,13 +97,14 @@ def run(
     *,
     progress: bool,
     profile: bool = False,
+    on_round: Callable[[dict[str, float]], Any] | None = None,
 ) -> Result:
     """Reads the user's data before all else, so that bad data fails at once.
 
     A well-known set needs TensorFlow, which the cluster loads while its workers start.
     """
     out = Path(settings.out or run_folder.default_path(settings)).expanduser()
-    settings = run_folder.with_samples_of(out, settings.with_defaults().filled(out=out))
+    settings = run_folder.as_begun(out, settings).with_defaults().filled(out=out)
     times = Profile()
 
     def read() -> Source | StoredSource:
@@ -113,33 +125,19 @@ def run(
             )
         if source is None and settings.data != "workers":
             source = read()
+        from tffrun.apps.training import preparing
+
         with times.stage(_READING), reporting("Surveying the data", enabled=progress):
-            data = federate(source, settings, cluster)
+            found, fitted = preparing.survey(source, settings, cluster)
         del source
-        _describe(data)
-        result = _train(
-            data, out, times, cluster.timings if profile else list, progress
-        )
+        with times.stage(_BUILDING), reporting("Building the model", enabled=progress):
+            recipe, digests = preparing.recipe(found, fitted, out)
+        preparing.describe(recipe.data)
+        timings = cluster.timings if profile else list
+        result = _train(recipe, digests, out, times, timings, progress, on_round)
     if profile:
         print(times)
     return result
-
-
-def federate(
-    source: Source | StoredSource | None,
-    settings: Settings,
-    cluster: _Workers | None = None,
-) -> "Federation":
-    """Without a cluster, the clients' datasets are plain ones."""
-    from tffrun.apps.training import driver_data, sampled_data, worker_data
-
-    host = cluster.client_data if cluster else lambda data: data
-    if isinstance(source, StoredSource):
-        return sampled_data.federate(source, settings, host)
-    if source is not None:
-        return driver_data.federate(source, settings, host)
-    assert cluster
-    return worker_data.federate(cluster.client_data(), settings, host)
 
 
 @contextlib.contextmanager
@@ -152,69 +150,45 @@ def _default_cluster() -> Iterator[_Workers]:
 
 
 def _train(
-    data: "Federation",
+    recipe: "Recipe",
+    digests: dict[str, str],
     out: Path,
     times: Profile,
     timings: Callable[[], list],
     progress: bool,
+    on_round: Callable[[dict[str, float]], Any] | None,
 ) -> Result:
-    from tffrun.apps.training import learner, rounds
+    from tffrun.apps.training import alone, learner, privacy, results, rounds
 
+    settings, notes = recipe.settings, []
     with contextlib.ExitStack() as stack:
-        with times.stage("building the model"):
-            model, digests = _predictor(data)
-            folder = stack.enter_context(run_folder.claim(out, data.settings, digests))
-            trainer = learner.Learner(data, model)
-            training = rounds.Run(trainer, folder, times, timings)
-        trained = training.finish(progress)
-    if trainer.budget:
-        _log.warning("%s", trainer.budget.statement(data.settings.rounds))
-    return Result(out, training.history, trained)
+        with times.stage(_BUILDING):
+            is_local = settings.algorithm == "local"
+            trainer = alone.Alone(recipe) if is_local else learner.Federated(recipe)
+            writer = results.Results(recipe)
+            folder = stack.enter_context(run_folder.claim(out, settings, digests))
+            folder.write_json(run_folder.ENCODING, recipe.data.encoding.to_json())
+            run = rounds.Run(recipe, trainer, folder, times, timings)
 
+        def publish() -> Any:
+            with times.stage("writing the model and the plot"):
+                return writer.publish(folder, run, trainer.weights(run.reached.state))
 
-def _predictor(data: "Federation") -> tuple["Predictor", dict[str, str]]:
-    """The checked model, and the digests of it and of the data."""
-    from tffrun.apps.training import federation, networks, predictor, ranges
-
-    settings = data.settings
-    encoding = data.encoding
-    network = networks.load(
-        settings.model,
-        encoding.input_shape,
-        len(encoding.classes) if encoding.classes else 1,
-        federation.Draw.WEIGHTS.seed(settings.seed),
-    )
-    identity = networks.identity(settings.model, network)
-    digests = data.digests | {"model": federation.digest(identity)}
-    model = predictor.Predictor(network, encoding, data.batch_spec)
-    ranges.check(data, model)
-    return model, digests
-
-
-def _describe(data: "Federation") -> None:
-    encoding, settings = data.encoding, data.settings
-    clients = f"{len(data.train.ids)} clients ({settings.partition})"
-    held_out = f"{sum((data.held_out.sizes or {}).values())} held out"
-    if settings.eval_sample:
-        held_out += f" in a sample of up to {settings.eval_sample} clients"
-    if data.train.sizes is None:
-        _log.info(
-            "%s, whose records are read as rounds need them, and %s. The encoding is "
-            "fitted on a sample of %d clients.",
-            clients,
-            held_out,
-            min(settings.survey_clients or 0, len(data.train.ids)),
-        )
-    else:
-        records = sum(data.train.sizes.values())
-        _log.info("%d records in %s, and %s.", records, clients, held_out)
-    target = f"one of {listing(encoding.classes)}" if encoding.classes else "a number"
-    kinds = {"numbers": [*encoding.numbers], "categories": [*encoding.categories]}
-    features = [
-        f"the {kind} {listing(names)}" for kind, names in kinds.items() if names
-    ]
-    if encoding.array:
-        features = [f"{encoding.array.name!r} of shape {encoding.input_shape}"]
-    _log.info(
-        "Predicting %r, %s, from %s.", encoding.label, target, " and ".join(features)
-    )
+        if run.remaining:
+            writer.withdraw(folder, run.reached.rounds)
+        try:
+            run.finish(progress, on_round)
+        except learner.Diverged:
+            if run.history:
+                publish()
+            raise
+        try:
+            if settings.scores_clients:
+                with times.stage("evaluating each client"):
+                    weights = trainer.weights(run.reached.state)
+                    notes = writer.score_clients(folder, weights, progress)
+        finally:
+            model = publish()
+    if settings.dp_noise_multiplier:
+        _log.warning("%s", privacy.Budget(settings).statement(len(run.history)))
+    return Result(out, run.history, model, [*writer.notes(run), *notes])

@@ -1,8 +1,9 @@
-"""One round of training, and evaluation. It keeps no state and writes no files."""
+"""A round of federated training, and evaluation. It keeps no state or files."""
 
 import functools
+import logging
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -10,76 +11,122 @@ import tensorflow_federated as tff
 
 import tffrun
 from tffrun import errors
-from tffrun.apps.training import algorithms, networks, privacy
+from tffrun.apps.training import algorithms, privacy
 from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.federation import Cohort, Draw, Federation
-from tffrun.apps.training.predictor import Predictor
+from tffrun.apps.training.federation import Cohort, Draw
+from tffrun.apps.training.models import steps
+from tffrun.apps.training.models.metrics import Sums
+from tffrun.apps.training.recipe import Recipe
+
+_log = logging.getLogger(__name__)
 
 
 class Diverged(errors.Error):
     """The loss or the weights are no longer finite."""
 
 
-class Learner:
-    def __init__(self, federation: Federation, predictor: Predictor) -> None:
-        self.federation = federation
-        self.predictor = predictor
-        self.settings = federation.settings
-        private = self.settings.dp_noise_multiplier
-        self.budget = privacy.Budget(self.settings) if private else None
-        self._process = algorithms.build(self.model, self.settings)
+class Learner(Protocol):
+    """A way to train. Its state is a nest of arrays."""
 
-    def first_state(self) -> Any:
-        weights = self.predictor.first_weights
-        return self._process.initialize()._replace(global_model_weights=weights)
+    def first_state(self) -> Any: ...
+
+    def restored(self, leaves: list[np.ndarray]) -> Any:
+        """The state that a checkpoint holds."""
 
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         """The state after that round, and its metrics."""
-        if not (cohort.sizes or self.budget):  # There is nothing to take the mean of.
+
+    def evaluate(self, state: Any) -> Sums:
+        """On the held-out records, of which there must be some."""
+
+    def weights(self, state: Any) -> Any:
+        """Those of the one model, or a dict of each client's by its id."""
+
+
+class Federated:
+    """A `Learner` with one model, at the server."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._settings = recipe, recipe.settings
+        private = self._settings.dp_noise_multiplier
+        self._budget = privacy.Budget(self._settings) if private else None
+        self._process = algorithms.build(
+            recipe.training_model_fn(), recipe.optimizer, self._settings
+        )
+        self._warn_once = functools.cache(_log.warning)
+
+    def first_state(self) -> Any:
+        weights = self._recipe.weights.values()
+        return self._process.initialize()._replace(global_model_weights=weights)
+
+    def restored(self, leaves: list[np.ndarray]) -> Any:
+        state = self.first_state()
+        if (
+            len(leaves) < len(tf.nest.flatten(state))
+            and self._settings.proximal_strength
+        ):
+            # Before format 3, FedProx's state did not have the clients' learning rate.
+            stored = tf.nest.pack_sequence_as(state._replace(client_work=()), leaves)
+            return stored._replace(client_work=state.client_work)
+        return tf.nest.pack_sequence_as(state, leaves)
+
+    def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
+        recipe, settings = self._recipe, self._settings
+        if not (cohort.sizes or self._budget):  # There is nothing to take the mean of.
             return state, {"round": round_}
-        with tffrun.seeded(Draw.TRAINING.seed(self.settings.seed, round_)):
+        row: Row = {"round": round_}
+        if settings.varies_rate:
+            row["client_lr"] = recipe.rate(round_)
+            state = algorithms.with_client_rate(state, row["client_lr"], settings)
+        with tffrun.seeded(Draw.TRAINING.seed(settings.seed, round_)):
             output = self._process.next(state, cohort.datasets)
 
-        metrics = output.metrics["client_work"]["train"]
-        records = sum(cohort.sizes.values())
+        sums, weights = (
+            output.metrics["client_work"]["train"],
+            self.weights(output.state),
+        )
         # TFF drops a client whose update is not finite, and its metrics with it.
-        if (
-            metrics["num_examples"] < records * self.settings.epochs
-            or not math.isfinite(metrics["loss"])
-            or output.metrics["finalizer"]["update_non_finite"]
-            or not _is_finite(output.state.global_model_weights)
-        ):
+        expected = sum(map(recipe.data.batching.seen, cohort.sizes.values()))
+        is_whole = sums[steps.RECORDS] == expected and math.isfinite(sums["loss"])
+        is_sound = not output.metrics["finalizer"]["update_non_finite"] and is_finite(
+            weights
+        )
+        if not is_sound or not (is_whole or (settings.robust and sums[steps.RECORDS])):
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
-        row: Row = {"round": round_}
-        if cohort.sizes:
-            row |= self.predictor.report(metrics, "train")
-        if self.budget:
-            row["epsilon"] = self.budget.epsilon(round_)
-        return output.state, row
+        if not is_whole:
+            self._warn_once(
+                "A client's loss turned NaN or infinite. --robust drops such updates."
+            )
+        row |= {
+            n: v
+            for n, v in recipe.training.report(sums, "train").items()
+            if math.isfinite(v)
+        }
+        if self._budget:
+            row["epsilon"] = self._budget.epsilon(round_)
+        weights = recipe.weights.with_statistics(weights, sums)
+        weights = weights._replace(
+            trainable=recipe.weights.constrained(weights.trainable)
+        )
+        return output.state._replace(global_model_weights=weights), row
 
-    def evaluate(self, state: Any, round_: int) -> Row:
-        """The held-out metrics; none if nothing is held out."""
-        if not self.federation.held_out.ids:
-            return {}
+    def evaluate(self, state: Any) -> Sums:
         process, blank, datasets = self._evaluation
-        start = blank._replace(global_model_weights=state.global_model_weights)
-        with tffrun.seeded(Draw.EVALUATION.seed(self.settings.seed)):
+        start = blank._replace(global_model_weights=self.weights(state))
+        with tffrun.seeded(Draw.EVALUATION.seed(self._settings.seed)):
             metrics = process.next(start, datasets).metrics["client_work"]["eval"]
-        row = self.predictor.report(metrics["current_round_metrics"], "eval")
-        if not math.isfinite(row["eval_loss"]):
-            raise Diverged(f"The held-out loss is NaN or infinite in round {round_}.")
-        return row
+        return metrics["current_round_metrics"]
 
-    def model(self) -> tff.learning.models.VariableModel:
-        with networks.seeded_layers(Draw.LAYERS.seed(self.settings.seed)):
-            return self.predictor.model_fn()
+    def weights(self, state: Any) -> Any:
+        return state.global_model_weights
 
     @functools.cached_property
     def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any, list]:
-        process = tff.learning.algorithms.build_fed_eval(self.model)
-        datasets = self.federation.held_out.for_evaluation().datasets
-        return process, process.initialize(), datasets
+        recipe = self._recipe
+        process = tff.learning.algorithms.build_fed_eval(recipe.scoring_model_fn())
+        held_out = recipe.data.held_out.for_evaluation(size=recipe.evaluation_batch)
+        return process, process.initialize(), held_out.datasets
 
 
-def _is_finite(weights: Any) -> bool:
+def is_finite(weights: Any) -> bool:
     return all(np.isfinite(leaf).all() for leaf in tf.nest.flatten(weights))

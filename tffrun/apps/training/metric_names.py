@@ -7,7 +7,14 @@ NAMES = (
 # Those of metrics.csv, the held-out ones first.
 COLUMNS = tuple(f"{part}_{name}" for part in ("eval", "train") for name in NAMES)
 
+_PARTS = {"eval": "held-out", "finetuned": "fine-tuned held-out"}
 _BETTER_LOW = ("loss", "mae", "rmse", "epsilon", "seconds")
+
+
+def title(column: str) -> str:
+    """A column's name in words: `eval_loss` is the held-out loss."""
+    part, _, name = column.partition("_")
+    return f"{_PARTS.get(part, part)} {name}"
 
 
 def is_better_high(column: str) -> bool:

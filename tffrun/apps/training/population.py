@@ -10,9 +10,10 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.apps.data import partitions
-from tffrun.apps.data.records import Records, is_missing, joined
+from tffrun.apps.data.records import Records, joined
 from tffrun.apps.data.stored import StoredClients, StoredRecords
 from tffrun.apps.training.federation import Draw
+from tffrun.apps.training.shaping import lack_label
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def of_clients(stored: StoredClients, label: str, what: str) -> Population:
         parts = []
         for place in places:
             records = stored.read(stored.ids[place])
-            rows = np.flatnonzero(~is_missing(records.columns[label]))
+            rows = np.flatnonzero(~lack_label(records.columns[label]))
             if len(rows) < len(records):
                 warn_once("Records of %s that have no label are left out.", what)
             parts.append(records.take(rows[choose(place, len(rows))]))
@@ -71,7 +72,7 @@ def of_records(
 ) -> Population:
     """`deal` takes the labels and gives each client's rows. Without it, owners do."""
     index, labelled = stored.index, None
-    if (missing := is_missing(index.columns[label])).all():
+    if (missing := lack_label(index.columns[label])).all():
         raise errors.Error(f"No record in {what} has a value for {label!r}.")
     if missing.any():
         _log.warning(

@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data.records import listing
-from tffrun.apps.training import survey
-from tffrun.apps.training.encoding import Encoding
+from tffrun.apps.training.encoding import survey
+from tffrun.apps.training.encoding.encoding import Encoding
 from tffrun.apps.training.federation import Federation
-from tffrun.apps.training.lookups import Lookup
-from tffrun.apps.training.predictor import Predictor
+from tffrun.apps.training.models.lookups import Lookup
+from tffrun.apps.training.models.predictor import Predictor
 
 
 def check(federation: Federation, predictor: Predictor) -> None:
@@ -25,14 +25,20 @@ def check(federation: Federation, predictor: Predictor) -> None:
     Records that were not surveyed are checked when they are read.
     """
     encoding, lookups = federation.encoding, predictor.lookups.found
-    if not encoding.classes and not lookups:
+    target = encoding.target
+    may_stray = target.task in ("classification", "tags") and not target.one_hot
+    if not may_stray and not lookups:
         return
 
     def measure(batch: survey.Batch) -> list[tf.Tensor]:
-        labels = batch[encoding.label]
-        unknown, no_ids = labels[:0], tf.zeros([len(lookups), 2], tf.int64)
-        if encoding.classes:
-            unknown = tf.boolean_mask(labels, encoding.targets(batch) < 0)[:1]
+        labels = batch[target.label]
+        unknown, no_ids = (
+            tf.reshape(labels, [-1])[:0],
+            tf.zeros([len(lookups), 2], tf.int64),
+        )
+        if may_stray:
+            strays = (target.encode(batch) < 0) & target.is_labelled(batch)
+            unknown = tf.boolean_mask(labels, strays)[:1]
         if not lookups:
             return [unknown, no_ids]
         ids = tf.cond(  # Not every layer takes an empty batch.
@@ -74,7 +80,9 @@ def _merge(a: list[tf.Tensor], b: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
-    classes = encoding.classes or []
+    classes = (
+        [0, 1] if encoding.target.task == "tags" else encoding.target.classes or []
+    )
     remedy = (
         "The sample of clients did not have it. Correct the record, or start a new run "
         "with it in --extra_classes, with more --survey_clients or with another --task."
@@ -90,12 +98,14 @@ def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
 def _no_row(
     encoding: Encoding, part: str, lookup: Lookup, lowest: int, highest: int
 ) -> errors.Error:
-    if not encoding.array:
-        remedy = (
-            "A table's numbers reach the model standardised, so they cannot be ids. "
-            "Name the column in --text_columns and use a Dense layer, or give the ids "
-            "as an array in an .npz file."
+    if (
+        any(
+            each.form == "standard" and encoding.numbers.keys() & each.columns
+            for each in encoding.inputs.values()
         )
+        and len(encoding.inputs) == 1
+    ):
+        remedy = "The numbers reach the model standardised. See --scaling."
     elif lowest:
         remedy = "Number the ids from 0, the one for padding too."
     else:

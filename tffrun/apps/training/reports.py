@@ -1,25 +1,29 @@
-"""A run's metrics for people: CSV files, TensorBoard events and a plot."""
+"""A run's metrics for people: a CSV file and TensorBoard events."""
 
 import contextlib
 import csv
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tffrun.apps.tabular import write_table
-from tffrun.apps.training import atomic
 from tffrun.apps.training.checkpoints import Row
+from tffrun.apps.training.recipe import Recipe
 
 
-def metric_columns(score: str, private: bool) -> list[str]:
+def metric_columns(recipe: Recipe, history: list[Row]) -> list[str]:
+    settings = recipe.settings
     columns = ["round", "train_loss", "train_accuracy", "eval_loss", "eval_accuracy"]
     columns += ["seconds"]
-    if score != "accuracy":
-        columns += [f"train_{score}", f"eval_{score}"]
-    return columns + ["epsilon"] * private
+    for name in recipe.scoring.names:
+        columns += [f"train_{name}"] * (name in recipe.training.names) + [
+            f"eval_{name}"
+        ]
+    columns += ["epsilon"] * bool(settings.dp_noise_multiplier)
+    columns += ["client_lr"] * settings.varies_rate
+    return list(dict.fromkeys([*columns, *(name for row in history for name in row)]))
 
 
 @contextlib.contextmanager
@@ -39,7 +43,7 @@ def live_metrics(
     def write_events(row: Row) -> None:
         with writer.as_default(step=row["round"]):
             for name in row.keys() - {"round"}:
-                tf.summary.scalar(name.replace("_", "/"), np.float64(row[name]))
+                tf.summary.scalar(name.replace("_", "/", 1), np.float64(row[name]))
 
     def add(row: Row) -> None:
         with table.open("a", newline="") as file:
@@ -52,29 +56,3 @@ def live_metrics(
             write_events(row)
         writer.flush()
         yield add
-
-
-def write_clients(path: Path, rows: Iterable[Mapping[str, Any]], score: str) -> None:
-    measures = ("examples", "loss", score)
-    columns = [f"{part}_{name}" for part in ("train", "eval") for name in measures]
-    write_table(path, ["client", *columns], rows)
-
-
-def plot(path: Path, history: list[Row], score: str) -> None:
-    from matplotlib import figure, ticker
-
-    canvas = figure.Figure(figsize=(10, 4), layout="constrained")
-    for axes, measure in zip(canvas.subplots(1, 2), ("loss", score), strict=True):
-        for part, label in [("train", "clients, while training"), ("eval", "held out")]:
-            name = f"{part}_{measure}"
-            points = {row["round"]: row[name] for row in history if name in row}
-            if points:
-                style = ".-" if len(points) <= 50 else "-"
-                axes.plot(list(points), list(points.values()), style, label=label)
-        axes.set(xlabel="round", ylabel=measure)
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
-        if axes.lines:
-            axes.legend()
-    with atomic.replacing(path) as draft:
-        canvas.savefig(draft, dpi=120)

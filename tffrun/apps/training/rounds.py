@@ -1,30 +1,41 @@
-"""Takes a run from its last checkpoint to its last round, and writes its results."""
+"""Takes a run from its last checkpoint to its last round."""
 
-import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tffrun import errors
 from tffrun.apps import progress
-from tffrun.apps.training import (
-    ahead,
-    checkpoints,
-    client_scores,
-    model_file,
-    reports,
-    run_folder,
-)
+from tffrun.apps.training import ahead, checkpoints, metric_names, reports, run_folder
 from tffrun.apps.training.checkpoints import Row
 from tffrun.apps.training.federation import Cohort
 from tffrun.apps.training.learner import Diverged, Learner
+from tffrun.apps.training.models.metrics import Sums
+from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.training.profile import Profile
+from tffrun.apps.training.recipe import Recipe
 
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reached:
+    """Where a run is. One assignment moves it on, so Ctrl-C cannot leave it halfway.
+
+    Attributes:
+        best: The leaves of the weights that were best by --monitor.
+        held_out: The sums of evaluating `state`, if this process has done that.
+    """
+
+    rounds: int
+    state: Any
+    best: list[np.ndarray]
+    held_out: Sums | None = None
 
 
 class Run:
@@ -36,127 +47,156 @@ class Run:
 
     def __init__(
         self,
+        recipe: Recipe,
         learner: Learner,
         folder: run_folder.RunFolder,
         profile: Profile,
         timings: Callable[[], list] = list,
     ) -> None:
-        self._learner = learner
-        self._settings = learner.settings
-        self._folder = folder
-        self._profile, self._timings = profile, timings
+        self._recipe, self._learner, self._settings = recipe, learner, recipe.settings
+        self._folder, self._profile, self._timings = folder, profile, timings
         self._checkpoints = checkpoints.Series(folder.checkpoints)
-        state = learner.first_state()
         self.history: list[Row] = []
         if checkpoint := self._checkpoints.latest():
-            state = tf.nest.pack_sequence_as(state, checkpoint.leaves)
-            self.history = checkpoint.history
+            self.history, state = (
+                checkpoint.history,
+                learner.restored(checkpoint.leaves),
+            )
+            self.reached = Reached(len(self.history), state, checkpoint.best)
             _log.info("Resuming %s after round %d.", folder.path, len(self.history))
+        else:
+            self.reached = Reached(0, learner.first_state(), [])
         self._saved = len(self.history)
-        # One assignment moves both on, so Ctrl-C cannot come between them.
-        self._reached = len(self.history), state
+        self.monitor = self._monitor()
 
     @property
-    def _state(self) -> Any:
-        return self._reached[1]
+    def remaining(self) -> range:
+        last = (
+            self.reached.rounds if self.monitor.has_run_out else self._settings.rounds
+        )
+        return range(self.reached.rounds + 1, last + 1)
 
-    def finish(self, shows_progress: bool) -> tf.keras.Model:
-        """Trains the remaining rounds. Returns the model, as it is saved."""
-        if len(self.history) < self._settings.rounds:
-            self._withdraw_client_report()
+    def finish(
+        self, shows_progress: bool, on_round: Callable[[Row], Any] | None
+    ) -> None:
+        """Trains the remaining rounds. However that ends, what is done is saved."""
         try:
-            self._train(shows_progress)
-        except Diverged as error:
+            self._train(shows_progress, on_round)
+        except (OSError, tf.errors.OpError):  # The disk may be what has failed.
+            raise
+        except BaseException as error:
             self._save()
-            if self.history:
-                self._publish()
+            self.monitor = self._monitor()
+            if not isinstance(error, Diverged):
+                raise
             raise Diverged(
                 f"{error} {run_folder.last_good(self._folder)} Try a lower --client_lr "
                 "or --server_lr."
             ) from None
-        except (errors.Error, KeyboardInterrupt):
-            self._save()
-            raise
-        try:
-            if self._settings.eval_clients:
-                with self._profile.stage("evaluating each client"):
-                    self._report_clients(shows_progress)
-        except (errors.Error, KeyboardInterrupt):
-            self._publish()
-            raise
-        # Last, because Keras refuses to call a model that is older than TFF's traces.
-        with self._profile.stage("writing the model and the plot"):
-            return self._publish()
 
-    def _train(self, shows_progress: bool) -> None:
-        settings, learner = self._settings, self._learner
-        done = len(self.history)
-        if done == settings.rounds and "eval_loss" not in self.history[-1]:
-            self.history[-1] |= learner.evaluate(self._state, done)
-        score = learner.predictor.score
-        columns = reports.metric_columns(score, private=bool(learner.budget))
+    def _monitor(self) -> Monitor:
+        return Monitor(self._settings.monitor, self._settings.patience, self.history)
+
+    def _train(
+        self, shows_progress: bool, on_round: Callable[[Row], Any] | None
+    ) -> None:
+        settings, remaining = self._settings, self.remaining
+        if not remaining:  # For the summary, and in case that round had no evaluation.
+            self._evaluate_last()
+        columns = reports.metric_columns(self._recipe, self.history)
+        shown = settings.monitor or f"eval_{self._recipe.scoring.score}"
         showing = progress.bar(
-            total=settings.rounds, initial=done, unit="round", enabled=shows_progress
+            total=settings.rounds,
+            initial=len(self.history),
+            unit="round",
+            enabled=shows_progress,
         )
         writing = reports.live_metrics(self._folder.path, columns, self.history)
-        remaining = range(done + 1, settings.rounds + 1)
-        reading = ahead.mapping(learner.federation.for_training, remaining)
+        reading = ahead.mapping(self._recipe.data.for_training, remaining)
         with showing as bar, writing as add, reading as cohorts:
             for round_ in remaining:
                 row = self._advance(round_, cohorts)
-                with self._profile.stage("checkpoints and metrics"):
-                    if (
-                        round_ == settings.rounds
-                        or not round_ % settings.checkpoint_every
-                    ):
-                        self._save()
+                try:
+                    is_stopped = _stops(on_round, row) or self.monitor.has_run_out
+                    if is_stopped and self.reached.held_out is None:
+                        self._evaluate_last()
+                finally:
                     add(row)
-                if (value := row.get(f"eval_{score}")) is not None:
-                    bar.set_postfix_str(f"held-out {score} {value:.4g}", refresh=False)
+                if (
+                    is_stopped
+                    or round_ == settings.rounds
+                    or not round_ % settings.checkpoint_every
+                ):
+                    with self._profile.stage("checkpoints and metrics"):
+                        self._save()
+                if shown in row:
+                    bar.set_postfix_str(
+                        f"{metric_names.title(shown)} {row[shown]:.4g}", refresh=False
+                    )
                 bar.update()
+                if is_stopped:
+                    break
 
     def _advance(self, round_: int, cohorts: Iterator[Cohort]) -> Row:
         start = time.perf_counter()
         with self._profile.stage("waiting for clients' records"):
             cohort = next(cohorts)
         with self._profile.stage("rounds"):
-            state, row = self._learner.train(self._state, round_, cohort)
+            state, row = self._learner.train(self.reached.state, round_, cohort)
         row["seconds"] = round(time.perf_counter() - start, 4)
         for timing in self._timings()[-1:]:
             self._profile.add_round(timing)
+        sums, best = None, self.reached.best
         if round_ == self._settings.rounds or round_ % self._settings.eval_every == 0:
-            again = self._profile.has("the first evaluation")
-            with self._profile.stage("evaluating" if again else "the first evaluation"):
-                row |= self._learner.evaluate(state, round_)
+            sums = self._evaluate(state, row)
+        if self.monitor.improves(row):
+            best = self._leaves(state)
         self.history.append(row)
-        self._reached = round_, state
+        self.reached = Reached(round_, state, best, sums)
         return row
 
+    def _evaluate_last(self) -> None:
+        reached, row = self.reached, self.history[-1]
+        is_new, best = self.monitor.column not in row, reached.best
+        sums = self._evaluate(reached.state, row)
+        if is_new and self.monitor.improves(row):
+            best = self._leaves(reached.state)
+        self.reached = dataclasses.replace(reached, best=best, held_out=sums)
+
+    def _evaluate(self, state: Any, row: Row) -> Sums | None:
+        """Adds the held-out metrics that `row` lacks, if anything is held out."""
+        if not self._recipe.data.held_out.ids:
+            return None
+        again = self._profile.has("the first evaluation")
+        with self._profile.stage("evaluating" if again else "the first evaluation"):
+            sums = self._learner.evaluate(state)
+        if not (math.isfinite(sums["loss"]) or self._settings.robust):
+            raise Diverged(
+                f"The held-out loss is NaN or infinite in round {row['round']}."
+            )
+        scores = self._recipe.scoring.report(sums, "eval")
+        row |= {n: v for n, v in scores.items() if n not in row and math.isfinite(v)}
+        return sums
+
+    def _leaves(self, state: Any) -> list[np.ndarray]:
+        weights = self._learner.weights(state)
+        return [] if isinstance(weights, dict) else tf.nest.flatten(weights)
+
     def _save(self) -> None:
-        rounds, state = self._reached
-        del self.history[rounds:]
-        if rounds > self._saved:
-            leaves = tf.nest.flatten(state)
-            self._checkpoints.save(checkpoints.Checkpoint(leaves, self.history))
-            self._saved = rounds
+        reached = self.reached
+        del self.history[reached.rounds :]
+        if reached.rounds > self._saved:
+            leaves = tf.nest.flatten(reached.state)
+            self._checkpoints.save(
+                checkpoints.Checkpoint(leaves, self.history, reached.best)
+            )
+            self._saved = reached.rounds
 
-    def _report_clients(self, shows_progress: bool) -> None:
-        weights, score = self._state.global_model_weights, self._learner.predictor.score
-        rows = client_scores.rows(self._learner, weights, shows_progress)
-        with contextlib.closing(rows):
-            reports.write_clients(self._folder.path / "clients.csv", rows, score)
 
-    def _withdraw_client_report(self) -> None:
-        """It would pass for the evaluation of the model to come."""
-        report = self._folder.path / "clients.csv"
-        if report.exists():
-            kept = report.replace(report.with_stem(f"clients-round-{self._saved}"))
-            _log.info("The earlier %s is now %s.", report.name, kept.name)
-
-    def _publish(self) -> tf.keras.Model:
-        predictor = self._learner.predictor
-        model = predictor.export(self._state.global_model_weights)
-        self._folder.write_json("encoding.json", dataclasses.asdict(predictor.encoding))
-        model_file.save(model, self._folder.model)
-        reports.plot(self._folder.path / "curves.png", self.history, predictor.score)
-        return model
+def _stops(on_round: Callable[[Row], Any] | None, row: Row) -> bool:
+    """Only True stops a run, and not a count such as a file's `write` returns."""
+    try:
+        answer = on_round(dict(row)) if on_round else None
+    except StopIteration:
+        return True
+    return isinstance(answer, bool | np.bool_) and bool(answer)

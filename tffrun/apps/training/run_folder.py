@@ -11,12 +11,16 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training import atomic, checkpoints, lock, user_code
-from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.settings import FIRST_NAMES, Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+ENCODING = "encoding.json"
 
 # These may change when a run goes on. The weights do not depend on them.
-_FREE = ("rounds", "eval_clients", "checkpoint_every", "out")
+_FREE = (
+    *("rounds", "eval_clients", "checkpoint_every", "out", "metrics", "patience"),
+    "finetune_epochs",
+)
 # The settings that format 1 did not have, as its runs were trained.
 _IN_FORMAT_1 = {"extra_classes": [], "survey_clients": 0, "eval_sample": None}
 
@@ -41,26 +45,53 @@ class RunFolder:
 
 def default_path(settings: Settings) -> Path:
     """The same for the same command, so that it resumes."""
-    fixed = {k: v for k, v in _described(settings).items() if k not in _FREE}
-    # Unless they are given, a folder keeps its name.
-    for name in (*_IN_FORMAT_1, "date_columns", "date_format"):
-        if fixed[name] in (None, []):
-            del fixed[name]
+    defaults = _described(Settings())
+    fixed = {
+        name: value
+        for name, value in _described(settings).items()
+        # Unless a later setting is given, a folder keeps its name.
+        if name not in _FREE and (name in FIRST_NAMES or value != defaults[name])
+    }
     digest = hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:8]
     name = re.sub(r"\W+", "_", Path(fixed["data"]).stem)[:40]
     return Path("runs", f"{name}-{digest}")
 
 
-def with_samples_of(path: Path, settings: Settings) -> Settings:
-    """A run that goes on samples its data as it began to, whatever the default is."""
+def as_begun(path: Path, settings: Settings) -> Settings:
+    """A run that goes on keeps its first choices, whatever the defaults are now."""
+    if not (record := _under_way(path)):
+        return settings
+    was = record["settings"]
+    kept = {"predates_format_3": was["predates_format_3"]}
+    if f"{was.get('client_lr_schedule')}:".startswith(
+        f"{settings.client_lr_schedule}:"
+    ):
+        kept["client_lr_schedule"] = was.get("client_lr_schedule")
+    samples = {name: was.get(name) for name in ("survey_clients", "eval_sample")}
+    return dataclasses.replace(settings.filled(**samples), **kept)
+
+
+def stored_encoding(
+    path: Path, settings: Settings, digests: dict[str, str]
+) -> dict[str, Any] | None:
+    """That of a run that can go on. Before format 3, only a finished run stored it."""
+    if not (record := _under_way(path)):
+        return None
+    _refuse_changes(
+        record, {"settings": _described(settings), "digests": digests}, path
+    )
+    try:
+        return dict(json.loads((path / ENCODING).read_text()))
+    except (OSError, ValueError, TypeError):  # The same data gives it again.
+        return None
+
+
+def _under_way(path: Path) -> dict[str, Any] | None:
     try:
         record = _read_record(RunFolder(path))
     except (errors.Error, OSError):  # `claim` explains it.
-        return settings
-    if not record or not checkpoints.paths(RunFolder(path).checkpoints):
-        return settings
-    names = "survey_clients", "eval_sample"
-    return settings.filled(**{name: record["settings"].get(name) for name in names})
+        return None
+    return record if checkpoints.paths(RunFolder(path).checkpoints) else None
 
 
 @contextlib.contextmanager
@@ -124,7 +155,7 @@ def _read_record(folder: RunFolder) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads(file.read_text())
-        if record["format_version"] not in (1, FORMAT_VERSION):
+        if record["format_version"] not in (1, 2, FORMAT_VERSION):
             raise errors.Error(
                 f"{folder.path} is in format {record['format_version']}, and this "
                 f"tffrun reads formats up to {FORMAT_VERSION}. Upgrade, or use another "
@@ -132,6 +163,7 @@ def _read_record(folder: RunFolder) -> dict[str, Any] | None:
             )
         if record["format_version"] == 1:
             record["settings"] = _IN_FORMAT_1 | record["settings"]
+        record["settings"].setdefault("predates_format_3", record["format_version"] < 3)
         return {key: dict(record[key]) for key in ("settings", "digests")}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise errors.Error(

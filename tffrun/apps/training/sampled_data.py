@@ -14,16 +14,10 @@ from tffrun import errors
 from tffrun.apps.data import partitions
 from tffrun.apps.data.records import Records, is_missing, joined, listing
 from tffrun.apps.data.stored import Stored, StoredClients, StoredRecords, StoredSource
-from tffrun.apps.training import (
-    driver_data,
-    encoding,
-    federation,
-    feeding,
-    population,
-    sources,
-    survey,
-)
-from tffrun.apps.training.federation import Draw, Federation
+from tffrun.apps.training import driver_data, federation, feeding, population, shaping
+from tffrun.apps.training.encoding import labels, survey
+from tffrun.apps.training.encoding.encoding import Encoding
+from tffrun.apps.training.federation import Draw, Federation, Found
 from tffrun.apps.training.population import Population
 from tffrun.apps.training.settings import Settings
 
@@ -33,15 +27,14 @@ _MOST_CLIENTS = 500
 _MOST_BYTES = 32 << 20
 
 
-def federate(
-    source: StoredSource, settings: Settings, host: feeding.Host
-) -> Federation:
-    label = sources.label_column(settings, source.train.form.columns)
+def find(source: StoredSource, settings: Settings, host: feeding.Host) -> Found:
+    shape = shaping.of(settings, shaping.kinds(source.train.form.columns))
+    settings, label = shape.settings, shape.label
     settings = driver_data.with_partition(
         settings, has_clients=_has_clients(source.train)
     )
     is_natural = settings.partition == "natural"
-    deal = None if is_natural else lambda labels: driver_data.dealt(labels, settings)
+    deal = None if is_natural else lambda given: driver_data.dealt(given, settings)
     train = _population(source.train, label, "--data", deal)
     if source.test is None:
         settings = settings.filled(eval_fraction=federation.EVAL_FRACTION)
@@ -52,7 +45,7 @@ def federate(
         rng = Draw.GROUPS.rng(settings.seed)
         deal = None
         if not _has_clients(source.test):
-            deal = lambda labels: partitions.as_clients(len(labels), rng)  # noqa: E731
+            deal = lambda given: partitions.as_clients(len(given), rng)  # noqa: E731
         test = _population(source.test, label, "the held-out data", deal)
 
     surveyed, count = _sample(train, settings.survey_clients, settings)
@@ -71,42 +64,49 @@ def federate(
         settings = settings.filled(eval_sample=count)
 
     specs = survey.specs(surveyed)
-    folds = {"training": survey.fold_records(surveyed)}
-    if len(held_out):
-        folds["held-out"] = survey.fold_records(held_out)
-    others = [*_labels(source.train, label), *_labels(source.test, label)]
-    fitted = encoding.fit(
-        specs, label, settings, folds["training"], folds.get("held-out"), others
+    sample = labels.Surveyed(
+        specs,
+        label,
+        survey.fold_records(surveyed),
+        survey.fold_records(held_out) if len(held_out) else None,
+        [*_labels(source.train, label), *_labels(source.test, label)],
+        source.train.form.dates,
     )
-    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
-    gate = _Gate(fitted)
-    return Federation(
-        settings=federation.settle(settings, fitted, len(train.ids)),
-        encoding=fitted,
-        specs=specs,
-        batch_spec=supplier.batch_spec,
-        train=supplier.reading(train.ids, gate.before(train, "training")),
-        held_out=supplier.pooled(held_out),
-        held_out_by_client=supplier.reading(
-            test.ids if by_client else [], gate.before(test, "held-out")
-        ),
-        folds=folds,
-        digests={
-            "data": _digest(source.train, train, surveyed),
-            "eval_data": _digest(source.test, test, held_out),
-        },
-        checks=gate.checks,
-    )
+
+    def federate(settings: Settings, encoding: Encoding) -> Federation:
+        supplier = feeding.Supplier(
+            encoding, federation.batch_spec(encoding, specs), host
+        )
+        gate = _Gate(encoding)
+        return Federation(
+            settings=settings,
+            encoding=encoding,
+            specs=specs,
+            batch_spec=supplier.batch_spec,
+            train=supplier.reading(train.ids, gate.before(train, "training")),
+            held_out=supplier.pooled(held_out),
+            held_out_by_client=supplier.reading(
+                test.ids if by_client else [], gate.before(test, "held-out")
+            ),
+            folds=federation.folds(sample),
+            checks=gate.checks,
+        )
+
+    digests = {
+        "data": _digest(source.train, train, surveyed),
+        "eval_data": _digest(source.test, test, held_out),
+    }
+    return Found(settings, sample, len(train.ids), lambda _: digests, federate)
 
 
 class _Gate:
     """Looks at records as they are read. One thread at a time does that."""
 
-    def __init__(self, fitted: encoding.Encoding) -> None:
+    def __init__(self, encoding: Encoding) -> None:
         self.checks: list[Callable[[str, survey.Fold], None]] = []
         self._categories = {
             name: {b"", *(value.encode() for value in values)}
-            for name, values in fitted.categories.items()
+            for name, values in encoding.categories.items()
         }
 
     def before(self, clients: Population, part: str) -> feeding.Reader:
@@ -180,11 +180,9 @@ def _labels(stored: Stored | None, label: str) -> list:
     """The distinct labels of all records, where they are at hand."""
     if not isinstance(stored, StoredRecords):
         return []
-    labels = pd.unique(stored.index.columns[label])
-    labels = labels[~is_missing(labels)][: survey.MOST_CATEGORIES + 1].tolist()
-    return [
-        v.decode(errors="replace") if isinstance(v, bytes) else float(v) for v in labels
-    ]
+    values = pd.unique(stored.index.columns[label].ravel())
+    values = values[~is_missing(values)][: labels.MOST_CLASSES + 1]
+    return list(map(survey.plain, values.tolist()))
 
 
 def _digest(stored: Stored | None, clients: Population, sample: Records) -> str:

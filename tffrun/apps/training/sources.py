@@ -1,8 +1,6 @@
 """Reads what --data and --eval_data name."""
 
 import dataclasses
-import logging
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +13,26 @@ from tffrun.apps.data.records import (
     ReadOptions,
     Records,
     Source,
-    is_missing,
+    column_name,
     is_text,
 )
 from tffrun.apps.data.stored import Stored, StoredRecords, StoredSource
-from tffrun.apps.training import user_code
+from tffrun.apps.training import shaping, user_code
 from tffrun.apps.training.settings import Settings
 from tffrun.launch import startup
-
-_log = logging.getLogger(__name__)
 
 # Data whose records take more than this is read as rounds need it.
 LARGE_BYTES = 256 << 20
 
 
 def read_options(settings: Settings) -> ReadOptions:
-    return ReadOptions.of(settings, settings.label_column)
-
-
-def label_column(settings: Settings, names: Collection[str]) -> str:
-    return read_options(settings).label_among(names)
+    label = settings.label_column or next(iter(settings.label_columns), None)
+    options = ReadOptions.of(settings, label)
+    return dataclasses.replace(
+        options,
+        text_columns=(*options.text_columns, *map(column_name, settings.tokenize)),
+        as_format_1=settings.predates_format_3,
+    )
 
 
 def is_the_users(data: Any) -> bool:
@@ -49,44 +47,58 @@ def read(settings: Settings) -> Source | StoredSource:
     """
     most_bytes = {None: LARGE_BYTES, 0: None}.get(settings.survey_clients, 0)
     by_client = settings.partition in (None, "natural")
-    source = _read(settings.data, read_options(settings), most_bytes, by_client)
+    options = read_options(settings)
+    source = _read(settings.data, options, most_bytes, by_client)
+    first = source.train.form if isinstance(source, StoredSource) else source.train
+    shape = shaping.of(settings, shaping.kinds(first.columns))
+    if isinstance(source, StoredSource) and shape.changes_records:
+        source = _read(settings.data, options)
     if isinstance(source, StoredSource) or settings.survey_clients:
-        return _with_held_out(_as_stored(source, read_options(settings)), settings)
-    label = label_column(settings, source.train.columns)
-    train = _labelled(source.train, label, "--data")
+        if shape.changes_records:
+            raise errors.Error(
+                "--survey_clients does not apply to --label_columns or to the next "
+                "token, for which all records are read."
+            )
+        return _with_held_out(_as_stored(source, shape.label), settings, shape.label)
+    train = shape.labelled(source.train, "--data")
     if settings.eval_data is not None:
-        return Source(train, read_held_out(settings, train.columns, label))
+        return Source(train, read_held_out(settings, train, shape))
     if source.test is None or settings.eval_fraction is not None:
         return Source(train)
-    return Source(train, _in_form_of(train.columns, source.test, label))
+    return Source(train, _in_form_of(train.columns, source.test, shape))
 
 
-def read_held_out(settings: Settings, train: Columns, label: str) -> Records:
+def read_held_out(
+    settings: Settings, train: Records, shape: shaping.Shaping
+) -> Records:
     """Reads --eval_data, or its test split if it has one, in the form of `train`."""
-    source = _read(settings.eval_data, _held_out_options(settings, train, label))
+    source = _read(
+        settings.eval_data, _held_out_options(settings, train, shape.parts[0])
+    )
     assert isinstance(source, Source)
-    return _in_form_of(train, source.test or source.train, label)
+    return _in_form_of(train.columns, source.test or source.train, shape)
 
 
-def _with_held_out(source: StoredSource, settings: Settings) -> StoredSource:
-    columns = source.train.form.columns
-    label = label_column(settings, columns)
-    _check_label(columns[label], label)
+def _with_held_out(
+    source: StoredSource, settings: Settings, label: str
+) -> StoredSource:
+    form = source.train.form
     test = source.test if settings.eval_fraction is None else None
     if settings.eval_data is not None:
-        options = _held_out_options(settings, columns, label)
-        other = _as_stored(_read(settings.eval_data, options, LARGE_BYTES), options)
+        options = _held_out_options(settings, form, label)
+        other = _as_stored(_read(settings.eval_data, options, LARGE_BYTES), label)
         test = other.test or other.train
     if test is not None:
-        _check_form(columns, test.form.columns)
+        _check_form(form.columns, test.form.columns)
     return StoredSource(source.train, test)
 
 
-def _held_out_options(settings: Settings, train: Columns, label: str) -> ReadOptions:
+def _held_out_options(settings: Settings, train: Records, label: str) -> ReadOptions:
     return dataclasses.replace(
         read_options(settings),
         label_column=label,
-        text_columns=tuple(name for name in train if is_text(train[name])),
+        text_columns=tuple(name for name, v in train.columns.items() if is_text(v)),
+        known_dates=train.dates,
         names_are_optional=True,
     )
 
@@ -101,7 +113,11 @@ def _read(
     if user_code.is_function(data) or data in named.WITH_CLIENTS:
         startup.load_driver()
         where = user_code.describe(data)
-        clients = user_code.load(data)() if is_the_users(data) else named.clients(data)
+        clients = (
+            user_code.load(data)()
+            if is_the_users(data)
+            else named.clients(data, options.label_column)
+        )
         if most_bytes is None or not by_client:
             return client_data.read(clients, options, where)
         return client_data.read_or_leave(clients, options, where, most_bytes)
@@ -119,21 +135,21 @@ def _read(
     return files.read_or_leave(path, options, most_bytes, by_client=by_client)
 
 
-def _as_stored(source: Source | StoredSource, options: ReadOptions) -> StoredSource:
+def _as_stored(source: Source | StoredSource, label: str) -> StoredSource:
     if isinstance(source, StoredSource):
         return source
     splits: list[Stored] = [
-        StoredRecords.of(split, options.label_among(split.columns))
+        StoredRecords.of(split, label)
         for split in (source.train, source.test)
         if split is not None
     ]
     return StoredSource(*splits)
 
 
-def _in_form_of(train: Columns, test: Records, label: str) -> Records:
+def _in_form_of(train: Columns, test: Records, shape: shaping.Shaping) -> Records:
     _check_form(train, test.columns)
     columns = {name: test.columns[name] for name in train}
-    return _labelled(Records(columns, test.owners), label, "the held-out data")
+    return shape.labelled(Records(columns, test.owners), "the held-out data")
 
 
 def _check_form(train: Columns, test: Columns) -> None:
@@ -154,22 +170,3 @@ def _form(values: np.ndarray) -> str:
     return (
         f"{'bytes' if values.dtype == np.uint8 else kind} of shape {values.shape[1:]}"
     )
-
-
-def _check_label(labels: np.ndarray, label: str) -> None:
-    if labels.ndim > 1:
-        raise errors.Error(
-            f"The label {label!r} has shape {labels.shape[1:]}. It must be one class "
-            "or one number a record; turn one-hot rows into classes with argmax."
-        )
-
-
-def _labelled(data: Records, label: str, what: str) -> Records:
-    _check_label(data.columns[label], label)
-    missing = is_missing(data.columns[label])
-    if missing.all():
-        raise errors.Error(f"No record in {what} has a value for {label!r}.")
-    if not missing.any():
-        return data
-    _log.warning("Left out %d records of %s that have no label.", missing.sum(), what)
-    return data.take(~missing)

@@ -13,21 +13,19 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tffrun.apps.data.records import column_name
-from tffrun.apps.training import (
-    driver_data,
-    encoding,
-    federation,
-    feeding,
-    sources,
-    survey,
-)
+from tffrun.apps.data.records import Records, column_name
+from tffrun.apps.training import driver_data, federation, feeding, shaping, sources
+from tffrun.apps.training.encoding import survey
+from tffrun.apps.training.encoding.encoding import Encoding
+from tffrun.apps.training.encoding.labels import Surveyed
+from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.federation import (
     Batching,
     Clients,
     Cohort,
     Draw,
     Federation,
+    Found,
     Pipeline,
 )
 from tffrun.apps.training.settings import Settings
@@ -35,49 +33,67 @@ from tffrun.apps.training.settings import Settings
 _log = logging.getLogger(__name__)
 
 
-def federate(data: Any, settings: Settings, host: feeding.Host) -> Federation:
+def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     """Takes what `Cluster.client_data` returns. `host` is for --eval_data."""
     sources.read_options(settings).check(data.element_type_structure, "Workers' data")
     ignored = set(map(column_name, settings.ignore_columns))
-    specs = {n: s for n, s in data.element_type_structure.items() if n not in ignored}
-    label = sources.label_column(settings, specs)
-    settings = settings.filled(partition="natural")
-    test = None
+    offered = {n: s for n, s in data.element_type_structure.items() if n not in ignored}
+    shape = shaping.of(settings, {n: s.dtype == tf.string for n, s in offered.items()})
+    settings, label = shape.settings.filled(partition="natural"), shape.label
     if settings.eval_data is None:
         settings = settings.filled(eval_fraction=federation.EVAL_FRACTION)
-    else:
-        test = sources.read_held_out(settings, _no_records(specs), label)
 
     largest = max(data.sizes.values())
     train, held_out = (
-        _Part(data.preprocess(_selection(label, largest, settings, side)))
+        _Part(
+            data.preprocess(_selection(shape, list(offered), largest, settings, side))
+        )
         for side in (False, True)
     )
-    test_fold = survey.fold_records(test) if test else held_out.fold
-    fitted = encoding.fit(specs, label, settings, train.fold, test_fold)
-    clients, own_held_out = train.clients(fitted), held_out.clients(fitted)
-    labelled = sum(sum((c.sizes or {}).values()) for c in (clients, own_held_out))
-    if unlabelled := sum(data.sizes.values()) - labelled:
+    specs = {
+        name: tf.TensorSpec(spec.shape[1:], spec.dtype)
+        for name, spec in train.data.element_type_structure.items()
+    }
+    test = None
+    if settings.eval_data is not None:
+        form = _form(offered, train.fold, specs)
+        test = shape.shaped(sources.read_held_out(settings, form, shape))
+    sizes, held_out_sizes = train.sizes(label), held_out.sizes(label)
+    unlabelled = sum(data.sizes.values()) - sum(
+        [*sizes.values(), *held_out_sizes.values()]
+    )
+    if unlabelled and settings.task != "next_token":
         _log.warning("Left out %d records that have no label.", unlabelled)
-    supplier = feeding.Supplier(fitted, federation.batch_spec(fitted, specs), host)
-    if test:
-        evaluated = supplier.pooled(driver_data.for_evaluation(test, settings))
-    else:
-        evaluated = _sample(own_held_out, settings)
-    return Federation(
-        settings=federation.settle(settings, fitted, len(clients.ids)),
-        encoding=fitted,
-        specs=specs,
-        batch_spec=supplier.batch_spec,
-        train=clients,
-        held_out=evaluated,
-        held_out_by_client=own_held_out,
-        folds={"training": train.fold, "held-out": test_fold},
-        digests={
+    test_fold = survey.fold_records(test) if test else held_out.fold
+    surveyed = Surveyed(specs, label, train.fold, test_fold)
+
+    def federate(settings: Settings, encoding: Encoding) -> Federation:
+        supplier = feeding.Supplier(
+            encoding, federation.batch_spec(encoding, specs), host
+        )
+        own_held_out = held_out.clients(encoding, held_out_sizes)
+        if test:
+            evaluated = supplier.pooled(driver_data.for_evaluation(test, settings))
+        else:
+            evaluated = _sample(own_held_out, settings)
+        return Federation(
+            settings=settings,
+            encoding=encoding,
+            specs=specs,
+            batch_spec=supplier.batch_spec,
+            train=train.clients(encoding, sizes),
+            held_out=evaluated,
+            held_out_by_client=own_held_out,
+            folds=federation.folds(surveyed),
+        )
+
+    def digests(fitted: Encoding) -> dict[str, str]:
+        return {
             "data": _digest(data.sizes, fitted),
             "eval_data": driver_data.digest(test),
-        },
-    )
+        }
+
+    return Found(settings, surveyed, len(sizes), digests, federate)
 
 
 def _sample(clients: Clients, settings: Settings) -> Clients:
@@ -86,27 +102,43 @@ def _sample(clients: Clients, settings: Settings) -> Clients:
     return dataclasses.replace(clients, ids=ids, sizes=sizes)
 
 
-def _no_records(specs: dict[str, tf.TensorSpec]) -> dict[str, np.ndarray]:
-    return {
-        n: np.empty([0, *s.shape], s.dtype.as_numpy_dtype) for n, s in specs.items()
+def _form(
+    offered: dict[str, tf.TensorSpec],
+    fold: survey.Fold,
+    specs: dict[str, tf.TensorSpec],
+) -> Records:
+    """No records, in the columns that the workers have."""
+    texts = {name: spec for name, spec in specs.items() if spec.dtype == tf.string}
+    profiles = survey.profiles(fold, texts) if texts else {}
+    form = {
+        n: np.empty([0, *s.shape], s.dtype.as_numpy_dtype) for n, s in offered.items()
     }
+    return Records(form, dates={n: None for n, each in profiles.items() if each.times})
 
 
 def _selection(
-    label: str, largest: int, settings: Settings, held_out: bool
+    shape: shaping.Shaping,
+    names: list[str],
+    largest: int,
+    settings: Settings,
+    held_out: bool,
 ) -> Pipeline:
     """A client's held-out records, or the others, as one batch of those labelled."""
     fraction = settings.eval_fraction or 0
     seed = Draw.HOLD_OUT.seed(settings.seed)
 
     def select(batch: survey.Batch) -> survey.Batch:
-        rows = tf.where(survey.is_present(batch[label]))[:, 0]
+        batch, _ = shape.shaped_batch({name: batch[name] for name in names})
+        present = survey.is_present(batch[shape.label])
+        rows = tf.where(tf.reduce_any(present, list(range(1, present.shape.rank))))[
+            :, 0
+        ]
         size = tf.size(rows)
         order = tf.argsort(
             tf.random.stateless_uniform([size], [seed, size]), stable=True
         )
         count = tf.cast(tf.round(tf.cast(size, tf.float64) * fraction), tf.int32)
-        count = tf.minimum(count, size - 1)
+        count = tf.clip_by_value(count, 0, tf.maximum(size - 1, 0))
         rows = tf.gather(rows, order[:count] if held_out else order[count:])
         return collections.OrderedDict(
             (n, tf.gather(v, rows)) for n, v in batch.items()
@@ -147,13 +179,15 @@ class _Part:
             )
         )
 
-    def clients(self, fitted: encoding.Encoding) -> Clients:
-        count = self._at_client(lambda batch: tf.size(batch[fitted.label]))
+    def sizes(self, label: str) -> dict[str, int]:
+        """Of the clients that have any records, by sorted id."""
+        count = self._at_client(lambda batch: tf.shape(batch[label])[0])
         counts = self._run(lambda datasets: tff.federated_map(count, datasets))
-        encoded = self.data.preprocess(lambda data: data.map(fitted.encode).unbatch())
-
         counted = sorted(zip(self.data.client_ids, counts, strict=True))
-        sizes = {client: int(size) for client, size in counted if size}
+        return {client: int(size) for client, size in counted if size}
+
+    def clients(self, encoding: Encoding, sizes: dict[str, int]) -> Clients:
+        encoded = self.data.preprocess(lambda data: data.map(encoding.encode).unbatch())
 
         def fetch(ids: Sequence[str], batching: Batching, seed: int | None) -> Cohort:
             # A seed in the graph keeps the order the same when a worker restarts.
@@ -180,12 +214,19 @@ class _Part:
         return tff.federated_computation(body, parameter)(list(handles))
 
 
-def _digest(sizes: dict[str, int], fitted: encoding.Encoding) -> str:
+def _digest(sizes: dict[str, int], fitted: Encoding) -> str:
     """Moments are rounded, because their last bits depend on the number of workers."""
-    scales = [*fitted.numbers.values(), fitted.label_scale]
-    scales.append(fitted.array.scale if fitted.array else None)
+    scales = [*fitted.numbers.values(), fitted.target.label_scale]
+    scales += [array.scale for array in fitted.arrays.values()]
+    scales += [Scale(time.mean, time.deviation) for time in fitted.times.values()]
     # Adding the deviation keeps a mean near 0 from being all rounding error.
     moments = [np.float32(np.abs(s.mean) + s.deviation) for s in scales if s]
     return federation.digest(
-        [sorted(sizes.items()), fitted.classes, fitted.categories, *moments]
+        [
+            sorted(sizes.items()),
+            fitted.target.classes,
+            fitted.categories,
+            *moments,
+            *fitted.texts.values(),
+        ]
     )

@@ -30,6 +30,7 @@ class Record:
         oracle: Its snapshot, once it has one.
         survey_clients: The default of that setting for the trials. A search that began
             in format 1 read all records, and goes on so.
+        predates_format_3: Whether its trials read the data as runs of that time did.
     """
 
     definition: dict[str, Any]
@@ -39,6 +40,7 @@ class Record:
     ranking: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     oracle: dict[str, Any] | None = None
     survey_clients: int | None = None
+    predates_format_3: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +87,11 @@ class SearchFolder:
         """A trial's settings, with the defaults under which the search began."""
         if not (self.path / _RECORD).exists():
             return settings
-        return settings.filled(survey_clients=self._load().survey_clients)
+        record = self._load()
+        begun = dataclasses.replace(
+            settings, predates_format_3=record.predates_format_3
+        )
+        return begun.filled(survey_clients=record.survey_clients)
 
     def finished(self, search: Search) -> Record | None:
         """The record, if the search has had all its trials."""
@@ -136,7 +142,7 @@ class SearchFolder:
                 )
             if version == 1:
                 content["survey_clients"] = 0
-            return Record(**content)
+            return Record(**{"predates_format_3": version < 3} | content)
         except (OSError, ValueError, KeyError, TypeError):
             raise errors.Error(
                 f"{self.path} is not empty, and has no readable {_RECORD} of a search. "

@@ -9,7 +9,6 @@ from tensorflow import keras
 
 from tffrun import errors
 from tffrun.apps.training import atomic
-from tffrun.apps.training.settings import RULES
 from tffrun.apps.tuning import space
 from tffrun.apps.tuning.search import COLUMNS, Search
 
@@ -21,7 +20,7 @@ def declare(search: Search, hp: kt.HyperParameters) -> None:
         try:
             if search.oracle == "grid":
                 space.refuse_stepless(each)
-            if name in RULES:
+            if search.sets(name):
                 space.refuse_unsearchable(name)
                 search.refuse_to_vary(name)
             elif name in COLUMNS:

@@ -9,9 +9,11 @@ import keras_tuner as kt
 from tffrun import errors
 from tffrun.apps.data.records import Source
 from tffrun.apps.data.stored import StoredSource
-from tffrun.apps.training import federation, job, networks, sources
+from tffrun.apps.training import federation, preparing, sources
+from tffrun.apps.training.recipe import Recipe
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning import hypermodels
+from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import Search
 
 # Whether a value of these will do depends on the data.
@@ -37,15 +39,17 @@ def check(
     if source is None:
         return space, digests
 
+    as_begun = SearchFolder(search.out).as_begun
+
     def settings(**values: Any) -> Settings:
-        plain = search.settings(space.values | values).with_defaults()
+        plain = as_begun(search.settings(space.values | values)).with_defaults()
         if search.hypermodel is None:
             return plain
         model = hypermodels.builder(search.hypermodel, space.copy())
         return dataclasses.replace(plain, model=model)
 
-    data = _rehearse(source, settings())
-    _check_objective(search.objective, data)
+    recipe, of_data = _rehearse(source, settings())
+    _check_objective(search.objective, recipe)
     for dimension in search.dimensions:
         for value in dimension.values[1:] if dimension.name in _DATA_DEPENDENT else ():
             try:
@@ -59,30 +63,26 @@ def check(
                 raise errors.Error(
                     f"--search can give {dimension.name}={value}, but {error}"
                 ) from None
-    return space, digests | {f"--{name}": d for name, d in data.digests.items()}
+    return space, digests | {f"--{name}": d for name, d in of_data.items()}
 
 
 def _rehearse(
     source: Source | StoredSource, settings: Settings
-) -> federation.Federation:
-    data = job.federate(source, settings)
-    outputs = len(data.encoding.classes) if data.encoding.classes else 1
-    networks.load(settings.model, data.encoding.input_shape, outputs, seed=0)
-    return data
+) -> tuple[Recipe, dict[str, str]]:
+    """Also returns the digests of the data."""
+    recipe, digests = preparing.recipe(*preparing.survey(source, settings))
+    del digests["model"]
+    return recipe, digests
 
 
-def _check_objective(objective: str, data: federation.Federation) -> None:
-    part, measure = objective.split("_", 1)
+def _check_objective(objective: str, recipe: Recipe) -> None:
+    data, (part, measure) = recipe.data, objective.split("_", 1)
     if part == "eval" and not data.held_out.ids:
         raise errors.Error(
             f"--objective={objective} needs held-out records. Raise --eval_fraction, "
             f"or use train_{measure}."
         )
-    task, score = (
-        ("classification", "accuracy")
-        if data.encoding.classes
-        else ("regression", "mae")
-    )
+    task, score = data.encoding.target.task, recipe.scoring.score
     if measure in ("accuracy", "mae") and measure != score:
         raise errors.Error(
             f"This is {task}, which has no {objective}. Use --objective={part}_{score}."

@@ -58,7 +58,10 @@ class Reports:
     def _publish(self, best: Trial) -> None:
         folder = self._folder
         run = folder.run(best.trial_id, next(iter(self._search.seeds), None))
-        for name in ("model.keras", "encoding.json"):
+        for name in ("model.keras", "model.weights.h5", "best.keras", "encoding.json"):
+            if not (run / name).exists():
+                (folder.path / name).unlink(missing_ok=True)
+                continue
             with atomic.replacing(folder.path / name) as draft:
                 shutil.copyfile(run / name, draft)
 
@@ -68,7 +71,9 @@ class Reports:
                 settings, model=folder.network(best.trial_id)
             )
         flags = searches.changed_from_defaults(settings)
-        flags |= {name: v for name, v in chosen(best).items() if name in vars(settings)}
+        flags |= {
+            name: v for name, v in chosen(best).items() if self._search.sets(name)
+        }
         lines = [f"--{name}={_flag_text(value)}\n" for name, value in flags.items()]
         with atomic.replacing(folder.path / "best.flags") as draft:
             draft.write_text("".join(lines), errors="surrogateescape")

@@ -11,7 +11,7 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training import metric_names, user_code
-from tffrun.apps.training.settings import RULES, Settings, refuse_unknown
+from tffrun.apps.training.settings import FIRST_NAMES, RULES, Settings, refuse_unknown
 from tffrun.apps.tuning import seeds, space
 
 ORACLES = ("random", "grid", "bayesian", "hyperband")
@@ -87,12 +87,20 @@ class Search:
 
         With several seeds, they are those of its first run.
         """
-        chosen = {name: value for name, value in values.items() if name in RULES}
-        if BUDGET in values:
+        chosen = {name: value for name, value in values.items() if self.sets(name)}
+        if BUDGET in values:  # A promoted trial goes on with the schedule that it has.
+            whole = Settings(**{**self.fixed, **chosen}).with_defaults()
+            chosen["client_lr_schedule"] = whole.client_lr_schedule
             chosen["rounds"] = values[BUDGET]
         if self.seeds:
             chosen["seed"] = self.seeds[0]
-        return Settings(**{**self.fixed, **chosen, "out": None})
+        return Settings(**{**self.fixed, **chosen, "out": None}).measuring(
+            self.objective
+        )
+
+    def sets(self, name: str) -> bool:
+        """Whether a hyperparameter of that name is a setting."""
+        return name in FIRST_NAMES or any(name == each.name for each in self.dimensions)
 
     def definition(self) -> dict[str, Any]:
         """What must not change when it resumes, by flag and fit for JSON."""

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import settings
+from tffrun.apps.training import rules, settings
 
 # These say what the data is or how to report, so trials must agree on them.
 _SHARED = (
     *("data", "eval_data", "eval_fraction", "label_column", "client_column"),
     *("decimal", "image_size", "task", "survey_clients", "dp_delta", "eval_every"),
     *("eval_sample", "eval_clients", "checkpoint_every", "out", "date_format"),
+    *("monitor", "finetune_epochs"),
 )
 SEARCHABLE = tuple(
     name
@@ -121,7 +122,7 @@ def _parse(name: str, spec: str | Iterable[Any]) -> Dimension:
     return Dimension(name, scale, values)
 
 
-def _value(text: str, name: str, rule: settings.Rule) -> Any:
+def _value(text: str, name: str, rule: rules.Rule) -> Any:
     try:
         value = _SWITCH_VALUES[text.lower()] if rule.kind is bool else rule.kind(text)
     except (KeyError, ValueError):

@@ -1,0 +1,68 @@
+"""Refuses settings that cannot go together. One that has no effect is a mistake."""
+
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.training import schedules
+
+_OF_A_CLIENTS_STEPS = [
+    *("epochs", "client_optimizer", "client_momentum", "client_lr_schedule"),
+    "warmup_rounds",
+]
+_OF_AGGREGATION = ["compression", "robust", "dp_noise_multiplier"]
+
+
+def refuse(settings: Any) -> None:
+    """Takes `Settings`."""
+    algorithm, on_workers = settings.algorithm, settings.data == "workers"
+    private = settings.dp_noise_multiplier is not None
+    conflicts = [
+        (algorithm != "fedprox", "needs --algorithm=fedprox", ["proximal_strength"]),
+        (algorithm == "fedsgd", "does not apply to fedsgd, which is one step",
+         _OF_A_CLIENTS_STEPS),
+        (algorithm in ("local", "pooled"), f"does not apply to {algorithm} training",
+         _OF_AGGREGATION),
+        (algorithm == "local", "does not apply to local training, which has no server",
+         ["server_optimizer", "server_momentum", "finetune_epochs"]),
+        (algorithm == "mime_lite", "does not cover the gradients that mime_lite sends",
+         ["dp_noise_multiplier"]),
+        (settings.server_optimizer != "sgd", "needs --server_optimizer=sgd",
+         ["server_momentum"]),
+        (settings.client_optimizer != "sgd", "needs --client_optimizer=sgd",
+         ["client_momentum"]),
+        (not private, "needs --dp_noise_multiplier", ["dp_clip", "dp_delta"]),
+        (private, "cannot be combined with differential privacy",
+         ["compression", "robust"]),
+        (settings.eval_data is not None, "cannot be combined with --eval_data",
+         ["eval_fraction"]),
+        (on_workers, "goes to the workers that hold the data",
+         ["client_column", "decimal", "date_columns", "date_format", "image_size"]),
+        (on_workers and settings.survey_clients != 0,
+         "does not apply to workers, which survey all that they hold",
+         ["survey_clients"]),
+        (algorithm == "pooled" and settings.survey_clients != 0,
+         "does not apply to pooled training, which reads all records",
+         ["survey_clients"]),
+        (settings.task not in (None, "classification"),
+         f"does not apply to {settings.task}", ["extra_classes"]),
+        (bool(settings.label_columns), "cannot be combined with --label_columns",
+         ["label_column"]),
+        (settings.eval_fraction == 0 and settings.eval_sample != 0,
+         "needs held-out records", ["eval_sample"]),
+        (settings.eval_fraction == 0, "needs held-out records", ["finetune_epochs"]),
+    ]  # fmt: skip
+    for applies, reason, names in conflicts:
+        for name in names if applies else ():
+            if getattr(settings, name) not in (getattr(type(settings), name), []):
+                raise errors.Error(f"--{name} {reason}.")
+    if settings.eval_data == "workers":
+        raise errors.Error("--eval_data cannot be workers; use --eval_fraction.")
+    if on_workers and settings.partition not in (None, "natural"):
+        raise errors.Error("Records that workers hold cannot be partitioned anew.")
+    if on_workers and algorithm == "pooled":
+        raise errors.Error("Records that workers hold cannot be pooled.")
+    if settings.rounds > schedules.last_round(settings.client_lr_schedule):
+        raise errors.Error(
+            f"--client_lr_schedule={settings.client_lr_schedule} reaches 0 before "
+            f"--rounds={settings.rounds}."
+        )

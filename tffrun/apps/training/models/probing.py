@@ -1,0 +1,148 @@
+"""Tells from what a network computes how it wants its inputs, and what it gives."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow import keras
+
+from tffrun.apps.training.encoding.encoding import Encoding, Input
+from tffrun.apps.training.encoding.survey import Batch
+from tffrun.apps.training.models import dataflow, networks, wiring
+from tffrun.apps.training.models.detached import Detached
+
+# Scaling would spoil what these do: finding padding, or taking a logarithm.
+_NEED_RAW = {"Equal", "NotEqual", "Log", "Log1p"}
+_RECORDS = 32
+_DRAWS = 24
+
+
+class Range(enum.IntEnum):
+    """The values that a network can give, from the narrowest to the widest."""
+
+    PROBABILITIES = enum.auto()  # From 0 to 1, and each row adds up to 1.
+    UNIT = enum.auto()
+    LIMITED = enum.auto()  # Never below 0, or from -1 to 1.
+    ANY = enum.auto()
+
+
+def made_up(encoding: Encoding, varied: bool) -> Batch:
+    """Raw records like the real ones: all at the mean, or else spread about it."""
+    rng, count = np.random.default_rng(0), _RECORDS if varied else 1
+    batch = dict.fromkeys(encoding.columns, np.full(count, "a"))
+    for name, values in encoding.categories.items():
+        batch[name] = rng.choice(values, count)
+    for name, scale in encoding.numbers.items():
+        batch[name] = scale.mean + varied * rng.normal(size=count) * scale.deviation
+    for name, array in encoding.arrays.items():
+        # Half of the spread is common to a record, so that pooling keeps some.
+        common = rng.normal(size=[count] + [1] * len(array.shape))
+        noise = varied * (common + rng.normal(size=[count, *array.shape])) / 2**0.5
+        batch[name] = array.scale.mean + noise * array.scale.deviation
+        if array.dtype == "uint8":
+            batch[name] = np.clip(varied * 127 + 60 * noise, 0, 255)
+    return {name: tf.constant(values) for name, values in batch.items()}
+
+
+def inputs_for(
+    wired: wiring.Wired, encoding: Encoding, batch: Batch
+) -> list[tf.Tensor]:
+    return wired.inputs(encoding, [feed.encode(batch) for feed in encoding.feeds])
+
+
+def with_form(encoding: Encoding, names: Sequence[str], form: str) -> Encoding:
+    changed = {name: Input(encoding.inputs[name].columns, form) for name in names}
+    return dataclasses.replace(encoding, inputs=encoding.inputs | changed)
+
+
+def wants_raw(
+    name: str, wired: wiring.Wired, flow: dataflow.Dataflow, encoding: Encoding
+) -> bool:
+    """Whether that input should get its numbers as they are.
+
+    It should if it treats them as ids, or if that brings what its first weights see
+    nearer to a mean of 0 and a deviation of 1 than our scaling would.
+    """
+    place = list(encoding.inputs).index(name)
+    before = dataflow.fed_by([flow.inputs[place]]).intersection(flow.ops) - flow.learned
+    if _takes_integers(wired, place, before) or any(
+        op.type in _NEED_RAW for op in before
+    ):
+        return True
+    if all(op.type in ("Placeholder", "Identity", "Reshape") for op in before):
+        return False
+    seen = [
+        tensor
+        for op in flow.ops
+        if op in before
+        for tensor in op.outputs
+        if (tensor.dtype.is_floating or tensor.dtype.is_integer)
+        and flow.learned.intersection(tensor.consumers())
+    ]
+    compute, batch = flow.part(seen), made_up(encoding, varied=True)
+
+    def distance(form: str) -> float:
+        inputs = inputs_for(wired, with_form(encoding, [name], form), batch)
+        return sum(map(_distance, compute(inputs)))
+
+    return bool(seen) and distance("raw") < distance("standard") - 0.1
+
+
+def was_raw_before_format_3(
+    name: str, wired: wiring.Wired, flow: dataflow.Dataflow, encoding: Encoding
+) -> bool:
+    """A run goes on with the scaling under which its weights were learned."""
+    first = networks.layers(wired.network)[0]
+    scales = isinstance(first, keras.layers.Normalization | keras.layers.Rescaling)
+    before = dataflow.fed_by(flow.inputs).intersection(flow.ops) - flow.learned
+    return bool(encoding.arrays) and (scales or _takes_integers(wired, 0, before))
+
+
+def output_range(forward: Detached, inputs: list[tf.Tensor]) -> Range:
+    """Tries random weights, since the first ones may give small values by chance."""
+    variables = forward.network.trainable_variables
+    first = [variable.numpy() for variable in variables]
+    rng, outputs = np.random.default_rng(0), []
+    try:
+        for _ in range(_DRAWS):
+            for variable, value in zip(variables, first, strict=True):
+                deviation = 3 / math.prod(value.shape[:-1]) ** 0.5
+                noise = rng.standard_normal(value.shape, np.float32) * deviation
+                variable.assign((value + noise).astype(value.dtype))
+            if np.isfinite(output := np.asarray(forward.traced(inputs))).all():
+                outputs.append(output)
+            if outputs and _range(np.stack(outputs)) == Range.ANY:
+                break
+    finally:
+        for variable, value in zip(variables, first, strict=True):
+            variable.assign(value)
+    return _range(np.stack(outputs)) if outputs else Range.ANY
+
+
+def _range(outputs: np.ndarray) -> Range:
+    lowest, highest = outputs.min(), outputs.max()
+    if lowest >= 0 and highest <= 1.001:
+        adds_up = np.allclose(outputs.sum(-1), 1, atol=0.01)
+        return Range.PROBABILITIES if adds_up else Range.UNIT
+    return Range.LIMITED if lowest >= 0 or max(-lowest, highest) <= 1 else Range.ANY
+
+
+def _takes_integers(wired: wiring.Wired, place: int, before: dataflow.Ops) -> bool:
+    return not wired.specs[place].dtype.is_floating or any(
+        op.type == "Cast"
+        and op.inputs[0].dtype.is_floating
+        and op.outputs[0].dtype.is_integer
+        for op in before
+    )
+
+
+def _distance(values: Any) -> float:
+    """From a mean of 0 and a deviation of 1, on a logarithmic scale."""
+    values = np.atleast_1d(np.asarray(values, np.float64))
+    deviation = np.maximum(values.std(0), 1e-6)
+    each = np.abs(np.log(deviation)) + np.log1p(np.abs(values.mean(0)) / deviation)
+    return float(np.nan_to_num(each, nan=100).mean())

@@ -1,0 +1,262 @@
+"""Matches a network's inputs with columns, and its outputs with the label."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import keras
+
+from tffrun import errors
+from tffrun.apps.data.records import column_name, listing
+from tffrun.apps.training.encoding import feeds
+from tffrun.apps.training.encoding.encoding import Encoding, Input, Target
+from tffrun.apps.training.encoding.features import Fitted
+from tffrun.apps.training.encoding.feeds import Shape
+from tffrun.apps.training.encoding.values import Scale
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wired:
+    """A network as a function from a list of inputs to one output.
+
+    Attributes:
+        specs: Of the inputs, in the encoding's order.
+        structure: How the network wants them nested.
+        order: The places of its outputs, in the order of the label's columns.
+    """
+
+    network: keras.Model
+    specs: list[tf.TensorSpec]
+    structure: Any
+    order: list[int]
+
+    def __call__(self, inputs: Sequence[Any], training: bool | None = None) -> Any:
+        nested = tf.nest.pack_sequence_as(self.structure, list(inputs))
+        outputs = tf.nest.flatten(_converted(self.network, nested, training))
+        if len(outputs) == 1:
+            return outputs[0]
+        if len(outputs) != len(self.order):
+            raise errors.Error(
+                f"The model has {len(outputs)} outputs. It needs one, or one for each "
+                "of --label_columns."
+            )
+        return tf.concat([outputs[place] for place in self.order], -1)
+
+    def inputs(self, encoding: Encoding, compact: Sequence[Any]) -> list[Any]:
+        """From the `x` of an encoded batch."""
+        return list(map(adapted, self.specs, encoding.feeds, compact))
+
+
+def _call(network: keras.Model, inputs: Any, training: bool | None) -> Any:
+    return network(inputs, training=training)
+
+
+def _converted(network: keras.Model, inputs: Any, training: bool | None) -> Any:
+    """Keras converts a layer's Python `if` and `for` only for a converted caller."""
+    call = _call if training is None else tf.autograph.to_graph(_call, recursive=False)
+    return call(network, inputs, training)
+
+
+def adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
+    """What a feed gives, in the type and shape that the network declares."""
+    x = feed.expand(compact)
+    if x.dtype != spec.dtype:
+        x = tf.cast(x, spec.dtype)
+    if x.shape[1:] != spec.shape[1:]:
+        x = tf.reshape(x, [-1, *spec.shape[1:]])
+    return x
+
+
+def wire(
+    network: keras.Model, fitted: Fitted, specs: Mapping[str, tf.TensorSpec], where: str
+) -> tuple[Wired, Encoding]:
+    """Also returns the encoding with the network's inputs. It says what goes unused."""
+    encoding = fitted.encoding
+    if network.inputs:
+        structure = network.input
+        keys = sorted(structure) if isinstance(structure, dict) else []
+        names = keys if len(keys) == len(network.inputs) else network.input_names
+        ports = dict(zip(names, network.inputs, strict=True))
+        encoding = _assigned(ports, fitted, specs, where)
+        taken = [
+            tf.TensorSpec([None, *_fitting(name, port, feed, where)], port.dtype)
+            for (name, port), feed in zip(ports.items(), encoding.feeds, strict=True)
+        ]
+        structure = tf.nest.map_structure(lambda _: 0, structure)
+    else:  # It is subclassed, or Sequential without an `Input`.
+        inputs = dict(sorted(some_inputs(fitted).items()))
+        encoding = dataclasses.replace(encoding, inputs=inputs)
+        structure = dict.fromkeys(inputs, 0) if len(inputs) > 1 else 0
+        taken = [
+            tf.TensorSpec(
+                [None, *f.shape], "int32" if isinstance(f, feeds.Tokens) else "float32"
+            )
+            for f in encoding.feeds
+        ]
+    for name, message in fitted.left_out.items():
+        if name not in encoding.columns:
+            _log.warning("%s", message)
+    if unused := sorted(set(fitted.encoding.columns) - set(encoding.columns)):
+        _log.warning("Left out %s, which no input of the model names.", listing(unused))
+    return Wired(network, taken, structure, _order(network, encoding.target)), encoding
+
+
+def fit_target(target: Target, gives: tf.TensorShape, where: str) -> Target:
+    """The target with a class for each output, if whole labels leave some unused."""
+    shape, steps = tuple(gives[1:]), tuple(target.label_shape)
+    if target.task in ("regression", "tags"):
+        if None not in shape and math.prod(shape) == target.outputs:
+            return target
+        needed, each = steps or (1,), "number or tag in the label"
+    else:
+        classes = target.classes or []
+        if shape == (*steps, len(classes)):
+            return target
+        if len(classes) == 2 and shape in ((*steps, 1), steps):
+            return target
+        if (
+            shape
+            and shape[:-1] == steps
+            and (wider := _widened(target, shape[-1] or 0))
+        ):
+            return wider
+        needed = (*steps, len(classes))
+        each = "class in the training and held-out records" + " at each step" * bool(
+            steps
+        )
+    raise errors.Error(
+        f"{where} gives shape {shape}, but the labels need {needed}: an output for "
+        f"each {each}. Change the last layer, or check --label_column and --task."
+    )
+
+
+def _widened(target: Target, outputs: int) -> Target | None:
+    classes = target.classes or []
+    if outputs < len(classes) or target.one_hot:
+        return None
+    if target.task == "next_token":
+        return dataclasses.replace(
+            target, classes=classes + [""] * (outputs - len(classes))
+        )
+    if not all(isinstance(label, int) and 0 <= label < outputs for label in classes):
+        return None
+    _log.warning(
+        "The model has %d outputs and the labels %d values, so each label is taken as "
+        "the number of its output.",
+        outputs,
+        len(classes),
+    )
+    known = dict(zip(classes, target.class_counts or (), strict=False))
+    counts = [known.get(label, 0) for label in range(outputs)]
+    return dataclasses.replace(
+        target, classes=list(range(outputs)), class_counts=counts
+    )
+
+
+def some_inputs(fitted: Fitted) -> dict[str, Input]:
+    if not fitted.encoding.inputs:
+        raise errors.Error(" ".join(["No feature is left.", *fitted.left_out.values()]))
+    return fitted.encoding.inputs
+
+
+def _assigned(
+    ports: Mapping[str, Any],
+    fitted: Fitted,
+    specs: Mapping[str, tf.TensorSpec],
+    where: str,
+) -> Encoding:
+    """An input gets the column of its name. One without such a column gets the rest."""
+    encoding = fitted.encoding
+    columns = [*encoding.columns, *fitted.left_out]
+    named = {p: column_name(p) for p in ports if column_name(p) in columns}
+    if len(ports) == 1:
+        ((name, port),) = ports.items()
+        texts = [c for c in columns if specs[c].dtype == tf.string]
+        if port.dtype == tf.string and not named and len(texts) == 1:
+            named = {name: texts[0]}
+        elif port.dtype != tf.string and _fits_all(port, encoding):
+            named = {}
+    inputs = {}
+    for name, column in named.items():
+        form = _form(ports[name], column, specs[column], fitted, where)
+        inputs[name] = Input([column], form)
+        if column in fitted.left_out and form != "text":  # The model asks for the id.
+            numbers = encoding.numbers | {column: Scale(0.0, 1.0)}
+            encoding = dataclasses.replace(encoding, numbers=numbers)
+    if others := [name for name in ports if name not in named]:
+        rest = [
+            Input(left)
+            for each in some_inputs(fitted).values()
+            if (left := [c for c in each.columns if c not in named.values()])
+        ]
+        if len(others) > 1 or len(rest) > 1:  # The shapes of `input_shape`, by name.
+            rest = [encoding.inputs[n] for n in others if n in encoding.inputs]
+        if len(rest) != len(others) or any(ports[n].dtype == tf.string for n in others):
+            raise errors.Error(
+                f"{where} has the inputs {listing(ports)}, and the features are "
+                f"{listing(columns)}. Name each input after its column; one input may "
+                "take all the other single values. See also --ignore_columns."
+            )
+        inputs |= dict(zip(others, rest, strict=True))
+    return dataclasses.replace(encoding, inputs={name: inputs[name] for name in ports})
+
+
+def _fits_all(port: Any, encoding: Encoding) -> bool:
+    shape = encoding.input_shape
+    return isinstance(shape, tuple) and _can_reshape(shape, tuple(port.shape[1:]))
+
+
+def _form(
+    port: Any, column: str, spec: tf.TensorSpec, fitted: Fitted, where: str
+) -> str:
+    is_text = spec.dtype == tf.string
+    if port.dtype == tf.string:
+        if not is_text:
+            raise errors.Error(
+                f"{where} takes {column!r} as text, but it holds numbers. Name it in "
+                "--text_columns."
+            )
+        return "text"
+    if column in fitted.left_out:
+        if is_text:
+            raise errors.Error(f"{where} takes {column!r}. {fitted.left_out[column]}")
+        return "raw"
+    is_one_value = port.shape[1:].num_elements() == 1
+    return (
+        "index" if column in fitted.encoding.categories and is_one_value else "standard"
+    )
+
+
+def _fitting(name: str, port: Any, feed: feeds.Feed, where: str) -> Shape:
+    takes = tuple(port.shape[1:])
+    if not _can_reshape(feed.shape, takes):
+        hint = " See --sequence_length." if isinstance(feed, feeds.Tokens) else ""
+        raise errors.Error(
+            f"{where} takes shape {takes} as {name!r}, but an encoded record has shape "
+            f"{feed.shape}.{hint}"
+        )
+    return (*feed.shape, 1)[: len(takes)] if None in takes else takes
+
+
+def _can_reshape(shape: Shape, takes: Shape) -> bool:
+    """Flattening and unit axes are safe. Other reshapes would scramble an image."""
+    if None in takes:
+        return any(map(tf.TensorShape(takes).is_compatible_with, [shape, (*shape, 1)]))
+    ours, theirs = ([n for n in each if n != 1] for each in (shape, takes))
+    flat = len(ours) == 1 or len(theirs) == 1
+    return ours == theirs or (flat and math.prod(ours) == math.prod(theirs))
+
+
+def _order(network: keras.Model, target: Target) -> list[int]:
+    names = network.output_names or []
+    if network.inputs and isinstance(network.output, dict):
+        names = sorted(network.output)
+    names = list(map(column_name, names))
+    if sorted(names) == sorted(target.label_columns):
+        return list(map(names.index, target.label_columns))
+    return list(range(len(target.label_columns)))

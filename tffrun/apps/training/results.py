@@ -1,0 +1,159 @@
+"""Writes what a run leaves in its folder beside its metrics, and sums it up."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun.apps.tabular import write_table
+from tffrun.apps.training import client_scores, metric_names, plots, run_folder
+from tffrun.apps.training.models import model_file, networks
+from tffrun.apps.training.models.metrics import Sums
+from tffrun.apps.training.recipe import Recipe
+from tffrun.apps.training.rounds import Run
+
+_log = logging.getLogger(__name__)
+
+
+class Results:
+    """Made before round 1, so that a model that cannot be saved is known of then."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._settings = recipe, recipe.settings
+        self._first = recipe.weights.values()
+        self._is_ours = networks.is_built_in(self._settings.model)
+        self._saver = None
+        if self._settings.algorithm != "local":
+            saver = model_file.Saver(
+                recipe.predictor.export(), recipe.predictor.wired.network
+            )
+            self._saver = saver if self._is_ours else saver.tried()
+
+    def withdraw(self, folder: run_folder.RunFolder, done: int) -> None:
+        """The earlier model's reports would pass for those of the model to come."""
+        report = folder.path / "clients.csv"
+        if report.exists():
+            kept = report.replace(report.with_stem(f"clients-round-{done}"))
+            _log.info("The earlier %s is now %s.", report.name, kept.name)
+        for name in ("clients.png", "confusion.csv"):
+            (folder.path / name).unlink(missing_ok=True)
+
+    def publish(
+        self, folder: run_folder.RunFolder, run: Run, weights: Any
+    ) -> tf.keras.Model | None:
+        """Returns the last round's model, if there is one for all clients."""
+        plots.curves(
+            folder.path / "curves.png", run.history, self._recipe.scoring.names
+        )
+        if run.reached.held_out is not None and "confusion" in run.reached.held_out:
+            self._write_confusion(folder, run.reached.held_out)
+        if self._saver is None:
+            return None
+        variables = self._recipe.weights
+        if run.reached.best:
+            variables.assign(tf.nest.pack_sequence_as(weights, run.reached.best))
+            self._saver.save(folder.path / "best.keras")
+        variables.assign(weights)
+        self._saver.save(folder.model)
+        if self._is_ours or not self._saver.is_plain:
+            return self._saver.model
+        variables.assign(self._first)  # The user may hold on to that network.
+        return tf.keras.models.load_model(folder.model)
+
+    def score_clients(
+        self, folder: run_folder.RunFolder, weights: Any, shows_progress: bool
+    ) -> list[str]:
+        """Writes clients.csv and its plot. Returns lines for the summary."""
+        recipe = self._recipe
+        name = str(self._settings.monitor).partition("_")[2] or recipe.scoring.score
+        spread: dict[str, list[float]] = {
+            "eval": [],
+            client_scores.TUNED: [],
+            "train": [],
+        }
+
+        def noted(rows: Iterator[dict]) -> Iterator[dict]:
+            for row in rows:
+                for part, values in spread.items():
+                    values += [row[key] for key in [f"{part}_{name}"] if key in row]
+                yield row
+
+        with contextlib.closing(
+            client_scores.rows(recipe, weights, shows_progress)
+        ) as rows:
+            write_table(
+                folder.path / "clients.csv", client_scores.columns(recipe), noted(rows)
+            )
+        if spread["eval"]:
+            del spread["train"]
+        titled = {metric_names.title(f"{p}_{name}"): v for p, v in spread.items() if v}
+        plots.spread(folder.path / "clients.png", titled, name)
+        return [
+            f"Over {len(values)} clients, {title} has a mean of "
+            f"{np.mean(values):.4g}, and goes from {np.min(values):.4g} to "
+            f"{np.max(values):.4g}."
+            for title, values in titled.items()
+        ]
+
+    def notes(self, run: Run) -> list[str]:
+        """What helps to judge the last round's scores."""
+        scoring, monitor, lines = self._recipe.scoring, run.monitor, []
+        target = self._recipe.data.encoding.target
+        if monitor.has_run_out:
+            lines.append(
+                f"Stopped early, after {self._settings.patience} evaluations without a "
+                f"better {monitor.column}."
+            )
+        if monitor.best and monitor.column:
+            lines.append(
+                f"Round {monitor.best['round']} was the best, with "
+                f"{metric_names.title(monitor.column)} "
+                f"{monitor.best[monitor.column]:.4g}."
+                + " It is in best.keras."
+                * bool(self._saver and self._saver.is_writable)
+            )
+        elif monitor.column:
+            lines.append(f"No round has {monitor.column}, so none is kept as the best.")
+        if (sums := run.reached.held_out) is not None and sums["labels"]:
+            guess = "commonest class" if target.classes else "mean"
+            lines.append(
+                f"Always guessing the {guess} gives held-out {scoring.score} "
+                f"{scoring.baseline(sums):.4g}."
+            )
+        if scoring.positive is not None and {"precision", "recall", "f1", "pr_auc"} & {
+            *scoring.asked
+        }:
+            lines.append(
+                f"The positive class is {(target.classes or [])[scoring.positive]!r}."
+            )
+        if self._saver is None:
+            lines.append(
+                "Each client has a model of its own, so there is no model.keras."
+            )
+        return lines
+
+    def _write_confusion(self, folder: run_folder.RunFolder, sums: Sums) -> None:
+        target = self._recipe.data.encoding.target
+        classes = target.classes or []
+        counts = np.asarray(sums["confusion"]).round().astype(int)
+        if target.task == "tags":
+            columns = [
+                "tag",
+                "true_negatives",
+                "false_positives",
+                "false_negatives",
+                "true_positives",
+            ]
+            blocks = counts.reshape(len(classes), 2, len(classes), 2)
+            table = [blocks[at, :, at].ravel() for at in range(len(classes))]
+        else:
+            columns = ["actual", *(f"predicted_{label}" for label in classes)]
+            table = list(counts.reshape(len(classes), -1))
+        rows = (
+            dict(zip(columns, [label, *row.tolist()], strict=True))
+            for label, row in zip(classes, table, strict=True)
+        )
+        write_table(folder.path / "confusion.csv", columns, rows)

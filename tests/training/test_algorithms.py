@@ -6,7 +6,7 @@ from scipy import optimize, stats
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import privacy
+from tffrun.apps.training import privacy, schedules
 from tffrun.apps.training.settings import Settings
 
 X = np.array([-1.0, 1.0, -1.0, 1.0, 1.0, -1.0])  # Already standard, like Y.
@@ -97,6 +97,109 @@ def test_adaptive_server_optimizers(train, algorithm, optimizer):
         algorithm=algorithm, server_optimizer=optimizer, server_lr=0.2, rounds=6
     )
     assert weights == pytest.approx([slope], rel=1e-4)
+
+
+def test_a_recipe_on_the_clients_with_adagrad_at_the_server(train):
+    slope = squares = 0.0
+    for rate in RATE * np.array([0.5, 1, 1, 0.5]):  # Warm-up, then half of a cosine.
+        updates = []
+        for rows in CLIENTS:
+            local, velocity = slope, 0.0
+            for _ in range(3):
+                step = np.clip(gradient(local, rows), -1.5, 1.5) + 0.3 * local
+                velocity = 0.5 * velocity + step
+                local -= rate * velocity
+            updates.append(slope - local)
+        update = np.average(updates, weights=[2, 4])
+        squares += update**2
+        slope -= 0.1 * update / np.sqrt(squares + 1e-6)
+    weights, history = train(
+        rounds=4, epochs=9, max_steps=3, client_momentum=0.5, clip_norm=1.5, weight_decay=0.3,
+        client_lr_schedule="cosine", warmup_rounds=2, server_optimizer="adagrad", server_lr=0.1,
+    )  # fmt: skip
+    assert weights == pytest.approx([slope], rel=1e-4)
+    assert [row["client_lr"] for row in history] == pytest.approx(
+        [0.05, 0.1, 0.1, 0.05]
+    )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [
+        ("exponential:0.5", [1, 0.5, 0.25, 0.125]),
+        ("step", [1, 1, 0.1, 0.1]),
+        ("step:3:0.5", [1, 1, 1, 0.5]),
+    ],
+)
+def test_schedules(schedule, shares):
+    whole = schedules.completed(schedule, 6)
+    assert [schedules.share(whole, 0, n) for n in (1, 2, 3, 4)] == pytest.approx(shares)
+
+
+def test_mime_lite_gives_clients_the_servers_momentum(train):
+    slope = velocity = 0.0
+    for rate in RATE * 0.5 ** np.arange(3):
+        ends = []
+        for rows in CLIENTS:
+            local = slope
+            for _ in range(2):
+                local -= rate * (0.9 * velocity + gradient(local, rows))
+            ends.append(local)
+        slope, velocity = (
+            np.average(ends, weights=[2, 4]),
+            0.9 * velocity + gradient(slope),
+        )
+    weights, _ = train(
+        algorithm="mime_lite", epochs=2, rounds=3, client_lr_schedule="exponential:0.5"
+    )
+    assert weights == pytest.approx([slope], rel=1e-4)
+
+
+def test_pooled_training_is_descent_on_all_records(train):
+    slope = 0.0
+    for _ in range(6):
+        slope -= RATE * gradient(slope)
+    weights, _ = train(algorithm="pooled", epochs=3, rounds=2, batch_size=10**7)
+    assert weights == pytest.approx([slope], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1e6, 1e30])
+def test_robust_training_outlasts_a_faulty_client(cluster, tmp_path, size):
+    x, site = np.tile([-1.0, 1.0], 50), np.arange(100) // 10
+    np.savez(tmp_path / "faulty.npz", x=np.where(site, x, x * size), y=x, site=site)
+    settings = {"data": tmp_path / "faulty.npz", "client_column": "site", "model": line}
+    settings |= {
+        "task": "regression",
+        "scaling": "raw",
+        "eval_fraction": 0,
+        "rounds": 4,
+    }
+    result = tffrun.train(
+        cluster, **settings, robust=True, client_lr=0.4, out=tmp_path / "run"
+    )
+    assert result.model.get_weights()[0].item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"algorithm": "fedsgd"}, {"algorithm": "fedprox", "compression": True}]
+)
+def test_batch_statistics_are_averaged_by_records(cluster, tmp_path, settings):
+    def model():
+        return keras.Sequential(
+            [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Dense(1)]
+        )
+
+    x = np.array([1.0, 3, 10, 20, 30, 40])
+    np.savez(tmp_path / "two.npz", x=x, y=Y, site=[0, 0, 1, 1, 1, 1])
+    result = tffrun.train(
+        cluster, **settings, data=tmp_path / "two.npz", client_column="site", model=model,
+        scaling="raw", eval_fraction=0, rounds=1, out=tmp_path / "run",
+    )  # fmt: skip
+    mean, variance = result.model.non_trainable_weights
+    assert mean.numpy() == pytest.approx(x.mean())
+    assert variance.numpy() == pytest.approx(np.average([1, 125], weights=[2, 4]))
 
 
 def test_compression_sends_256_levels_near_the_true_update(train):

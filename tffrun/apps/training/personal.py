@@ -117,11 +117,11 @@ class Personal:
         @tff.tensorflow.computation(self._weights, np.float32, self._dataset)
         def fit(weights: Any, rate: tf.Tensor, dataset: tf.data.Dataset) -> Any:
             model = model_fn()
-            variables = model.trainable_variables
+            variables = tuple(model.trainable_variables)
 
             def step(state: Any, batch: Any) -> Any:
                 _, _, gradients = model.run(batch)
-                state, values = optimizer.next(state, variables, gradients)
+                state, values = optimizer.next(state, variables, tuple(gradients))
                 tf.nest.map_structure(
                     lambda v, value: v.assign(value), variables, values
                 )
@@ -131,7 +131,7 @@ class Personal:
             def learn(weights: Any, rate: tf.Tensor, dataset: tf.data.Dataset) -> Any:
                 weights.assign_weights_to(model)
                 state = optimizer.initialize(
-                    [tf.TensorSpec(v.shape, v.dtype) for v in variables]
+                    tuple(tf.TensorSpec(v.shape, v.dtype) for v in variables)
                 )
                 hparams = optimizer.get_hparams(state) | {"learning_rate": rate}
                 dataset.reduce(optimizer.set_hparams(state, hparams), step)

@@ -34,7 +34,7 @@ class Text:
             lambda tokens: positions(tokens, known) + 1,
             split(text, self.tokens)[:, :length],
         )
-        return ids.to_tensor(0, [None, length])
+        return ids.to_tensor(0, shape=[None, length])
 
     def in_layers(self, text: Any) -> Any:
         """`ids` again, in layers that plain Keras loads."""

@@ -16,6 +16,7 @@ Sums = Mapping[str, Any]
 _RANKING = ("auc", "pr_auc")
 _BY_CLASS = ("precision", "recall", "f1", "balanced_accuracy")
 _OF_REGRESSION = ("mae", "rmse", "r2")
+_BINS, _FINE_BINS = 1 << 13, 1 << 17  # A training step must stay cheap.
 _MOST_TO_RANK = 1000
 MOST_TO_CONFUSE = 300
 _PLAIN_PAIRS = ({"no", "yes"}, {"false", "true"}, {"n", "y"}, {"negative", "positive"})
@@ -185,7 +186,7 @@ class Metrics:
             own = tf.one_hot(y, target.outputs, dtype=tf.int32)
             counted = counted[..., None] * tf.ones_like(predictions)
         classes = predictions.shape[-1]
-        bins = max(8192 // classes, 512 if classes <= 32 else 128)
+        bins = max((_FINE_BINS if self.is_full else _BINS) // classes, 256)
         # Bins of log-odds tell apart the small probabilities that a rare class gets.
         predictions = tf.where(predictions > 1e-12, predictions, 1e-12)
         odds = tf.math.log(predictions) - tf.math.log(tf.maximum(1 - predictions, 1e-8))

@@ -45,7 +45,8 @@ gc.freeze()  # So that a test which collects does not wait for all that.
 
 
 def _with_port(flags, env):
-    chosen = "TF_CONFIG" in (env or {}) or any(f.startswith("--port") for f in flags)
+    given = any(flag.startswith(("--port", "--connect")) for flag in flags)
+    chosen = given or "TF_CONFIG" in (env or {})
     return flags if chosen else ("--port=0", *flags)
 
 

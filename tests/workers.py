@@ -21,6 +21,7 @@ class Worker:
     def __init__(self, *flags, env=None, python=sys.executable, prefix=()):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._ready = None
+        self._names = [f.partition("=")[2] for f in flags if f.startswith("--name=")]
         self.process = subprocess.Popen(
             [*prefix, python, "-m", "tffrun_worker", *flags],
             stdout=subprocess.PIPE,
@@ -41,7 +42,9 @@ class Worker:
 
     @property
     def address(self):
-        return f"127.0.0.1:{self.port}"
+        """For a worker that dials out, its name."""
+        port = self.port
+        return self._names[-1] if self._names else f"127.0.0.1:{port}"
 
     def health(self):
         return health(self.address)

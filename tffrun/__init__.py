@@ -16,11 +16,22 @@ from tffrun.driver.seeds import seeded
 from tffrun.errors import Error
 from tffrun.launch import import_hook, startup
 from tffrun.launch.connect import connect
+from tffrun.launch.listen import listen
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "Error", "Tuner", "connect", "local", "on_ray", "seeded", "train"]
+__all__ = [
+    "Cluster",
+    "Error",
+    "Tuner",
+    "connect",
+    "listen",
+    "local",
+    "on_ray",
+    "seeded",
+    "train",
+]
 
 _LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
 

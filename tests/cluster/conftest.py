@@ -2,8 +2,10 @@ import contextlib
 
 import pytest
 
+from tests.cluster.certificates import issue
 from tests.cluster.gated import GatedRound
-from tests.cluster.proxy import Proxy
+from tests.cluster.links import FLAGS, Ports, Sites
+from tests.cluster.proxy import Proxy, Switch
 
 
 @pytest.fixture
@@ -17,3 +19,41 @@ def gated(tmp_path):
 def proxy():
     with contextlib.ExitStack() as opened:
         yield lambda target: opened.enter_context(contextlib.closing(Proxy(target)))
+
+
+@pytest.fixture(scope="session")
+def switches(start_lasting_worker):
+    """By name, those of two workers that dial out, and that tests share."""
+    switches = {name: Switch(name) for name in ("north", "south")}
+    for switch in switches.values():
+        switch.worker = start_lasting_worker(*switch.flags, *FLAGS)
+    yield switches
+    for switch in switches.values():
+        switch.shut()
+
+
+@pytest.fixture
+def sites(switches, start_worker):
+    with Sites(switches, start_worker) as opened:
+        yield opened
+
+
+@pytest.fixture
+def ports(addresses, start_worker):
+    with Ports(addresses, start_worker) as opened:
+        yield opened
+
+
+@pytest.fixture(params=["ports", pytest.param("sites", marks=pytest.mark.slow)])
+def links(request):
+    """Each kind of link in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def certificates(tmp_path, monkeypatch):
+    authority = issue(tmp_path, "ca")
+    issue(tmp_path, "worker", authority)
+    issue(tmp_path, "driver", authority)
+    issue(tmp_path, "stranger", issue(tmp_path, "other"))
+    monkeypatch.chdir(tmp_path)

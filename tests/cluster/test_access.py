@@ -1,24 +1,18 @@
 """Who may call a worker."""
 
-import datetime
-import ipaddress
 import threading
 
 import grpc
 import portpicker
 import psutil
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import tffrun
 from tests.cluster.gated import VALUES
 from tests.workers import health
 from tffrun.driver import status
 from tffrun.launch import discovery
-from tffrun.transport import credentials, service
-from tffrun_worker import access
+from tffrun.transport import credentials, ports, service
 
 TOKEN = "correct-horse"
 STOCK_METHOD = "/tensorflow_federated.v0.ExecutorGroup/CreateValue"
@@ -92,7 +86,7 @@ def test_worker_without_a_token_says_so_at_start_up(start_worker):
     ],
 )
 def test_only_loopback_peers_count_as_local(peer, expected):
-    assert access.is_loopback(peer) is expected
+    assert ports.is_loopback(peer) is expected
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
@@ -111,47 +105,8 @@ def test_unusable_token_is_an_error_that_does_not_repeat_it(tmp_path, text):
     assert "s3cr" not in str(error.value)
 
 
-def issue(folder, name, issuer=None):
-    """Writes NAME.pem and NAME.key. Without an issuer, it is an authority's."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    signer_name, signer_key = issuer or (subject, key)
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-    certificate = (
-        x509.CertificateBuilder(
-            signer_name,
-            subject,
-            key.public_key(),
-            x509.random_serial_number(),
-            now - day,
-            now + day,
-        )
-        .add_extension(x509.BasicConstraints(ca=not issuer, path_length=None), True)
-        .add_extension(x509.SubjectAlternativeName([loopback]), False)
-        .sign(signer_key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    (folder / f"{name}.pem").write_bytes(certificate.public_bytes(pem))
-    (folder / f"{name}.key").write_bytes(
-        key.private_bytes(
-            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-    )
-    return subject, key
-
-
-@pytest.fixture
-def certificates(tmp_path, monkeypatch):
-    authority = issue(tmp_path, "ca")
-    issue(tmp_path, "worker", authority)
-    issue(tmp_path, "driver", authority)
-    issue(tmp_path, "stranger", issue(tmp_path, "other"))
-    monkeypatch.chdir(tmp_path)
-
-
 def why_not(worker, *files):
-    tls = credentials.for_driver(*files)
+    tls = credentials.for_dialling(*files)
     return status.ask(discovery.find(worker.address, tls=tls), 20)[0].error
 
 
@@ -162,7 +117,7 @@ def test_tls_worker_serves_those_who_trust_it(certificates, start_worker, gated)
     )
 
     with tffrun.connect(
-        worker.address, credentials=credentials.for_driver("ca.pem", None, None)
+        worker.address, credentials=credentials.for_dialling("ca.pem", None, None)
     ):
         assert gated.run()[2] == VALUES
     assert "TLS" in why_not(worker, None, None, None)
@@ -194,4 +149,4 @@ def test_tls_driver_is_told_that_a_worker_is_plain(certificates, guarded):
 )
 def test_bad_certificate_files_are_named(certificates, cert, key, reason):
     with pytest.raises(tffrun.Error, match=reason):
-        credentials.for_worker(None, cert, key)
+        credentials.for_listening(None, cert, key)

@@ -15,6 +15,7 @@ import tensorflow_federated as tff
 
 import tffrun
 from tests.cluster.gated import VALUES, GatedRound
+from tests.cluster.links import Ports
 from tests.computations import INTEGERS, on_each_client
 from tests.gates import pass_gate
 from tests.workers import is_running, wait_until
@@ -77,10 +78,10 @@ def is_idle(cluster):
 
 
 def test_killed_worker_costs_only_its_unfinished_shard_and_is_used_when_back(
-    addresses, start_worker, gated, clean, caplog, no_racing
+    links, gated, clean, caplog, no_racing
 ):
-    victim = start_worker("--max_concurrent_computation_calls=1")
-    with tffrun.connect([victim.address, addresses[0]]) as cluster:
+    victim = links.start("--max_concurrent_computation_calls=1")
+    with links.connect([victim.address, links.addresses[0]]) as cluster:
         gated.hold(client=1)  # The first shard, clients 0 and 1, goes to the victim.
         running = gated.start(cluster)
         assert gated.wait_for(1) == [victim.process.pid]
@@ -92,7 +93,7 @@ def test_killed_worker_costs_only_its_unfinished_shard_and_is_used_when_back(
         (warning,) = lost(caplog)
         assert victim.address in warning
 
-        again = start_worker(f"--port={victim.port}")
+        again = links.start_again(victim)
         assert again.address == victim.address
         wait_until(
             lambda: gated.run() == clean and again.process.pid in gated.attempts(0)
@@ -100,10 +101,10 @@ def test_killed_worker_costs_only_its_unfinished_shard_and_is_used_when_back(
 
 
 def test_frozen_worker_is_noticed_and_its_late_work_is_dropped(
-    addresses, start_worker, gated, clean, caplog, no_racing, age
+    links, gated, clean, caplog, no_racing, age
 ):
-    victim = start_worker()
-    with tffrun.connect([victim.address, addresses[0]]) as cluster:
+    victim = links.start()
+    with links.connect([victim.address, links.addresses[0]]) as cluster:
         gated.hold(client=1)
         running = gated.start(cluster)
         gated.wait_for(1)
@@ -121,10 +122,10 @@ def test_frozen_worker_is_noticed_and_its_late_work_is_dropped(
     "directions", [["requests"], ["replies"], ["requests", "replies"]]
 )
 def test_lost_requests_and_replies_are_made_up_for(
-    addresses, proxy, gated, clean, caplog, no_racing, age, directions
+    links, gated, clean, caplog, no_racing, age, directions
 ):
-    link = proxy(addresses[0])
-    with tffrun.connect([link.address, addresses[1]]) as cluster:
+    link = links.proxy(links.addresses[0])
+    with links.connect([link.address, links.addresses[1]]) as cluster:
         link.hold(*directions)
         running = gated.start(cluster)
         gated.wait_for(LAST)
@@ -134,11 +135,9 @@ def test_lost_requests_and_replies_are_made_up_for(
         assert f"{link.address}: silent" in lost(caplog)[0]
 
 
-def test_reply_that_arrives_after_the_retry_began_counts_once(
-    addresses, proxy, gated, clean
-):
-    link = proxy(addresses[0])
-    with tffrun.connect([link.address, addresses[1]]) as cluster:
+def test_reply_that_arrives_after_the_retry_began_counts_once(links, gated, clean):
+    link = links.proxy(links.addresses[0])
+    with links.connect([link.address, links.addresses[1]]) as cluster:
         gated.hold(client=1)
         running = gated.start(cluster)
         gated.wait_for(1)
@@ -151,22 +150,20 @@ def test_reply_that_arrives_after_the_retry_began_counts_once(
 
 
 def test_silent_worker_is_noticed_even_if_others_beat_it_to_its_shards(
-    addresses, proxy, gated, clean, caplog, monkeypatch
+    links, gated, clean, caplog, monkeypatch
 ):
-    link, check = proxy(addresses[0]), Link.check
+    link, check = links.proxy(links.addresses[0]), Link.check
     monkeypatch.setattr(Link, "check", lambda self, to, _: check(self, to, 0.1))
-    with tffrun.connect([link.address, addresses[1]]):
+    with links.connect([link.address, links.addresses[1]]):
         link.hold("requests", "replies")
 
         assert gated.run() == clean
         assert link.address in wait_until(lambda: lost(caplog))[0]
 
 
-def test_only_worker_is_asked_again_after_a_lost_request(
-    addresses, proxy, gated, caplog, age
-):
-    link = proxy(addresses[0])
-    with tffrun.connect(link.address) as cluster:
+def test_only_worker_is_asked_again_after_a_lost_request(links, gated, caplog, age):
+    link = links.proxy(links.addresses[0])
+    with links.connect([link.address], heartbeat_timeout=5) as cluster:
         link.hold("requests")
         running = gated.start(cluster)
         silence(age, link.address, caplog)
@@ -174,12 +171,12 @@ def test_only_worker_is_asked_again_after_a_lost_request(
         assert running.result()[2] == VALUES
 
 
-def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, age):
+def test_long_client_is_no_fault_but_is_named(links, gated, caplog, age):
     def is_named():
-        age(addresses[0], "advanced")
+        age(links.addresses[0], "advanced")
         return any("client 5 " in warning for warning in warnings(caplog))
 
-    with tffrun.connect(addresses[0]) as cluster:
+    with links.connect([links.addresses[0]]) as cluster:
         gated.hold(client=5)
         running = gated.start(cluster)
         gated.wait_for(5)
@@ -187,19 +184,20 @@ def test_long_client_is_no_fault_but_is_named(addresses, gated, caplog, age):
         gated.release()
 
         assert running.result()[2] == VALUES
-        assert f"Waiting for client 5 on {addresses[0]}" in warnings(caplog)[-1]
+        assert f"Waiting for client 5 on {links.addresses[0]}" in warnings(caplog)[-1]
         assert not lost(caplog)
         assert len(gated.attempts(5)) == 1
 
 
-def test_others_take_a_slow_workers_share(cluster, gated, clean, caplog):
-    gated.run()
-    (slow,) = gated.attempts(0)
-    gated.hold(pid=slow)
+def test_others_take_a_slow_workers_share(links, gated, clean, caplog):
+    with links.connect(links.addresses) as cluster:
+        gated.run()
+        (slow,) = gated.attempts(0)
+        gated.hold(pid=slow)
 
-    assert gated.run() == clean
-    assert not lost(caplog)
-    wait_until(lambda: is_idle(cluster))
+        assert gated.run() == clean
+        assert not lost(caplog)
+        wait_until(lambda: is_idle(cluster))
 
 
 def test_worker_that_comes_up_after_the_driver_is_waited_for(start_worker, gated):
@@ -210,20 +208,18 @@ def test_worker_that_comes_up_after_the_driver_is_waited_for(start_worker, gated
         assert gated.run()[2] == VALUES
 
 
-def test_with_every_worker_gone_the_error_says_what_was_seen(
-    addresses, proxy, gated, monkeypatch
-):
+def test_with_every_worker_gone_the_error_says_what_was_seen(links, gated, monkeypatch):
     check = watchdog.Watchdog.check
 
     def check_an_hour_later(self, now):
         check(self, now)
-        if all("refused" in str(link.problem) for link in self._board.links):
+        if all(links.gone in str(link.problem) for link in self._board.links):
             check(self, now + 3600)
 
     monkeypatch.setattr(watchdog.Watchdog, "check", check_an_hour_later)
-    links = [proxy(address) for address in addresses]
-    with tffrun.connect([link.address for link in links]):
-        for link in links:
+    proxies = [links.proxy(address) for address in links.addresses]
+    with links.connect([link.address for link in proxies]):
+        for link in proxies:
             link.close()
 
         with pytest.raises(
@@ -231,8 +227,8 @@ def test_with_every_worker_gone_the_error_says_what_was_seen(
         ) as error:
             gated.run()
 
-    for link in links:
-        assert f"{link.address}: connection refused" in str(error.value)
+    for link in proxies:
+        assert f"{link.address}: {links.gone}" in str(error.value)
 
 
 def test_client_that_kills_workers_is_named_and_local_workers_come_back(gated):
@@ -251,15 +247,31 @@ def test_client_that_kills_workers_is_named_and_local_workers_come_back(gated):
         assert len(gated.attempts(9)) == 4
 
 
-def test_sigterm_lets_running_work_finish(start_worker, gated, caplog):
-    worker = start_worker("--drain_seconds=100")
-    with tffrun.connect(worker.address) as cluster:
+@pytest.mark.slow
+def test_client_that_kills_a_site_is_named(sites, gated):
+    worker = sites.start()
+    with sites.connect([worker.address]) as cluster:
+        gated.hold(client=9)
+        running = gated.start(cluster)
+        for attempt in (1, 2, 3):
+            assert worker.process.pid in gated.wait_for(9, attempt)
+            worker.process.kill()
+            worker = sites.start_again(worker)
+
+        with pytest.raises(tffrun.Error, match=r"client 9: 3 workers.* east-0\."):
+            running.result()
+
+
+def test_sigterm_lets_running_work_finish(links, gated, caplog):
+    worker = links.start("--drain_seconds=100")
+    with links.connect([worker.address]) as cluster:
         gated.hold(client=LAST)
         running = gated.start(cluster)
         gated.wait_for(LAST)
         worker.process.terminate()
         wait_until(lambda: "shutting down" in (cluster.status()[0].error or ""))
-        assert worker.health() == "NOT_SERVING"
+        if isinstance(links, Ports):
+            assert worker.health() == "NOT_SERVING"
         gated.release()
 
         assert running.result()[2] == VALUES
@@ -268,6 +280,15 @@ def test_sigterm_lets_running_work_finish(start_worker, gated, caplog):
 
 
 def test_ctrl_c_returns_and_cancels_the_workers_work(any_cluster, gated):
+    interrupt_and_go_on(any_cluster, gated)
+
+
+def test_ctrl_c_cancels_a_sites_work(sites, gated):
+    with sites.connect(sites.addresses) as cluster:
+        interrupt_and_go_on(cluster, gated)
+
+
+def interrupt_and_go_on(cluster, gated):
     def interrupt():
         gated.wait_for(3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -278,7 +299,7 @@ def test_ctrl_c_returns_and_cancels_the_workers_work(any_cluster, gated):
     with pytest.raises(KeyboardInterrupt):
         gated.run()
 
-    wait_until(lambda: is_idle(any_cluster))
+    wait_until(lambda: is_idle(cluster))
     gated.release()
     assert gated.run()[2] == VALUES
 
@@ -303,18 +324,39 @@ GatedRound(pathlib.Path({str(tmp_path)!r})).run()
     wait_until(lambda: is_idle(cluster) and not is_running(child))
 
 
-def test_client_that_does_not_fit_alone_gets_a_clear_error(addresses):
+@pytest.mark.slow
+def test_killed_driver_leaves_no_work_on_a_site(sites, gated, tmp_path):
+    address = f"127.0.0.1:{portpicker.pick_unused_port()}"
+    script = f"""
+import pathlib, tffrun
+tffrun.listen({address!r}, workers=1)
+from tests.cluster.gated import GatedRound
+GatedRound(pathlib.Path({str(tmp_path)!r})).run()
+"""
+    sites.proxy("north").put_through(address)
+    gated.hold(client=0)
+    with subprocess.Popen([sys.executable, "-c", script]) as driver:
+        try:
+            gated.wait_for(0)
+        finally:
+            driver.kill()
+
+    with sites.connect(["north"]) as cluster:
+        wait_until(lambda: is_idle(cluster))
+
+
+def test_client_that_does_not_fit_alone_gets_a_clear_error(links):
     @tff.tensorflow.computation(np.int64)
     def allocate(size):
         return tf.reduce_sum(tf.random.uniform([size])) >= 0
 
-    with tffrun.connect(addresses[0]):
+    with links.connect([links.addresses[0]]):
         with pytest.raises(tffrun.Error, match=r"client 1.*CPU:0 even alone.*OOM"):
             on_each_client(allocate)([1, 2**50])
         assert on_each_client(allocate)([1, 2]) == [True, True]
 
 
-def test_draws_are_the_same_after_a_worker_is_killed(addresses, start_worker, tmp_path):
+def test_draws_are_the_same_after_a_worker_is_killed(links, tmp_path):
     @tff.tensorflow.computation(INTEGERS, np.str_, np.str_)
     def noisy(shuffled, arrival, gate):
         drawn = shuffled.reduce(
@@ -324,24 +366,24 @@ def test_draws_are_the_same_after_a_worker_is_killed(addresses, start_worker, tm
 
     shuffled = tf.data.Dataset.range(99).shuffle(99)
     cohort = [(shuffled, f"{tmp_path}/{n}", f"{tmp_path}/open") for n in range(2)]
-    victim = start_worker()
+    victim = links.start()
 
     def kill_and_open():
         wait_until(lambda: all((tmp_path / str(n)).exists() for n in range(2)))
         victim.process.kill()
         (tmp_path / "open").touch()
 
-    with tffrun.connect([victim.address, addresses[0]], seed=1):
+    with links.connect([victim.address, links.addresses[0]], seed=1):
         threading.Thread(target=kill_and_open).start()
         disturbed = on_each_client(noisy)(cohort)
-    with tffrun.connect(addresses, seed=1):
+    with links.connect(links.addresses, seed=1):
         assert on_each_client(noisy)(cohort) == disturbed
     assert disturbed[0] != disturbed[1]
 
 
-def test_heartbeats_go_on_while_a_client_computes(addresses, gated, proxy):
-    link = proxy(addresses[0])
-    with tffrun.connect(link.address) as cluster:
+def test_heartbeats_go_on_while_a_client_computes(links, gated):
+    link = links.proxy(links.addresses[0])
+    with links.connect([link.address]) as cluster:
         gated.hold(client=0)
         running = gated.start(cluster)
         gated.wait_for(0)

@@ -6,8 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+
+from tests.workers import wait_until
 
 HOSTS = {"driver": "10.77.0.1", "first": "10.77.0.2", "second": "10.77.0.3"}
 
@@ -55,10 +60,14 @@ def on():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+def command(on, name):
+    script = f"from tffrun.commands.{name} import main; main()"
+    return [*on("driver"), sys.executable, "-c", script]
+
+
 def drive(on, name, *flags, **env):
-    command = [sys.executable, "-c", f"from tffrun.commands.{name} import main; main()"]
     return subprocess.run(
-        [*on("driver"), *command, *flags],
+        [*command(on, name), *flags],
         env={**os.environ, **env},
         capture_output=True,
         text=True,
@@ -123,3 +132,102 @@ def test_worker_with_the_wrong_index_says_which_it_seems_to_be(on, start_worker)
 
     assert worker.port == 2222
     assert "seems to be worker 1" in worker.log()
+
+
+FIREWALL = """
+table inet site {
+    chain inbound {
+        type filter hook input priority 0; policy drop;
+        ct state established accept
+    }
+}
+"""
+
+
+@pytest.fixture
+def firewalls(on):
+    """Both workers' hosts drop all but the replies to what they sent."""
+    hosts = "first", "second"
+
+    def nft(host, rules):
+        done = subprocess.run([*on(host), "nft", "-f", "-"], input=rules, text=True)
+        return done.returncode == 0
+
+    try:
+        if not (shutil.which("nft") and all(nft(host, FIREWALL) for host in hosts)):
+            pytest.skip("A firewall cannot be made here. It takes nftables.")
+        yield
+    finally:
+        for host in hosts if shutil.which("nft") else ():
+            nft(host, "flush ruleset")
+
+
+@pytest.mark.slow
+def test_sites_behind_firewalls_train_and_are_found_by_a_resumed_run(
+    on, firewalls, start_worker, tmp_path
+):
+    env, address = {"TFFRUN_TOKEN": "t"}, f"{HOSTS['driver']}:9000"
+    random, sites = np.random.default_rng(0), []
+    for host in ("first", "second"):
+        x, table = random.normal(size=200), tmp_path / f"{host}.csv"
+        ward = [f"{host}-{row % 2}" for row in range(200)]
+        pd.DataFrame({"ward": ward, "x": x, "label": 1 * (x > 0)}).to_csv(
+            table, index=False
+        )
+        flags = f"--connect={address}", f"--name={host}", f"--data={table}"
+        sites.append(
+            start_worker(*flags, "--client_column=ward", prefix=on(host), env=env)
+        )
+    listening = start_worker(prefix=on("first"), env=env)
+    flags = ["--data=workers", f"--listen={address}", "--wait_for=2", "--model=logreg"]
+    flags += ["--checkpoint_every=1", f"--out={tmp_path}/run"]
+    metrics = tmp_path / "run/metrics.csv"
+
+    def rounds_done():
+        return len(metrics.read_text().splitlines()) - 1 if metrics.exists() else 0
+
+    blocked = f"--workers={HOSTS['first']}:{listening.port}"
+    assert "firewall" in drive(on, "status", blocked, "--timeout=1", **env).stdout
+    endless = [*command(on, "train"), *flags, "--rounds=100000"]
+    with subprocess.Popen(endless, env=os.environ | env) as driver:
+        try:
+            wait_until(lambda: driver.poll() or rounds_done() >= 3, timeout=200)
+        finally:
+            driver.kill()
+    last = rounds_done() + 10
+    resumed = drive(on, "train", *flags, f"--rounds={last}", **env)
+
+    assert resumed.returncode == 0, resumed.stderr
+    assert "resum" in (resumed.stdout + resumed.stderr).lower()
+    history = pd.read_csv(metrics)
+    assert list(history["round"])[-last:] == list(range(1, last + 1))
+    assert history["train_accuracy"].iloc[-1] > 0.9
+    for site in sites:
+        assert site.log().count(f"The driver at {address} came") == 2
+        assert not listens(site.process.pid)
+    assert listens(listening.process.pid)
+
+
+def listens(pid):
+    """Whether it has a listening TCP socket, in whichever namespace it is."""
+    own = {file.readlink().name for file in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = (Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    return any(row[3] == "0A" and f"socket:[{row[9]}]" in own for row in rows)
+
+
+@pytest.mark.slow
+def test_listener_without_credentials_takes_only_its_own_host(on, start_worker):
+    address = f"{HOSTS['driver']}:9001"
+    wary = start_worker(f"--connect={address}", prefix=on("first"))
+    far = start_worker(f"--connect={address}", "--insecure", prefix=on("first"))
+    near = start_worker("--connect=localhost:9001", "--name=near", prefix=on("driver"))
+    assert far.ready_line and near.ready_line
+
+    seen = drive(on, "status", "--listen=0.0.0.0:9001", "--wait_for=2", "--timeout=8")
+
+    assert "1 of 2 workers dialled 0.0.0.0:9001 in 8 s: near." in seen.stderr
+    assert f"Turned away {HOSTS['first']}: The driver has no token" in seen.stderr
+    assert "takes only workers on its own host" in far.log()
+    assert wary.process.wait() == 1
+    assert "dials only its own host" in wary.log()

@@ -26,7 +26,7 @@ from tffrun.plan.passes import Options, Pass, Routine
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
-from tffrun_worker import server
+from tffrun_worker import calls as worker_calls
 
 Code = grpc.StatusCode
 METADATA = [(service.VERSION_HEADER, service.VERSION)]
@@ -137,7 +137,7 @@ def test_calls_past_the_limit_are_refused_and_health_still_answers(limited, run)
         start = channel.stream_stream(service.RUN)
         calls = [
             start((b"" for _ in iter(done.wait, True)), metadata=METADATA)
-            for _ in range(server.MAX_CALLS + 1)
+            for _ in range(worker_calls.MAX_CALLS + 1)
         ]
         (refused,) = wait_until(lambda: [call for call in calls if call.done()])
 

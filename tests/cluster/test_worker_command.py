@@ -176,3 +176,14 @@ def test_status_shows_workers_and_why_one_does_not_answer(addresses):
 def test_bad_worker_list_is_refused_at_once(workers, reason):
     with pytest.raises(tffrun.Error, match=reason):
         tffrun.connect(workers)
+
+
+def test_worker_says_when_a_driver_comes_and_goes(start_worker):
+    worker = start_worker(env={"TFFRUN_TOKEN": "t"})
+
+    with tffrun.connect(worker.address, token="t"):
+        (came,) = worker.log().splitlines()
+    wait_until(lambda: "went" in worker.log())
+
+    assert "The driver at 127.0.0.1:" in came
+    assert worker.log().splitlines() == [came, came.replace("came", "went")]

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import grpc
 from absl import flags
 
 import tffrun
@@ -18,12 +17,20 @@ def define_access(values: flags.FlagValues) -> None:
     for name, text in {
         "workers": "Addresses of running workers, such as gpu1:8000,gpu2:8000. By "
         "default those in TFFRUN_WORKERS, or else TF_CONFIG.",
+        "listen": "HOST:PORT, on which to wait for workers that dial out.",
         "token_file": "A file with the workers' token. By default, TFFRUN_TOKEN.",
         "tls_ca": "Use TLS, and trust the certificates in this PEM file.",
-        "tls_cert": "This driver's certificate, for workers that ask for one.",
+        "tls_cert": "This driver's certificate, for --listen or workers that ask.",
         "tls_key": "The key of --tls_cert.",
     }.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
+    flags.DEFINE_integer(
+        "wait_for",
+        None,
+        "How many workers to wait for with --listen. By default one.",
+        lower_bound=1,
+        flag_values=values,
+    )
 
 
 def define(values: flags.FlagValues) -> None:
@@ -67,18 +74,27 @@ def define(values: flags.FlagValues) -> None:
     )
 
 
-def access(
-    values: flags.FlagValues,
-) -> tuple[str | None, grpc.ChannelCredentials | None]:
-    """Returns the token and the TLS credentials."""
+def access(values: flags.FlagValues) -> tuple[str | None, Any]:
+    """Returns the token and the TLS credentials, which with --listen are a server's."""
     token = values.token_file and credentials.find_token(file=values.token_file)
-    return token, credentials.for_driver(values.tls_ca, values.tls_cert, values.tls_key)
+    read = credentials.for_listening if listens(values) else credentials.for_dialling
+    return token, read(values.tls_ca, values.tls_cert, values.tls_key)
+
+
+def listens(values: flags.FlagValues) -> bool:
+    if values.listen is None:
+        if values.wait_for:
+            raise errors.Error("--wait_for needs --listen=HOST:PORT.")
+    elif values.workers is not None or getattr(values, "local_workers", None):
+        raise errors.Error("Give only one of --listen, --workers and --local_workers.")
+    return values.listen is not None
 
 
 def starts_workers(values: flags.FlagValues) -> bool:
-    """Whether local workers are asked for, or no others are named anywhere."""
+    """Whether only this process has the workers, as it starts them or they dial it."""
     variables = map(os.environ.get, (discovery.WORKERS_VARIABLE, "TF_CONFIG"))
-    return bool(values.local_workers) or (values.workers is None and not any(variables))
+    is_unnamed = values.workers is None and not any(variables)
+    return listens(values) or bool(values.local_workers) or is_unnamed
 
 
 def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
@@ -87,11 +103,16 @@ def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
         options[name] = getattr(values, name)
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
-    if starts_workers(values):
+    if starts_workers(values) and not listens(values):
         return tffrun.local(values.local_workers or 1, device=values.device, **options)
     if values.device != "auto":
         raise errors.Error(
             "--device is for local workers. Give it to each tffrun-worker instead."
         )
     token, tls = access(values)
+    if listens(values):
+        count = values.wait_for or 1
+        return tffrun.listen(
+            values.listen, count, token=token, credentials=tls, **options
+        )
     return tffrun.connect(values.workers, token=token, credentials=tls, **options)

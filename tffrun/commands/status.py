@@ -1,10 +1,12 @@
 """Shows each worker's devices, versions, load, cache and engine, or why it is silent.
 
 Usage: tffrun-status [--workers=a:8000,b:8000] [--json]
+       tffrun-status --listen=HOST:PORT --wait_for=N
 
 It exits with 1 if any worker does not answer.
 """
 
+import contextlib
 import dataclasses
 import json
 
@@ -12,7 +14,7 @@ from absl import flags
 
 from tffrun.commands import cluster_flags, entry
 from tffrun.driver import status
-from tffrun.launch import discovery
+from tffrun.launch import discovery, listen
 
 
 def main() -> None:
@@ -26,8 +28,16 @@ def main() -> None:
 
 
 def _run(values: flags.FlagValues) -> int:
-    workers = discovery.find(values.workers, *cluster_flags.access(values))
-    statuses = status.ask(workers, values.timeout)
+    token, tls = cluster_flags.access(values)
+    with contextlib.ExitStack() as owned:
+        if cluster_flags.listens(values):
+            count, timeout = values.wait_for or 1, values.timeout
+            workers = listen.gather(
+                values.listen, count, token, tls, timeout, timeout, owned
+            )
+        else:
+            workers = discovery.find(values.workers, token, tls)
+        statuses = status.ask(workers, values.timeout)
     if values.json:
         print(json.dumps([dataclasses.asdict(one) for one in statuses], indent=2))
     else:

@@ -25,9 +25,10 @@ _TIMINGS_KEPT = 1000
 
 
 class Cluster:
-    """Workers that run TFF computations. Get one from `connect`, `local` or `on_ray`.
+    """Workers that run TFF computations.
 
-    It is TFF's default context, on the thread that made it, until it is closed.
+    Get one from `connect`, `listen`, `local` or `on_ray`. It is TFF's default context,
+    on the thread that made it, until it is closed.
 
     Attributes:
         context: For `tff.framework.get_context_stack().install`, on other threads.

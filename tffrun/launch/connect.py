@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import secrets
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,8 +17,8 @@ from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing
 from tffrun.launch import discovery, startup
-from tffrun.transport import links
-from tffrun.transport.credentials import TOKEN_VARIABLE
+from tffrun.transport import links, network, relay
+from tffrun.transport.credentials import TOKEN_VARIABLE, find_token
 from tffrun.transport.endpoint import Endpoint
 
 _log = logging.getLogger(__name__)
@@ -107,6 +108,15 @@ def _warn_of_unseeded(workers: Sequence[links.Link]) -> None:
 def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]:
     """Returns how another process joins `cluster`: a call, and its environment."""
     endpoint = cluster.endpoints[0]
+    if endpoint.site:
+        token = secrets.token_urlsafe(32)
+        relays = {
+            each.address: network.start(relay.start(each.site, token)).result()
+            for each in cluster.endpoints
+            if each.site
+        }
+        through = functools.partial(_connect_to_relays, relays, cluster.settings)
+        return through, {TOKEN_VARIABLE: token}
     if endpoint.tls:
         raise errors.Error(
             "TLS credentials cannot go to another process. In place of the cluster, "
@@ -115,6 +125,12 @@ def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]
     options = dataclasses.asdict(cluster.settings)
     call = functools.partial(connect, cluster.addresses, **options)
     return call, {TOKEN_VARIABLE: endpoint.token or ""}
+
+
+def _connect_to_relays(relays: dict[str, str], settings: Settings) -> Cluster:
+    token = find_token()
+    workers = [Endpoint(address, token, task=name) for name, address in relays.items()]
+    return open_cluster(workers, settings)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from typing import Protocol
 
 import grpc
@@ -28,14 +29,17 @@ class Stream(Protocol):
 
     def cancel(self) -> None: ...
 
+    def finish(self) -> None:
+        """Lets go of a call whose last reply has been read."""
+
 
 class Channel(Protocol):
     """The way to one worker."""
 
     async def open(self, method: str) -> Stream: ...
 
-    async def close(self) -> None:
-        """Ends its calls."""
+    async def close(self, *, is_lost: bool = False) -> None:
+        """Ends its calls. With `is_lost`, none will use the same link again."""
 
 
 def failure(code: grpc.StatusCode, details: str) -> grpc.RpcError:
@@ -47,7 +51,7 @@ def closed() -> grpc.RpcError:
 
 
 class PortChannel:
-    """To a worker that listens on a port."""
+    """To a worker, or from a site to a driver, that listens on a port."""
 
     def __init__(
         self, address: str, token: str | None, tls: grpc.ChannelCredentials | None
@@ -56,6 +60,7 @@ class PortChannel:
             self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
         else:
             self._channel = grpc.aio.secure_channel(address, tls, _OPTIONS)
+        self._calls: weakref.WeakSet[grpc.aio.StreamStreamCall] = weakref.WeakSet()
         self._metadata = [(service.VERSION_HEADER, service.VERSION)]
         if token is not None:
             self._metadata.append(credentials.authorization(token))
@@ -65,9 +70,12 @@ class PortChannel:
             call = self._channel.stream_stream(method)(metadata=self._metadata)
         except grpc.aio.UsageError:
             raise closed() from None
+        self._calls.add(call)
         return _PortStream(call)
 
-    async def close(self) -> None:
+    async def close(self, *, is_lost: bool = False) -> None:
+        for call in list(self._calls):  # Not every release of gRPC finds them all.
+            call.cancel()
         await self._channel.close()
 
 
@@ -97,6 +105,9 @@ class _PortStream:
 
     def cancel(self) -> None:
         self._call.cancel()
+
+    def finish(self) -> None:
+        """The call ends by itself, which is less work than to cancel it."""
 
 
 def _raise_if_the_task_is_cancelled() -> None:

@@ -10,6 +10,7 @@ from tffrun.errors import Malformed
 from tffrun.transport import channels, framing, network, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.endpoint import Endpoint
+from tffrun.transport.sites import SiteChannel
 
 _REFUSALS = (
     grpc.StatusCode.UNAUTHENTICATED,
@@ -52,11 +53,13 @@ class Connection:
     def describe(self, timeout: float) -> pb.Description:
         return network.start(describe(self.channel, timeout)).result()
 
-    def close(self) -> None:
-        network.start(self.channel.close())
+    def close(self, *, is_lost: bool = False) -> None:
+        network.start(self.channel.close(is_lost=is_lost))
 
 
 async def _open(endpoint: Endpoint) -> channels.Channel:
+    if endpoint.site:
+        return SiteChannel(endpoint.site)
     return channels.PortChannel(endpoint.address, endpoint.token, endpoint.tls)
 
 
@@ -78,25 +81,25 @@ async def describe(channel: channels.Channel, timeout: float) -> pb.Description:
         raise Unreachable(f"its reply was damaged ({error})") from None
 
 
-def diagnose(error: grpc.RpcError) -> Unreachable:
+def diagnose(error: grpc.RpcError, expected: str = "tffrun-worker") -> Unreachable:
     code, details = error.code(), error.details() or ""
     if code in _REFUSALS:
         return Unreachable(details, is_final=True)
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
         return Unreachable(details, is_full=True)
     if code is grpc.StatusCode.UNIMPLEMENTED:
-        return Unreachable("it speaks gRPC, but is no tffrun-worker", is_final=True)
+        return Unreachable(f"it speaks gRPC, but is no {expected}", is_final=True)
     if re.search("DNS|resolving|lookup failed", details):
         return Unreachable("name not found")
     if "Connection refused" in details:
-        return Unreachable("connection refused: no tffrun-worker listens there")
+        return Unreachable(f"connection refused: no {expected} listens there")
     if re.search("(?i)handshake|certificate|peer name|hostname verif", details):
         cause = details.rpartition("last error: ")[2]
         is_final = bool(re.search("(?i)ssl|certificate|peer name|hostname", cause))
         return Unreachable(f"the TLS handshake failed ({cause})", is_final=is_final)
     if "failed to connect" in details and re.search("closed|reset|pipe|EOF", details):
         return Unreachable(
-            "it closed the connection, as a worker does that expects TLS or a client "
-            "certificate"
+            f"it closed the connection, as a {expected} does that expects TLS or a "
+            "client certificate"
         )
     return Unreachable(details or code.name)

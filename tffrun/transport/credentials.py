@@ -35,7 +35,7 @@ def authorization(token: str) -> tuple[str, str]:
     return "authorization", f"Bearer {token}"
 
 
-def for_driver(
+def for_dialling(
     ca: str | None, cert: str | None, key: str | None
 ) -> grpc.ChannelCredentials | None:
     """Returns TLS credentials from PEM files, or None if none is named."""
@@ -45,10 +45,10 @@ def for_driver(
     return grpc.ssl_channel_credentials(_pem(ca) if ca else None, *pair)
 
 
-def for_worker(
+def for_listening(
     ca: str | None, cert: str | None, key: str | None
 ) -> grpc.ServerCredentials | None:
-    """Like `for_driver`. With `ca`, callers need a certificate that it signed."""
+    """Like `for_dialling`. With `ca`, callers need a certificate that it signed."""
     if not (ca or cert or key):
         return None
     return grpc.ssl_server_credentials(

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import grpc
 
+from tffrun.transport.sites import Site
+
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
@@ -15,6 +17,7 @@ class Endpoint:
     tls: grpc.ChannelCredentials | None = None
     task: str = ""  # Its name in a cluster's description, such as "worker 1".
     relocate: Callable[[], str] | None = None  # For a worker that may move.
+    site: Site | None = None  # For one that has dialled. Its name is then its address.
 
     def __str__(self) -> str:
         return f"{self.address} ({self.task})" if self.task else self.address

@@ -43,6 +43,16 @@ def chunks(message: Message | None, blobs: Iterable[Blob] = ()) -> Iterator[byte
         yield b"".join(pieces)
 
 
+def parse(kind: type[_M], data: bytes | None) -> _M:
+    """Reads a message that came whole. None is the end of its stream."""
+    if data is None:
+        raise Malformed("The stream ended early.")
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        raise Malformed(f"A {kind.__name__} cannot be read: {error}") from None
+
+
 class Reader:
     """Reads what `chunks` wrote."""
 
@@ -100,10 +110,7 @@ class _Parser:
             raise Malformed(
                 f"A message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}."
             )
-        try:
-            return kind.FromString((yield from self._joined(size)))
-        except DecodeError as error:
-            raise Malformed(f"A {kind.__name__} cannot be read: {error}") from None
+        return parse(kind, (yield from self._joined(size)))
 
     def blob(self, reference: pb.BlobRef) -> _Parsing[Blob]:
         found = hashlib.sha256()

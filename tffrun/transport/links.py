@@ -76,7 +76,7 @@ class Link:
 
     def _probe(self, lost: Connection | None) -> None:
         if lost:
-            lost.close()
+            lost.close(is_lost=True)
             self.closed.wait(_RETRY_SECONDS)
         while not self.closed.is_set():
             try:

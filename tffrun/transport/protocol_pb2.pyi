@@ -240,3 +240,59 @@ class Description(_message.Message):
     engine: str
     why: str
     def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ...) -> None: ...
+
+class Challenge(_message.Message):
+    __slots__ = ("nonce",)
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    nonce: bytes
+    def __init__(self, nonce: _Optional[bytes] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("nonce", "proof", "name", "process")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    nonce: bytes
+    proof: bytes
+    name: str
+    process: bytes
+    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., name: _Optional[str] = ..., process: _Optional[bytes] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("proof", "name", "patience", "refusal", "is_final")
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    IS_FINAL_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    name: str
+    patience: float
+    refusal: str
+    is_final: bool
+    def __init__(self, proof: _Optional[bytes] = ..., name: _Optional[str] = ..., patience: _Optional[float] = ..., refusal: _Optional[str] = ..., is_final: bool = ...) -> None: ...
+
+class Ring(_message.Message):
+    __slots__ = ("method", "ticket")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    ticket: bytes
+    def __init__(self, method: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("ticket", "proof")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    proof: bytes
+    def __init__(self, ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("code", "details")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    details: str
+    def __init__(self, code: _Optional[int] = ..., details: _Optional[str] = ...) -> None: ...

@@ -1,10 +1,14 @@
-"""The names and settings of the gRPC service."""
+"""The names and settings of the gRPC services."""
 
 VERSION = "1"  # A driver and a worker must have the same, so it never changes.
-REVISION = 3  # Counts what was added to the protocol. A worker reports its own.
+REVISION = 4  # Counts what was added to the protocol. A worker reports its own.
 VERSION_HEADER = "tffrun-protocol"
 
 DESCRIBE = "/tffrun.Worker/Describe"
 RUN = "/tffrun.Worker/Run"
+
+DRIVER = "tffrun.Driver"
+JOIN = f"/{DRIVER}/Join"
+ANSWER = f"/{DRIVER}/Answer"
 
 HEARTBEAT_SECONDS = 0.5

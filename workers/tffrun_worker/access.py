@@ -2,12 +2,11 @@
 
 import dataclasses
 import hmac
-import ipaddress
-import urllib.parse
 
 import grpc
 
-from tffrun.transport import credentials, service
+from tffrun.launch import tf_config
+from tffrun.transport import credentials, ports, service
 
 HOW_TO_OPEN = (
     "To serve other hosts, set TFFRUN_TOKEN to the same secret on each worker and on "
@@ -41,21 +40,19 @@ class Access:
                     grpc.StatusCode.UNAUTHENTICATED,
                     "the token is wrong. Give the driver the worker's TFFRUN_TOKEN.",
                 )
-        elif self.is_loopback_only and not is_loopback(context.peer()):
+        elif self.is_loopback_only and not ports.is_loopback(context.peer()):
             context.abort(
                 grpc.StatusCode.PERMISSION_DENIED,
                 f"this worker has no token, so serves only its own host. {HOW_TO_OPEN}",
             )
 
 
-def is_loopback(peer: str) -> bool:
-    """Reads a peer as gRPC writes it, such as `ipv6:%5B::1%5D:40000`."""
-    host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0]
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+def caller(context: grpc.ServicerContext) -> str:
+    """Names the driver of a call on either kind of link, for a log."""
+    host, port = ports.split_peer(context.peer())
+    address = tf_config.join_address(host, int(port))
+    name = ports.certified_name(context.auth_context())
+    return address if name is None else f"{address} (certified as {name!r})"
 
 
 def check_version(context: grpc.ServicerContext) -> None:

@@ -1,6 +1,7 @@
 """Serves TFF's client work to drivers.
 
 Usage: tffrun-worker [--port=8000] [--device=auto]
+       tffrun-worker --connect=DRIVER:PORT --name=NAME
 
 A worker runs any graph that it is sent. Without a token in TFFRUN_TOKEN or
 --token_file, it serves only its own host.
@@ -24,7 +25,7 @@ from tffrun.commands import entry
 from tffrun.engines.compiled import store
 from tffrun.launch import startup, tf_config
 from tffrun.transport import credentials
-from tffrun_worker import access, hardware, server
+from tffrun_worker import access, calls, dialler, hardware, server, visits
 
 if TYPE_CHECKING:
     from tffrun_worker.worker import Worker
@@ -52,12 +53,14 @@ def define_flags() -> flags.FlagValues:
 
     number("port", None, "0 picks one. By default, TF_CONFIG's or else 8000.", 0, 65535)
     text("host", None, "The address to listen on. By default, every interface.")
+    text("connect", None, "Dial the driver at this HOST:PORT, and open no port.")
+    text("name", None, "For --connect. By default the certificate's, or this host's.")
     text("device", "auto", "auto, cpu, gpu, gpu:N, or xla_cpu, a stand-in for a GPU.")
     text("token_file", None, "A file with the token. By default, TFFRUN_TOKEN.")
-    switch("insecure", "Serve any host without a token.")
+    switch("insecure", "Serve or dial any host without a token.")
     text("tls_cert", None, "Use TLS, with the certificate in this PEM file.")
     text("tls_key", None, "The key of --tls_cert.")
-    text("tls_ca", None, "Require callers to have a certificate that this one signed.")
+    text("tls_ca", None, "Require drivers to have a certificate that this one signed.")
     text("data", None, "Offer the clients in this file or folder, which stay here.")
     text("client_column", None, "The column of --data that names each row's client.")
     names("text_columns", "Columns of --data that are categories, not numbers.")
@@ -114,27 +117,29 @@ def _run(values: flags.FlagValues) -> int:
         signal.signal(number, lambda number, _: signals.append(number))
 
     host = (values.host or "").strip("[]")
-    policy = access.Access(
-        credentials.find_token(file=values.token_file),
-        any_host=values.insecure or bool(values.tls_ca),
-    )
-    listener = server.Server(
-        host,
-        _port(values),
-        policy,
-        credentials.for_worker(values.tls_ca, values.tls_cert, values.tls_key),
-        min(values.grpc_max_message_length_megabytes << 20, _MAX_GRPC_MESSAGE_BYTES),
-        values.health_port,
+    token = credentials.find_token(file=values.token_file)
+    listener = (
+        _listen(values, host, token) if values.connect is None else _dial(values, token)
     )
     try:
-        worker = _start(values, request, host, listener)
-        if policy.is_loopback_only and not values.parent:
+        if values.health_port:
+            listener.open_port(host, values.health_port)
+        worker, methods = _start(values, request, host)
+        has_credentials = token or values.tls_ca
+        if values.insecure and not has_credentials:
+            _log.warning(
+                "--insecure: whoever %s can run code here.",
+                "answers" if values.connect else "reaches this port",
+            )
+        elif not (has_credentials or values.parent or values.connect):
             _log.info("No token, so only this host is served. %s", access.HOW_TO_OPEN)
-        elif values.insecure and not (policy.token or values.tls_ca):
-            _log.warning("--insecure: whoever reaches this port can run code here.")
-        address = tf_config.join_address(host or "0.0.0.0", listener.port)
+        if isinstance(listener, server.Server):
+            where = "on " + tf_config.join_address(host or "0.0.0.0", listener.port)
+        else:
+            where = f"to dial {listener.address}"
+        listener.serve(methods)
         names = ", ".join(map(str, worker.slots.devices))
-        print(f"tffrun-worker ready on {address} ({names})", flush=True)
+        print(f"tffrun-worker ready {where} ({names})", flush=True)
         _serve_until(signals, listener, values.drain_seconds)
     finally:
         listener.stop()
@@ -142,13 +147,30 @@ def _run(values: flags.FlagValues) -> int:
     os._exit(0)  # A normal exit would wait for any op that cannot be cancelled.
 
 
+def _listen(values: flags.FlagValues, host: str, token: str | None) -> server.Server:
+    if values.name is not None:
+        raise errors.Error("--name is for a worker that dials out, with --connect.")
+    return server.Server(
+        host,
+        _port(values),
+        access.Access(token, any_host=values.insecure or bool(values.tls_ca)),
+        credentials.for_listening(values.tls_ca, values.tls_cert, values.tls_key),
+        min(values.grpc_max_message_length_megabytes << 20, _MAX_GRPC_MESSAGE_BYTES),
+        None if values.parent else visits.Visits(),
+    )
+
+
+def _dial(values: flags.FlagValues, token: str | None) -> dialler.Dialler:
+    if values.port is not None:
+        raise errors.Error("A worker with --connect opens no port. Leave --port out.")
+    tls = credentials.for_dialling(values.tls_ca, values.tls_cert, values.tls_key)
+    return dialler.Dialler(values.connect, values.name, token, tls, values.insecure)
+
+
 def _start(
-    values: flags.FlagValues,
-    request: hardware.Request,
-    host: str,
-    listener: server.Server,
-) -> "Worker":
-    """Loads TensorFlow and the data, and starts to serve."""
+    values: flags.FlagValues, request: hardware.Request, host: str
+) -> tuple["Worker", dict[str, calls.Method]]:
+    """Loads TensorFlow and the data."""
     devices = hardware.claim(request)
     from tffrun_worker import executor_service, shard_service
     from tffrun_worker.worker import Worker
@@ -174,12 +196,15 @@ def _start(
         from tffrun_worker import metrics
 
         metrics.serve(worker, host, values.metrics_port)
-    listener.serve(shard_service.methods(worker) | executor_service.methods(worker))
-    return worker
+    methods = shard_service.methods(worker)
+    if not values.connect:  # TFF's own RemoteExecutor cannot listen.
+        methods |= executor_service.methods(worker)
+    return worker, methods
 
 
-def _serve_until(signals: list[int], listener: server.Server, drain: float) -> None:
+def _serve_until(signals: list[int], listener: calls.Calls, drain: float) -> None:
     while not signals:
+        listener.check()
         time.sleep(0.05)
     listener.drain()
     deadline = time.monotonic() + drain

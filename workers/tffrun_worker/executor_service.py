@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from tffrun import errors
-from tffrun_worker.server import Method
+from tffrun_worker.calls import Method
 from tffrun_worker.worker import Worker
 
 if TYPE_CHECKING:

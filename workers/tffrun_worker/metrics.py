@@ -6,14 +6,14 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tffrun_worker import server
+from tffrun_worker import calls
 from tffrun_worker.worker import Worker
 
 
 def serve(worker: Worker, host: str, port: int) -> None:
     """Serves `/metrics` on a thread. They are counts only, and need no token."""
     prometheus_client.REGISTRY.register(_Collector(worker))
-    server.check_can_bind(host, port)
+    calls.check_can_bind(host, port)
     prometheus_client.start_http_server(port, host or "0.0.0.0")
 
 

@@ -16,9 +16,9 @@ from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs, ChecksummedBlobs
 from tffrun_worker import deliveries
+from tffrun_worker.calls import Method
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
-from tffrun_worker.server import Method
 from tffrun_worker.worker import TooLarge, Worker
 
 

@@ -72,9 +72,10 @@ class Attempt:
             stream = await self.connection.channel.open(service.RUN)
             try:
                 self.outcome = await self._converse(stream, request)
-            except BaseException:  # Otherwise the call ends by itself, for less work.
+            except BaseException:
                 stream.cancel()
                 raise
+            stream.finish()
         except errors.ComputationError as error:
             self.outcome = error
         except grpc.RpcError as error:

@@ -1,0 +1,53 @@
+"""Lets other processes on the driver's host call a site, as if it had a port."""
+
+import asyncio
+import contextlib
+import hmac
+from typing import Any
+
+import grpc
+
+from tffrun.transport import channels, credentials, ports, service
+from tffrun.transport.sites import Site, SiteChannel
+
+
+async def start(site: Site, token: str) -> str:
+    """Returns an address on loopback, for those who have `token`."""
+    header, expected = credentials.authorization(token)
+
+    def route(method: str) -> grpc.GenericRpcHandler:
+        async def handle(_: Any, context: grpc.aio.ServicerContext) -> None:
+            shown = dict(context.invocation_metadata() or ()).get(header, "")
+            if not hmac.compare_digest(shown.encode(), expected.encode()):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+            with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
+                try:
+                    await _pass_on(await SiteChannel(site).open(method), context)
+                except grpc.RpcError as error:
+                    await context.abort(error.code(), error.details() or "")
+
+        _, name, own = method.split("/")
+        handler = grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.method_handlers_generic_handler(name, {own: handler})
+
+    routes = [route(service.DESCRIBE), route(service.RUN)]
+    server = grpc.aio.server(handlers=routes, options=ports.OPTIONS)
+    port = ports.bind(server, "127.0.0.1:0", None)
+    await server.start()
+    site.relays.append(server)
+    return f"127.0.0.1:{port}"
+
+
+async def _pass_on(stream: channels.Stream, context: grpc.aio.ServicerContext) -> None:
+    async def requests() -> None:
+        with contextlib.suppress(grpc.aio.BaseError):
+            while (chunk := await context.read()) is not grpc.aio.EOF:
+                await stream.write(chunk)
+
+    sending = asyncio.create_task(requests())
+    try:
+        while (chunk := await stream.read()) is not None:
+            await context.write(chunk)
+    finally:
+        sending.cancel()
+        stream.cancel()

@@ -1,0 +1,153 @@
+"""One link that a worker has opened to a driver, from its handshake until it drops."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import grpc
+
+from tffrun import errors
+from tffrun.transport import channels, framing, network, proofs, service
+from tffrun.transport import protocol_pb2 as pb
+from tffrun_worker.calls import Calls
+
+HANDSHAKE_SECONDS = 20.0  # The driver may first have to ask a namesake if it lives.
+
+_log = logging.getLogger(__name__)
+
+
+class Unproven(errors.Error):
+    """Whoever answered has not shown that it is the driver."""
+
+
+class DriverLink:
+    """Its coroutines run on the network's thread, and each call on one of its own."""
+
+    def __init__(self, address: str, channel: channels.Channel, calls: Calls) -> None:
+        self._address, self._channel, self._calls = address, channel, calls
+        self._running: set[bytes] = set()  # The tickets of calls, until they are sent.
+        self._silence: asyncio.Timeout | None = None
+        self._patience = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    async def join(self, key: bytes, own: pb.Claim) -> pb.Welcome:
+        """Returns the word of a driver that has proved itself. `key` is not sent."""
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            self._rings = stream = await self._channel.open(service.JOIN)
+            challenge = framing.parse(pb.Challenge, await stream.read())
+            claim = pb.Claim(name=own.name, process=own.process, nonce=proofs.nonce())
+            self._proofs = proofs.Proofs(key, challenge, claim)
+            claim.proof = self._proofs.of("worker")
+            await stream.write(claim.SerializeToString())
+            welcome = framing.parse(pb.Welcome, await stream.read())
+        if not self._proofs.holds(welcome.proof, "driver"):
+            raise Unproven("whoever answers there does not have the token")
+        return welcome
+
+    async def take_calls(self, patience: float) -> None:
+        """Returns when the link drops, or raises `TimeoutError` if it goes silent."""
+        self._patience = patience
+        try:
+            with contextlib.suppress(grpc.RpcError, errors.Malformed):
+                async with asyncio.timeout(patience) as self._silence:
+                    while True:
+                        ring = framing.parse(pb.Ring, await self._read(self._rings))
+                        if ring.method:
+                            self._running.add(ring.ticket)
+                            threading.Thread(
+                                target=self._answer,
+                                args=[ring],
+                                name="tffrun-call",
+                                daemon=True,
+                            ).start()
+        finally:
+            self._silence = None
+
+    async def _read(self, stream: channels.Stream) -> bytes | None:
+        """A heartbeat may wait behind a large request, so any chunk counts as one."""
+        chunk = await stream.read()
+        if self._silence and not self._silence.expired():
+            self._silence.reschedule(asyncio.get_running_loop().time() + self._patience)
+        return chunk
+
+    def _answer(self, ring: pb.Ring) -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError, errors.Malformed, Unproven):
+                stream = network.start(self._pick_up(ring.ticket)).result()
+                ending = self._run(ring.method, stream)
+                network.start(self._end(stream, ending)).result()
+        finally:
+            self._running.discard(ring.ticket)
+
+    async def _pick_up(self, ticket: bytes) -> channels.Stream:
+        """gRPC may have connected anew, so the driver proves itself for each call."""
+        stream = await self._channel.open(service.ANSWER)
+        own = pb.Ticket(ticket=ticket, proof=self._proofs.of("worker", ticket))
+        try:
+            await stream.write(own.SerializeToString())
+            theirs = framing.parse(pb.Ticket, await self._read(stream))
+            if not self._proofs.holds(theirs.proof, "driver", ticket):
+                raise Unproven
+        except BaseException:
+            stream.cancel()
+            raise
+        return stream
+
+    def _run(self, method: str, stream: channels.Stream) -> pb.Ending:
+        def requests() -> Iterator[bytes]:
+            while (chunk := network.start(self._read(stream)).result()) is not None:
+                yield chunk
+
+        context: Any = _Context(self._address)
+        try:
+            replies = self._calls.answer(method, requests(), context)
+            with contextlib.closing(replies):
+                for chunk in replies:
+                    if not network.start(stream.write(chunk)).result():
+                        break
+        except _Aborted as aborted:
+            return aborted.args[0]
+        except grpc.aio.AioRpcError:
+            return _ending(grpc.StatusCode.UNAVAILABLE, "the link was closed")
+        except Exception as error:
+            _log.exception("A call failed.")
+            return _ending(grpc.StatusCode.UNKNOWN, errors.describe(error))
+        return _ending(grpc.StatusCode.OK, "")
+
+    async def _end(self, stream: channels.Stream, ending: pb.Ending) -> None:
+        """The driver reads only once it has written all, so the rest is taken too."""
+        await stream.write(b"")
+        await stream.write(ending.SerializeToString())
+        while await self._read(stream) is not None:
+            pass
+
+
+def _ending(code: grpc.StatusCode, details: str) -> pb.Ending:
+    return pb.Ending(code=code.value[0], details=details)
+
+
+class _Aborted(Exception):
+    """Holds the call's `pb.Ending`."""
+
+
+class _Context:
+    """What a method uses of a `grpc.ServicerContext`."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def peer(self) -> str:
+        return f"dialled:{self._address}"
+
+    def auth_context(self) -> dict[str, list[bytes]]:
+        """With TLS, the driver's certificate is for the host in `peer`."""
+        return {}
+
+    def abort(self, code: grpc.StatusCode, details: str) -> NoReturn:
+        raise _Aborted(_ending(code, details))

@@ -38,7 +38,7 @@ def from_arrays(
             is_label=options.is_label(name, columns),
         )
         for name, values in columns.items()
-        if name not in options.ignore_columns
+        if not options.ignores(name)
     }
     lengths = {name: len(values) for name, values in (written | columns).items()}
     if len(set(lengths.values())) > 1:

@@ -86,7 +86,7 @@ def by_split(
         match = _SPLIT.search(name)
         split = (match[1] or match[2]).lower() if match else ""
         splits.setdefault(split, {})[_SPLIT.sub("", name, 1)] = values
-    if "train" in splits and splits.get("", {}).keys() <= {*options.ignore_columns}:
+    if "train" in splits and all(map(options.ignores, splits.get("", {}))):
         ignored = splits.pop("", {})
         splits = {split: ignored | each for split, each in splits.items()}
     if len(splits) != 1 and splits.keys() != {"train", "test"}:

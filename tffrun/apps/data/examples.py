@@ -36,10 +36,9 @@ def columns(serialised: Sequence[Any], options: ReadOptions, where: str) -> Colu
         ) from None
     if examples and not names:
         raise errors.Error(f"{where} has records without features. {WAY_IN}")
-    unused = set(options.ignore_columns) - set(options.written_columns)
     return {
         name: np.empty(0)
-        if column_name(name) in unused
+        if not options.needs(column_name(name))
         else _array([e.get(name.encode()) for e in examples], name, options, where)
         for name in names
     }

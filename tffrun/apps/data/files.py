@@ -118,6 +118,12 @@ def _read_folder(
     files = [path for path in entries if not path.is_dir()]
     if idx := [path for path in files if arrays.is_idx(path)]:
         return arrays.read_idx(idx, options)
+    if options.image_shape:
+        loose = folders.unlabelled(folder)
+        if loose.count(images.SUFFIXES) > len(entries) / 2:
+            if others := folders.subfolders(folder):
+                _warn_of_others([*files, *others], files, "files")
+            return images.read([loose], options, None)
     clients = _tables(files, options)
     if clients and len(entries) - len(files) <= len(clients):
         _warn_of_others(entries, clients, "tables")

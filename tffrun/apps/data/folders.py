@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tffrun import errors
+from tffrun.apps.data.records import Columns, ReadOptions
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Listing:
         if not is_kept.any():
             raise errors.Error(f"{self.root} holds no folders of {what} by class.")
         others = [p for p in self.root.iterdir() if p.is_file() and _is_visible(p.name)]
+        others = others if any(self.labels) else []
         others += [self.root / self.names[row] for row in np.flatnonzero(~is_kept)]
         if others:
             _log.warning(
@@ -78,6 +80,18 @@ def by_class(folder: Path) -> list[Listing]:
     roots = splits(folder)
     # "train" can also be a class, next to "car" and "ship".
     return list(map(_listing, roots if roots and subfolders(roots[0]) else [folder]))
+
+
+def unlabelled(folder: Path) -> Listing:
+    """Lists the files that lie in the folder itself, each with an empty label."""
+    names = [path.name for path in entries(folder) if not path.is_dir()]
+    return Listing(folder, names, np.full(len(names), b"", object))
+
+
+def as_column(names: list[str], options: ReadOptions) -> Columns:
+    """The files' names as `file`, if that is to be kept."""
+    is_kept = "file" in options.written_columns
+    return {"file": np.array(names, object)} if is_kept else {}
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -70,7 +70,7 @@ def _features(examples: h5py.Group, client: str, path: Path) -> dict[str, h5py.D
 def _values(
     feature: h5py.Dataset, name: str, options: ReadOptions, where: str
 ) -> np.ndarray:
-    if column_name(name) in set(options.ignore_columns) - set(options.written_columns):
+    if not options.needs(column_name(name)):
         return np.empty(0)
     limits.check_record(feature.shape, f"{where}: {name!r}")
     if feature.dtype.hasobject and not h5py.check_string_dtype(feature.dtype):

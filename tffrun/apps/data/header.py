@@ -35,6 +35,7 @@ def find(rows: list[Row], options: ReadOptions, path: Path) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for _, row in rows]
     usual = collections.Counter(reversed(filled)).most_common(1)[0][0]
     known = {options.label_column, options.client_column} - {None}
+    known |= options.only_columns
     for at, (_, row) in enumerate(rows):
         if (
             known

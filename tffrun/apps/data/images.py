@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from tffrun import errors
-from tffrun.apps.data import limits
+from tffrun.apps.data import folders, limits
 from tffrun.apps.data.array_records import from_arrays
 from tffrun.apps.data.folders import Listing
 from tffrun.apps.data.records import ReadOptions, Records, Source
@@ -46,7 +46,10 @@ def read(
 
 def _read(splits: list[Listing], options: ReadOptions) -> Source:
     paths = [split.paths(range(len(split.names))) for split in splits]
-    mode, size = _common_form(paths[0], options.image_size)
+    if shape := options.image_shape:
+        mode, size = "RGB" if shape[2:] == (3,) else "L", (shape[1], shape[0])
+    else:
+        mode, size = _common_form(paths[0], options.image_size)
     parts = []
     for split, files in zip(splits, paths, strict=True):
         pixels, resized, _ = _pixels(files, mode, size)
@@ -54,7 +57,10 @@ def _read(splits: list[Listing], options: ReadOptions) -> Source:
             _log.warning(
                 "Resized %d of %d images to %dx%d.", resized, len(files), *size
             )
+        if shape[2:] == (1,):
+            pixels = pixels[..., None]
         columns = {"image": pixels, "label": split.labels}
+        columns |= folders.as_column(split.names, options)
         parts.append(from_arrays(columns, options, split.root))
     return Source(*parts)
 

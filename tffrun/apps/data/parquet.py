@@ -143,7 +143,7 @@ def _sheet(table: pa.Table, start: int, path: Path, options: ReadOptions) -> She
     for name, written in found.items():
         column = table[written]
         sheet.cells[name] = blank
-        if name in options.ignore_columns and name not in options.written_columns:
+        if not options.needs(name):
             continue
         if is_array(column.type) and name not in options.written_columns:
             is_label = options.is_label(name, found)

@@ -90,7 +90,11 @@ class ReadOptions:
         known_dates: `Records.dates` of data that this must agree with. Those columns
             are dates, even if they are among `text_columns`, and no others are.
         number_columns: A table's columns that must be numbers.
+        only_columns: If there are any, all others are ignored.
         written_columns: Columns to give in `Records.written` too, ignored ones or not.
+            For a folder of images or texts, `file` has each record's path in it.
+        image_shape: What a model takes. A folder's images are brought to it, and need
+            not lie in folders by class.
         keeps_unsettled_dates: Whether dates that cannot be read for sure stay as they
             are written, with a warning, in place of an error.
     """
@@ -107,7 +111,9 @@ class ReadOptions:
     as_format_1: bool = False
     known_dates: DateOrders | None = None
     number_columns: tuple[str, ...] = ()
+    only_columns: frozenset[str] = frozenset()
     written_columns: tuple[str, ...] = ()
+    image_shape: tuple[int, ...] = ()
     keeps_unsettled_dates: bool = False
 
     @classmethod
@@ -128,6 +134,14 @@ class ReadOptions:
             date_columns=tuple(map(column_name, given.date_columns)),
             date_format=given.date_format,
         )
+
+    def ignores(self, name: str) -> bool:
+        is_other = bool(self.only_columns) and name not in self.only_columns
+        return is_other or name in self.ignore_columns
+
+    def needs(self, name: str) -> bool:
+        """Whether a column's cells must be read, for its values or as written."""
+        return not self.ignores(name) or name in self.written_columns
 
     def label_among(self, names: Collection[str]) -> str:
         for name in [self.label_column] if self.label_column else ["label", "y"]:
@@ -162,7 +176,12 @@ class ReadOptions:
                     f"{where} has no column {name!r} to keep. Its columns are "
                     f"{listing(names)}."
                 )
-        if not set(names) - {self.client_column, *self.ignore_columns}:
+        if self.only_columns and self.only_columns.isdisjoint(names):
+            needed = listing(sorted(self.only_columns))
+            raise errors.Error(
+                f"{where} has none of {needed}. Its columns are {listing(names)}."
+            )
+        if all(self.ignores(name) or name == self.client_column for name in names):
             raise errors.Error(f"{where} has no column left to read.")
 
 

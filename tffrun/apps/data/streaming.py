@@ -59,9 +59,8 @@ def _telling_rows(pieces: Iterator[Sheet], options: ReadOptions) -> list[Sheet]:
     seen: set[tuple[str, int]] = set()
     telling: list[Sheet] = []
     plain = set(options.text_columns) - set(options.known_dates or ())
-    plain |= set(options.ignore_columns)
     for piece in pieces:
-        names = [name for name in piece.cells if name not in plain]
+        names = [n for n in piece.cells if n not in plain and not options.ignores(n)]
         rows = set() if telling else {0}  # Its arrays have the shapes for all.
         for name, cells in Cells.of(piece.cells, names):
             for number, sign in enumerate(_signs(cells)):

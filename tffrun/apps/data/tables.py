@@ -60,7 +60,7 @@ class Table:
     ) -> None:
         first = parts[0]
         options.check(first.cells, first.path)
-        ignored = set(options.ignore_columns)
+        ignored = {n for sheet in parts for n in sheet.cells if options.ignores(n)}
         self._names = dict.fromkeys(n for n in first.cells if n not in ignored)
         for sheet in parts[1:]:
             if odd := self._names.keys() ^ (sheet.cells.keys() - ignored):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tffrun import errors
-from tffrun.apps.data import cells, decoding, limits, tables
+from tffrun.apps.data import cells, decoding, folders, limits, tables
 from tffrun.apps.data.array_records import from_arrays
 from tffrun.apps.data.folders import Listing
 from tffrun.apps.data.records import ReadOptions, Records, Source
@@ -26,7 +26,9 @@ def read_classes(splits: Sequence[Listing], options: ReadOptions) -> Source:
 
     def read(split: Listing) -> Records:
         texts = _texts([split.root / name for name in split.names])
-        return from_arrays({"text": texts, "label": split.labels}, options, split.root)
+        columns = {"text": texts, "label": split.labels}
+        columns |= folders.as_column(split.names, options)
+        return from_arrays(columns, options, split.root)
 
     return Source(*(read(split.only(SUFFIXES, "texts")) for split in splits))
 
@@ -35,7 +37,9 @@ def read_clients(splits: Sequence[Sequence[Path]], options: ReadOptions) -> Sour
     """Each file is a client with one record, in the column `text`."""
 
     def read(paths: Sequence[Path]) -> Records:
-        records = from_arrays({"text": _texts(paths)}, options, paths[0].parent)
+        columns = {"text": _texts(paths)}
+        columns |= folders.as_column([path.name for path in paths], options)
+        records = from_arrays(columns, options, paths[0].parent)
         return records.owned_by(np.array(tables.client_ids(paths), object))
 
     return Source(*map(read, splits))

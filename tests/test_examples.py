@@ -1,9 +1,11 @@
 import json
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
+import keras_tuner
 import nbclient
 import nbformat
 import numpy as np
@@ -11,6 +13,8 @@ import pytest
 import tensorflow as tf
 
 from examples import custom_algorithm, two_hosts_cnn
+from tffrun.apps.tuning import grid, roles
+from tffrun.commands import entry, tune
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -77,6 +81,37 @@ def test_the_custom_algorithm_agrees_with_numpy_on_pooled_readings(run, addresse
         f"Mean {mean:.3f}, standard deviation {deviation:.3f}",
         *(f"Station {i}: {count} outliers" for i, count in enumerate(counts)),
     ]
+
+
+def test_the_manuals_comparison_is_of_fedavg_fedadam_and_fedprox(monkeypatch):
+    def parse(body, values, _):
+        assert (
+            values(shlex.split(commands.replace("\\\n", "").split("\n")[0]))[1:] == []
+        )
+        body([])
+
+    def play(search, *_):
+        raise InterruptedError(search)
+
+    script = (EXAMPLES / "skewed_fashion.sh").read_text()
+    commands = script.partition("set -e\n\n")[2].replace(' "$@"', "")
+    assert commands in (EXAMPLES.parent / "docs/comparing.md").read_text()
+    monkeypatch.setattr(entry, "run", parse)
+    monkeypatch.setattr(roles, "play", play)
+
+    with pytest.raises(InterruptedError) as stop:
+        tune.main()
+
+    (search,), space = stop.value.args, keras_tuner.HyperParameters()
+    for dimension in search.dimensions:
+        dimension.declare(space)
+    trials = map(search.settings, list(grid.untried(space, []))[: search.trials])
+    assert [(each.algorithm, each.server_optimizer) for each in trials] == [
+        ("fedavg", "sgd"),
+        ("fedavg", "adam"),
+        ("fedprox", "sgd"),
+    ]
+    assert search.seeds == (1, 2, 3)
 
 
 def test_the_notebook_is_stored_without_outputs():

@@ -13,7 +13,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "workers/deploy/README.md"]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 COMMANDS = [
-    f"tffrun.commands.{name}" for name in ("compare", "run", "status", "train", "tune")
+    f"tffrun.commands.{name}"
+    for name in ("compare", "predict", "run", "status", "train", "tune")
 ]
 
 

@@ -29,11 +29,16 @@ __all__ = [
     "listen",
     "local",
     "on_ray",
+    "predict",
     "seeded",
     "train",
 ]
 
-_LAZY = {"Tuner": "tffrun.apps.tuning.api", "train": "tffrun.apps.training.job"}
+_LAZY = {
+    "Tuner": "tffrun.apps.tuning.api",
+    "predict": "tffrun.apps.predicting.job",
+    "train": "tffrun.apps.training.job",
+}
 
 startup.finish_installing()
 import_hook.after_import("tensorflow", startup.hide_gpus)

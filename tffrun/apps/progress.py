@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 5.0
 _LINE = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+_LINE_WITHOUT_END = "{n_fmt}{unit} [{elapsed}, {rate_fmt}{postfix}]"
 
 
 @contextlib.contextmanager
@@ -21,9 +22,10 @@ def bar(*, enabled: bool = True, **options: Any) -> Iterator[tqdm]:
         with tqdm(disable=not enabled, **options) as shown:
             yield shown
         return
+    line = _LINE if "total" in options else _LINE_WITHOUT_END
     with (
         open(os.devnull, "w") as nowhere,
-        tqdm(file=nowhere, bar_format=_LINE, **options) as hidden,
+        tqdm(file=nowhere, bar_format=line, **options) as hidden,
     ):
         with _printing(lambda: str(hidden)):
             yield hidden

@@ -1,0 +1,1 @@
+"""`tffrun-predict`: a run's model on new records."""

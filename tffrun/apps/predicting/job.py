@@ -1,0 +1,96 @@
+"""Predicting from end to end: the run's files, the records, the table."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.predicting import trained
+from tffrun.apps.progress import reporting
+from tffrun.apps.training import rules
+from tffrun.apps.training.settings import Location, Settings
+from tffrun.launch import keras_2, startup
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Predictions that were written. Printing it gives a summary.
+
+    Attributes:
+        out: The CSV file.
+        rows: How many it has, which is one for each record.
+        metrics: By names such as `accuracy`. It is empty without labels.
+        unseen: For each column, how many records had a category or a label that the
+            model does not know.
+    """
+
+    out: Path
+    rows: int
+    metrics: dict[str, float]
+    unseen: dict[str, int]
+    _notes: Sequence[str] = dataclasses.field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join([*self._notes, f"Wrote {self.rows} rows to {self.out}"])
+
+
+def predict(
+    run: Location,
+    data: Location | Callable[[], Any],
+    out: Location,
+    *,
+    keep_columns: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    best: bool = False,
+    model: Location | Callable[..., Any] | None = None,
+    ignore_columns: Sequence[str] = (),
+    decimal: str | None = None,
+    date_format: str | None = None,
+    image_size: int | None = None,
+    progress: bool = True,
+) -> Result:
+    """Does what `tffrun-predict` does. The keywords are its flags.
+
+    Args:
+        run: The folder of a run or of a search.
+        data: The records, in any form that `tffrun.train` takes but workers.
+        out: The CSV file to write.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        tffrun.Error: For a bad folder, setting or record. `out` is then as it was.
+    """
+    for name, rule, value in [
+        ("RUN", rules.PATH, run),
+        ("--out", rules.PATH, out),
+        ("--keep_columns", rules.NAMES, keep_columns),
+    ]:
+        if not rule.accepts(value):
+            raise errors.Error(f"{name} must be {rule.expected}, not {value!r}.")
+    if isinstance(data, str) and data == "workers":
+        raise errors.Error("--data cannot be workers. Predict on each worker's host.")
+    given: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
+    given |= {"image_size": image_size, "ignore_columns": ignore_columns}
+    Settings(data=data, metrics=metrics, model=model or "2nn", **given)  # Checks them.
+    found = trained.read(Path(run).expanduser(), best)
+    path = Path(out).expanduser()
+    trained.refuse_as_out(path, data, found)
+    given["ignore_columns"] = [*found.settings["ignore_columns"], *ignore_columns]
+    settings = found.settings | {name: v for name, v in given.items() if v is not None}
+
+    with reporting("Loading TensorFlow", enabled=progress), startup.without_noise():
+        startup.import_tensorflow()
+        keras_2.check_tensorflow()
+    from tffrun.apps.predicting import writing
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table = writing.Table(dataclasses.replace(found, settings=settings), data)
+        table.write(path, keep_columns, metrics, model, progress)
+    except OSError as error:
+        reason = error.strerror or error
+        at = os.fspath(error.filename or path)
+        raise errors.Error(f"Cannot write {path}: {reason} ({at}).") from None
+    return Result(path, table.rows, table.metrics, table.unseen, table.notes)

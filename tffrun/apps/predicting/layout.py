@@ -1,0 +1,106 @@
+"""Which columns a prediction takes in the file, for each kind of label."""
+
+import collections
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tffrun import errors
+from tffrun.apps.data.records import column_name
+from tffrun.apps.training.encoding.encoding import Target
+
+_TOO_MANY = 1000  # Classes or numbers, to have a column each.
+_TOP = 5
+_NEGATIVE = re.compile(r"-[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+
+
+def header(target: Target, kept: Sequence[str]) -> list[str]:
+    own = list(columns(target, np.zeros([0, *_shape(target)], np.float32)))
+    taken = set(map(column_name, own))
+    for name in kept:
+        if column_name(name) in taken:
+            raise errors.Error(
+                f"The file would have two columns named {name!r}. Take it out of "
+                "--keep_columns, or rename it in the data."
+            )
+        taken.add(column_name(name))
+    return [*own, *kept]
+
+
+def columns(target: Target, values: np.ndarray) -> dict[str, Sequence[Any]]:
+    """Takes what `Scorer.predict` gives. Where that is NaN, the cell is empty."""
+    if target.task == "regression":
+        return _of_numbers(target, values)
+    classes = np.array(target.classes, object)
+    if target.task == "tags":
+        found = {"prediction": [_json(classes[row > 0.5]) for row in values]}
+    else:
+        gaps = np.isnan(values).any(-1)
+        likeliest = np.where(gaps, np.array(None), classes[values.argmax(-1)])
+        if values.ndim > 2:
+            return {
+                "prediction": list(map(_json, likeliest)),
+                "probability": list(map(_json, _rounded(values.max(-1)))),
+            }
+        found = {"prediction": likeliest.tolist()}
+    if len(classes) < _TOO_MANY and target.task != "next_token":
+        names = [f"probability_{label}" for label in classes]
+        return found | dict(zip(names, map(_digits, values.T), strict=True))
+    return found | _top(classes, values)
+
+
+def as_written(cells: np.ndarray) -> list[Any]:
+    """`write_table` guards a `str` that starts with a minus, and no other object."""
+    return [
+        collections.UserString(cell) if _NEGATIVE.fullmatch(cell) else cell
+        for cell in cells
+    ]
+
+
+def _shape(target: Target) -> list[int]:
+    if target.task == "classification":
+        return [*target.label_shape, target.outputs]
+    return [target.outputs]
+
+
+def _of_numbers(target: Target, values: np.ndarray) -> dict[str, Sequence[Any]]:
+    values = np.where(np.isfinite(values), values, np.array(None))
+    if target.outputs >= _TOO_MANY and not target.label_columns:
+        return {"prediction": list(map(_json, values))}
+    flat = values.reshape(len(values), target.outputs).T.tolist()
+    if not target.label_shape:
+        return {"prediction": flat[0]}
+    places = ("_".join(map(str, at)) for at in np.ndindex(*target.label_shape))
+    names = target.label_columns if len(target.label_columns) > 1 else places
+    return {f"prediction_{n}": column for n, column in zip(names, flat, strict=True)}
+
+
+def _top(classes: np.ndarray, values: np.ndarray) -> dict[str, Any]:
+    found, left = {}, values.copy()
+    rows = np.arange(len(values))
+    for rank in range(1, min(_TOP, len(classes)) + 1):
+        places = left.argmax(1)
+        chances = values[rows, places]
+        labels = np.where(np.isnan(chances), np.array(None), classes[places])
+        found[f"top_{rank}"] = labels.tolist()
+        found[f"top_{rank}_probability"] = _digits(chances)
+        left[rows, places] = -1
+    return found
+
+
+def _digits(probabilities: np.ndarray) -> list[Any]:
+    """As few as give the same single-precision number."""
+    text = pa.array(probabilities, from_pandas=True).cast(pa.string())
+    return text.to_numpy(zero_copy_only=False).tolist()
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), np.array(None), values.astype(float).round(6))
+
+
+def _json(values: np.ndarray) -> str:
+    return json.dumps(values.tolist(), ensure_ascii=False)

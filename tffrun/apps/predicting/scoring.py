@@ -1,0 +1,138 @@
+"""Runs the model on records, and adds up the trainer's metrics for any labels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tffrun import errors
+from tffrun.apps.data.records import Columns
+from tffrun.apps.training.encoding import survey, tokens
+from tffrun.apps.training.models.metrics import Metrics
+from tffrun.apps.training.models.predictor import Predictor
+
+_VALUES_A_BATCH = 1 << 22
+
+
+class Scorer:
+    """Takes raw columns in pieces of any size.
+
+    Attributes:
+        sums: Of `metrics`, over the labels so far.
+    """
+
+    def __init__(self, predictor: Predictor, asked: Sequence[str]) -> None:
+        self.metrics = Metrics(predictor.objective(), asked, is_full=True)
+        self.sums: dict[str, np.ndarray] = {}
+        self._wired, self._encoding = predictor.wired, predictor.encoding
+        self._steps: dict[str, Any] = {}
+        shapes = [
+            self.metrics.objective.shape,
+            *(feed.shape for feed in self._encoding.feeds),
+        ]
+        most = 256 if self._encoding.arrays or self._encoding.texts else 8192
+        fitting = _VALUES_A_BATCH // max(map(math.prod, shapes))
+        self._batch_size = min(max(fitting, 1), most)
+
+    def labels(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """The encoded labels, and where a label is given that the model has not."""
+        target = self._encoding.target
+        names = filter(None, [target.label, target.padded_by])
+        batch = {name: tf.constant(columns[name]) for name in names}
+        y = target.encode(batch).numpy()
+        if not target.classes:
+            return y, np.zeros(columns[target.label].shape, bool)
+        if target.one_hot:
+            rows = columns[target.label]
+            y = np.where((rows.max(-1) == 1) & ((rows != 0).sum(-1) == 1), y, -1)
+        return y, (y < 0) & target.is_labelled(batch).numpy()
+
+    def predict(self, columns: Columns, y: np.ndarray | None) -> Iterator[np.ndarray]:
+        """A batch at a time: probabilities, or numbers in the label's unit.
+
+        A step that is padding has NaN.
+        """
+        target = self._encoding.target
+        if target.task == "next_token":
+            yield from self._next_tokens(columns[target.label])
+            return
+        for rows in self._batches(len(next(iter(columns.values())))):
+            batch = {name: values[rows] for name, values in columns.items()}
+            values = self._run(batch, None if y is None else y[rows])
+            if scale := target.label_scale:
+                values = values.astype(float) * scale.deviation + scale.mean
+            yield values
+
+    def _next_tokens(self, texts: np.ndarray) -> Iterator[np.ndarray]:
+        """Scores all of each text, as training does, and predicts what follows it."""
+        name = self._encoding.target.label
+        text = self._encoding.texts[name]
+        for rows in self._batches(len(texts)):
+            batch = tf.constant(texts[rows])
+            pieces, _ = tokens.pieces(batch, text.tokens, text.length)
+            for some in self._batches(len(pieces)):
+                cut = {name: pieces[some]}
+                self._run(cut, self._encoding.targets(cut))
+            ends = tokens.split(batch, text.tokens)[:, -text.length :]
+            between = "" if text.tokens == "chars" else " "
+            joined = tf.strings.reduce_join(ends, 1, separator=between)
+            last = ends.row_lengths().numpy() - 1
+            following = self._run({name: joined}, None)[np.arange(len(last)), last]
+            yield np.where(last[:, None] < 0, np.float32("nan"), following)
+
+    def _batches(self, count: int) -> list[slice]:
+        size = self._batch_size
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def _run(self, batch: dict[str, Any], y: Any) -> np.ndarray:
+        given = [batch] if y is None else [batch, y]
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, given)
+        specs = tf.nest.map_structure(
+            lambda each: tf.TensorSpec([None, *each.shape[1:]], each.dtype), tensors
+        )
+        if (key := repr(specs)) not in self._steps:
+            forward = tf.function(lambda *args: self._forward(*args), autograph=False)
+            self._steps[key] = forward.get_concrete_function(*specs)
+        try:
+            values, sums = self._steps[key](*tensors)
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.partition("[[{{")[0].strip().splitlines()[-1]
+            raise errors.Error(
+                f"The model cannot take a record, perhaps for an id that it has no row "
+                f"for. TensorFlow says: {cause}"
+            ) from None
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0) + np.asarray(value, np.float64)
+        return values.numpy()
+
+    def _forward(self, batch: survey.Batch, y: tf.Tensor | None = None) -> Any:
+        encoding, objective = self._encoding, self.metrics.objective
+        target = encoding.target
+        compact = [feed.encode(batch) for feed in encoding.feeds]
+        raw = self._wired(self._wired.inputs(encoding, compact), False)
+        output = raw if raw.dtype == tf.float32 else tf.cast(raw, tf.float32)
+        values = predictions = objective.predictions(output)
+        if objective.is_binary:
+            values = tf.reshape(values, [-1, *target.label_shape])
+            if target.task != "tags":
+                values = tf.stack([1 - values, values], -1)
+        if target.label_shape and target.task in ("classification", "regression"):
+            shape = tf.shape(values)[: 1 + len(target.label_shape)]
+            is_real = objective.counted(tf.zeros(shape), raw) > 0
+            if target.padded_by in batch:
+                is_real &= survey.is_filled(batch[str(target.padded_by)])
+            is_real = is_real[..., None] if target.classes else is_real
+            values = tf.where(is_real, values, math.nan)
+        if y is None:
+            return values, {}
+
+        counted = objective.counted(y, raw)
+        y = tf.where(counted > 0, y, tf.zeros_like(y))
+        labels, each = tf.reduce_sum(counted), objective.losses(y, output, predictions)
+        loss = tf.reduce_sum(tf.math.multiply_no_nan(each, counted))
+        for penalty in self._wired.network.losses:
+            loss += labels * tf.reduce_sum(tf.cast(penalty, tf.float32))
+        sums = self.metrics.sums(y, predictions, counted)
+        return values, {"loss": loss, "labels": labels, **sums}

@@ -158,7 +158,7 @@ def test_runs_that_are_all_under_way_meet_at_their_last_shared_evaluation():
 
 
 def test_runs_that_stopped_early_count_with_their_own_last_rounds(caplog):
-    stopping = {"rounds": 9, "patience": 1, "monitor": "eval_accuracy"}
+    stopping = {"rounds": 9, "patience": 1, "monitor": "accuracy", "eval_every": 1}
     write("a", [0.5, 0.25], seed=1, **stopping)
     write("b", [0.1, 0.9, 0.75], seed=2, **stopping)
     write("killed", [0.1, 0.2], seed=3, **stopping)

@@ -42,7 +42,9 @@ def save_run(tmp_path):
         saver = model_file.Saver(built.export(), built.wired.network)
         with run_folder.claim(tmp_path / "run", found.settings, digests) as folder:
             folder.write_json(run_folder.ENCODING, built.encoding.to_json())
-            (saver.tried() if "model" in given else saver).save(folder.model)
+            (saver.tried(built.example) if "model" in given else saver).save(
+                folder.model
+            )
         return saver.model
 
     return save

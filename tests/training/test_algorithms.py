@@ -114,9 +114,17 @@ def test_a_recipe_on_the_clients_with_adagrad_at_the_server(train):
         squares += update**2
         slope -= 0.1 * update / np.sqrt(squares + 1e-6)
     weights, history = train(
-        rounds=4, epochs=9, max_steps=3, client_momentum=0.5, clip_norm=1.5, weight_decay=0.3,
-        client_lr_schedule="cosine", warmup_rounds=2, server_optimizer="adagrad", server_lr=0.1,
-    )  # fmt: skip
+        rounds=4,
+        epochs=9,
+        max_steps=3,
+        client_momentum=0.5,
+        clip_norm=1.5,
+        weight_decay=0.3,
+        client_lr_schedule="cosine",
+        warmup_rounds=2,
+        server_optimizer="adagrad",
+        server_lr=0.1,
+    )
     assert weights == pytest.approx([slope], rel=1e-4)
     assert [row["client_lr"] for row in history] == pytest.approx(
         [0.05, 0.1, 0.1, 0.05]
@@ -194,9 +202,16 @@ def test_batch_statistics_are_averaged_by_records(cluster, tmp_path, settings):
     x = np.array([1.0, 3, 10, 20, 30, 40])
     np.savez(tmp_path / "two.npz", x=x, y=Y, site=[0, 0, 1, 1, 1, 1])
     result = tffrun.train(
-        cluster, **settings, data=tmp_path / "two.npz", client_column="site", model=model,
-        scaling="raw", eval_fraction=0, rounds=1, out=tmp_path / "run",
-    )  # fmt: skip
+        cluster,
+        **settings,
+        data=tmp_path / "two.npz",
+        client_column="site",
+        model=model,
+        scaling="raw",
+        eval_fraction=0,
+        rounds=1,
+        out=tmp_path / "run",
+    )
     mean, variance = result.model.non_trainable_weights
     assert mean.numpy() == pytest.approx(x.mean())
     assert variance.numpy() == pytest.approx(np.average([1, 125], weights=[2, 4]))

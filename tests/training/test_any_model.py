@@ -19,7 +19,7 @@ IMAGES = rng.integers(256, size=(N, 6, 6, 3), dtype="u1")
 IDS = rng.integers(1, 9, (N, 5)) * (np.arange(5) < rng.integers(2, 6, (N, 1)))
 TWO, THREE = np.arange(N) % 2, np.arange(N) % 3
 TAGS = rng.integers(2, size=(N, 3))
-FORECAST = (SERIES[:, :3, 0] * [1, 10, 100] + 50).astype("f4")
+FORECAST = (SERIES[:, :3, 0] * [1, 2, 3] + 1).astype("f4")
 OF_LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
@@ -142,6 +142,13 @@ CASES = {
         "poisson",
         {"loss": "poisson"},
     ),
+    "a direction": Case(
+        lambda: stack(layers.Dense(3)),
+        VECTORS,
+        FORECAST,
+        "cosine_similarity",
+        {"loss": "cosine_similarity"},
+    ),
     "hinge": Case(
         lambda: stack(layers.Dense(1)), VECTORS, TWO, "hinge", {"loss": "hinge"}
     ),
@@ -153,7 +160,7 @@ CASES = {
         {"loss": "compiled"},
     ),
 }
-QUICK = list(CASES)[:3]
+QUICK = list(CASES)[1:3]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +188,7 @@ def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
         cluster,
         **data | case.settings,
         model=lambda: network,
-        scaling="raw",
+        scaling="auto" if x is IMAGES or x is IDS else "raw",
         clients=1,
         rounds=1,
         epochs=STEPS,
@@ -190,8 +197,7 @@ def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
         out=tmp_path / "run",
     )
 
-    mean, deviation = (y.mean(0), y.std(0)) if case.loss == "mse" else (0, 1)
-    targets = np.eye(3)[y] if name == "its compiled loss" else (y - mean) / deviation
+    targets = np.eye(3)[y] if name == "its compiled loss" else y
     twin.fit(plain, targets, batch_size=N, epochs=STEPS, verbose=0)
     (trained,) = (each for each in result.model.layers if isinstance(each, keras.Model))
     for ours, theirs in zip(trained.get_weights(), twin.get_weights(), strict=True):
@@ -214,6 +220,4 @@ def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
         right = right[IDS > 0] if name == "a label for each step" else right
         assert row["eval_accuracy"] == pytest.approx(right.mean())
     loss = twin.evaluate(plain, targets, batch_size=N, verbose=0)
-    if case.loss == "mse":
-        loss = np.mean((predictions - y) ** 2)
     assert row["eval_loss"] == pytest.approx(loss, rel=1e-4)

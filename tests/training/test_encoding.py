@@ -53,9 +53,11 @@ def test_a_time_gives_its_trend_hour_weekday_and_season():
         found[:, 13], np.cos(moments.dayofyear / 58.1), atol=0.05
     )
 
-    spellings = ["2024-02-29 00:00:00", "2024-02-29", "2024-02-29T00:00Z", "", "soon"]
+    spellings = ["2024-02-29 00:00:00", "2024-02-29", "2024-02-29T00:00Z", ""]
     found = time.features(tf.constant(spellings)[:, None]).numpy()
     assert (found[:3] == found[0]).all() and found[0].any() and not found[3:].any()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="29/0"):
+        time.features(tf.constant([["29/02/2024"]]))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +142,16 @@ def test_the_labels_shape_and_values_decide_the_task(
     assert (target.task, target.outputs, target.label_shape) == (task, outputs, shape)
 
 
+def test_labels_that_may_be_misread_are_pointed_out(federate, arrays, caplog):
+    federate(
+        **arrays(x=np.ones((90, 3), int), y=np.tile([-1, 0, 1], (90, 1))),
+        eval_fraction=0,
+    )
+    assert "90 labels are negative, and count as padding" in caplog.text
+    federate(**arrays(x=np.ones((90, 3)), y=np.arange(90) % 30 + 140))
+    assert "140 to 169 are taken for classes" in caplog.text
+
+
 def test_zeros_mask_their_steps_only_if_they_come_at_the_ends_alone(federate, arrays):
     y = np.array([[1, 2, 0, 0]] * 10)
     for x, expected in [([7, 8, 9, 0], [1, 2, 0, -1]), ([7, 0, 9, 0], [1, 2, 0, 0])]:
@@ -149,7 +161,7 @@ def test_zeros_mask_their_steps_only_if_they_come_at_the_ends_alone(federate, ar
 
 
 def test_several_columns_make_one_label(federate, table):
-    settings = table(flu=np.arange(40) % 2, cough=np.arange(40) % 3 // 2)
+    settings = table(flu=np.arange(40) % 2, cough=np.arange(40) % 3 > 1)
     data = federate(**settings, label_columns=["Flu", "cough"], partition="shards")
     assert (data.encoding.target.task, data.encoding.target.classes) == (
         "tags",
@@ -221,9 +233,16 @@ def test_text_and_dates_are_learned_and_the_saved_model_reads_them(
     label = is_good & (taken.dayofweek < 5)
     settings = table(**raw, label=label.astype(int)) | {"ignore_columns": ["age"]}
     result = tffrun.train(
-        cluster, **settings, eval_data=settings["data"], tokenize=["note"], model="lstm",
-        client_optimizer="adam", client_lr=0.01, rounds=6, out=tmp_path / "run",
-    )  # fmt: skip
+        cluster,
+        **settings,
+        eval_data=settings["data"],
+        tokenize=["note"],
+        model="lstm",
+        client_optimizer="adam",
+        client_lr=0.01,
+        rounds=6,
+        out=tmp_path / "run",
+    )
     guesses = keras.models.load_model(result.out / "model.keras")(raw).numpy().argmax(1)
     assert result.history[-1]["eval_accuracy"] == pytest.approx(
         np.mean(guesses == label)

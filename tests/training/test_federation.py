@@ -104,7 +104,7 @@ def test_records_without_a_label_are_left_out_aloud(
         ({"tokenize": ["note"]}, "no column 'note'"),
         ({"number_columns": ["note"]}, "--number_columns names 'note'"),
         ({"tokens": "chars"}, "--tokens needs --tokenize"),
-        ({"label_columns": ["age", "ward"]}, "columns of numbers, not 'ward'"),
+        ({"label_columns": ["age", "ward"]}, "or of true and false, but 'ward' has"),
         ({"task": "tags"}, "needs a row of 0s and 1s"),
         ({"ignore_columns": ["label"]}, "Say with --label_column"),
         ({"task": "regression"}, "'label' holds text"),

@@ -18,9 +18,16 @@ def test_patience_counts_evaluations_and_the_first_of_equals_is_best():
     rows = [
         {"round": n} | ({"eval_auc": scores[n]} if n % 2 else {}) for n in range(1, 8)
     ]
-    assert not Monitor("eval_auc", 2, rows[:-1]).has_run_out
-    monitor = Monitor("eval_auc", 2, rows)
+    assert not Monitor("eval_auc", 2, 1, rows[:-1]).has_run_out
+    monitor = Monitor("eval_auc", 2, 1, rows)
     assert monitor.has_run_out and monitor.best["round"] == 3
+
+
+def test_an_evaluation_off_the_schedule_counts_only_while_it_is_the_last():
+    rows = [{"round": n, "eval_loss": float(n)} for n in (2, 5, 10)]
+    assert Monitor("eval_loss", 2, 5, rows[:1]).best_with(rows[0]) == rows[0]
+    resumed = Monitor("eval_loss", 2, 5, rows)
+    assert resumed.best_with(rows[2]) == rows[1] and not resumed.has_run_out
 
 
 def test_test_records_are_shared_out_by_each_clients_labels():

@@ -7,6 +7,7 @@ from sklearn import metrics as sk
 from sklearn.utils import class_weight
 
 import tffrun
+from tffrun.apps.training.encoding import positives
 from tffrun.apps.training.encoding.encoding import Target
 from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.models import losses
@@ -56,9 +57,7 @@ def test_two_classes(outputs, classes, rare, spread):
     found = rng.random(2000) < 0.06
     chance = 1 / (1 + np.exp(3 - spread * (found + rng.normal(size=2000))))
     y, second = (found, chance) if rare else (~found, 1 - chance)
-    target = Target(
-        "y", "classification", classes, class_counts=np.bincount(y).tolist()
-    )
+    target = Target("y", "classification", classes, positive=rare)
     ours, _ = measured(
         target, y, np.stack([1 - second, second], 1)[:, -outputs:], OF_CLASSES
     )
@@ -72,6 +71,22 @@ def test_two_classes(outputs, classes, rare, spread):
             "baseline": 1 - found.mean(),
         },
     )
+
+
+@pytest.mark.parametrize(
+    ("classes", "counts", "given", "positive"),
+    [
+        ([0, 1], [10, 90], None, 1),
+        (["sepsis", "well"], [10, 90], None, "sepsis"),
+        (["benign", "malignant"], [48, 52], None, "malignant"),
+        (["Negative", "Positive"], [10, 90], None, "Positive"),
+        (["Yes", "no"], [90, 10], None, "Yes"),
+        ([0, 1], [90, 10], "0", 0),
+    ],
+)
+def test_the_positive_class(classes, counts, given, positive):
+    target = Target("y", "classification", classes, class_counts=counts)
+    assert classes[positives.chosen(target, given).positive] == positive
 
 
 def test_many_classes():

@@ -14,6 +14,7 @@ layers, applications = keras.layers, keras.applications
 rng = np.random.default_rng(0)
 PIXELS = rng.integers(256, size=(60, 8, 8, 3), dtype="u1")
 AMOUNTS = rng.normal(500, 40, (60, 4)).astype("f4")
+NEAR_STANDARD = rng.normal(0.2, 1.1, (60, 4))
 IDS = rng.integers(12, size=(60, 1))
 LABELS = np.arange(60) % 3
 
@@ -102,6 +103,7 @@ def test_a_model_that_does_not_fit_is_refused(on, model, message):
         (AMOUNTS, lambda: [layers.BatchNormalization()], "standard"),
         (AMOUNTS, lambda: [layers.Lambda(tf.math.log1p)], "raw"),
         (AMOUNTS, lambda: [layers.Reshape([2, 2]), layers.Masking()], "raw"),
+        (NEAR_STANDARD, lambda: [layers.Normalization(mean=0.2, variance=1.2)], "raw"),
         (IDS, lambda: [keras.Input([1]), layers.Embedding(12, 2)], "raw"),
     ],
 )
@@ -148,6 +150,57 @@ def test_probabilities_are_told_from_logits_by_their_values(
     predictor = on(AMOUNTS, stack(head=head), LABELS % 2).predictor
     assert predictor.gives == gives
     np.testing.assert_allclose(predictor.export()(AMOUNTS), 0.5, atol=1e-6)
+
+
+def test_logits_without_a_bias_or_in_training_alone_are_logits(on):
+    class Softened(layers.Dense):
+        def call(self, x, training=None):
+            return super().call(x) if training else tf.nn.softmax(super().call(x))
+
+    assert (
+        on(AMOUNTS, stack(head=layers.Dense(3, use_bias=False))).predictor.gives
+        == Range.ANY
+    )
+    recipe = on(AMOUNTS, stack(head=Softened(3)))
+    assert (
+        recipe.training.objective.are_logits and not recipe.scoring.objective.are_logits
+    )
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_regression_that_was_trained_goes_on_in_the_labels_unit(on, is_trained):
+    x = rng.normal(size=(60, 4))
+    kernel = keras.initializers.Constant(50 if is_trained else 0.5)
+    recipe = on(
+        x, stack(head=layers.Dense(1, kernel_initializer=kernel)), 50 * x.sum(1)
+    )
+    assert (recipe.data.encoding.target.label_scale.deviation == 1) == is_trained
+
+
+def test_outputs_are_matched_with_label_columns_by_name(prepare, on_visits):
+    class Two(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.zero = layers.Dense(1, kernel_initializer="zeros")
+
+        def call(self, x):
+            return {"age": self.zero(x) + 1, "cost": self.zero(x) + 2}
+
+    settings = {"label_columns": "cost,age", "ignore_columns": [], "scaling": "raw"}
+    saved = prepare(**on_visits | settings | {"model": Two}).predictor.export()
+    assert saved(
+        {"ward": tf.constant(["a"]), "label": tf.constant(["b"])}
+    ).numpy().tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize("name", ["site", "wards"])
+def test_an_input_does_not_get_a_column_of_another_name(prepare, on_visits, name):
+    def build():
+        inputs = [keras.Input([1], name="age"), keras.Input([2], name=name)]
+        return keras.Model(inputs, layers.Dense(2)(tf.concat(inputs, 1)))
+
+    with pytest.raises(tffrun.Error, match="--client_column"):
+        prepare(**on_visits | {"model": build})
 
 
 @pytest.mark.parametrize("name", ["start.keras", "start.h5", "saved_model"])
@@ -209,3 +262,20 @@ def test_a_model_that_cannot_be_saved_is_known_of_before_training(on, caplog):
     results.Results(on(AMOUNTS, stack(head=Opaque(3))))
     assert "model.keras cannot be written" in caplog.text
     assert "Opaque has none" in caplog.text
+
+
+def test_a_model_that_would_load_as_another_is_not_written(on, caplog):
+    @keras.utils.register_keras_serializable()
+    class Forgetful(layers.Layer):
+        def __init__(self, factor=1.0, **options):
+            super().__init__(**options)
+            self.factor = factor
+
+        def call(self, x):
+            return x * self.factor
+
+        def get_config(self):
+            return {}
+
+    results.Results(on(AMOUNTS, stack(layers.Dense(2), Forgetful(5.0))))
+    assert "would load as another model" in caplog.text

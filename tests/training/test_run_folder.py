@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tffrun
-from tffrun.apps.training import checkpoints, run_folder
+from tffrun.apps.training import checkpoints, preparing, run_folder, sources
 from tffrun.apps.training.settings import Settings
 
 SETTINGS = Settings(data="a.csv")
@@ -137,6 +137,42 @@ def test_a_run_of_format_1_goes_on_as_it_began(cluster, format_1):
     now = json.loads((out / "encoding.json").read_text())
     assert now["numbers"]["age"] == pytest.approx(encoding["numbers"]["age"], 1e-12)
     assert json.loads((out / "settings.json").read_text())["format_version"] == 3
+
+
+def test_a_killed_run_of_format_1_keeps_its_dates_and_ids_as_they_were(
+    cluster, format_1
+):
+    settings = {
+        "data": "dated.csv",
+        "model": "logreg",
+        "batch_size": 500,
+        "out": "dated",
+    }
+    settings |= {"algorithm": "fedprox", "server_optimizer": "yogi", "eval_every": 1}
+    losses = [
+        row["eval_loss"] for row in tffrun.train(cluster, **settings, rounds=4).history
+    ]
+    assert losses == pytest.approx(pd.read_csv("dated-unbroken.csv").eval_loss.tolist())
+
+
+def test_a_run_goes_on_with_the_encoding_that_it_stored(format_1):
+    (out,) = (format_1 / "runs").iterdir()
+    stored = json.loads((out / "encoding.json").read_text())
+    stored["numbers"]["age"]["mean"] = 123.0
+    (out / "encoding.json").write_text(json.dumps(stored))
+    given = Settings(
+        data="visits.npz",
+        client_column="site",
+        model="logreg",
+        clients_per_round=3,
+        server_optimizer="adam",
+        eval_every=1,
+    )
+    settings = run_folder.as_begun(out, given).with_defaults()
+    recipe, _ = preparing.recipe(
+        *preparing.survey(sources.read(settings), settings), out
+    )
+    assert recipe.data.encoding.numbers["age"].mean == 123
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog):

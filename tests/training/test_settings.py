@@ -14,7 +14,7 @@ from tffrun.commands import train_flags
         ({"rounds": 2.5}, "--rounds must be a whole number"),
         ({"client_lr": float("nan")}, "--client_lr must be a number above 0"),
         ({"partition": "dirichlet:0"}, "--partition must be"),
-        ({"ignore_columns": "id"}, "--ignore_columns must be a list"),
+        ({"ignore_columns": 7}, "--ignore_columns must be a list"),
         ({"proximal_strength": 0.1}, "needs --algorithm=fedprox"),
         ({"algorithm": "fedsgd", "epochs": 2}, "--epochs does not apply"),
         ({"dp_clip": 1}, "needs --dp_noise_multiplier"),

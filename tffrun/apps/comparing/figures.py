@@ -9,6 +9,7 @@ from tffrun import errors
 from tffrun.apps.comparing.groups import Group
 from tffrun.apps.comparing.runs import Run
 from tffrun.apps.training import metric_names
+from tffrun.apps.training.monitoring import Monitor
 
 METRICS = (*metric_names.COLUMNS, "epsilon")
 
@@ -137,13 +138,9 @@ def _is_complete(run: Run) -> bool:
         return True
     monitor = str(run.settings.get("monitor") or "loss")
     monitor = f"eval_{monitor}" if monitor in metric_names.NAMES else monitor
-    curve = _curve(run, monitor)
-    if not run.settings.get("patience") or run.last_round not in curve:
-        return False
-    best = max if metric_names.is_better_high(monitor) else min
-    best_round = best(curve, key=curve.__getitem__)
-    waited = sum(round_ > best_round for round_ in curve)
-    return waited >= run.settings["patience"]
+    rows = ({"round": n, monitor: value} for n, value in _curve(run, monitor).items())
+    patience, every = run.settings["patience"], run.settings["eval_every"]
+    return Monitor(monitor, patience, every, rows).has_run_out
 
 
 def _cut_short(run: Run) -> str:

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data.cells import Cells
 from tffrun.apps.data.records import Columns, is_text
+from tffrun.apps.training import shaping
 from tffrun.apps.training.encoding.encoding import Target
 
 
@@ -29,7 +31,9 @@ def are_single(target: Target) -> bool:
 def of(found: Columns, target: Target, where: str) -> np.ndarray:
     """The labels as training had them. A word among numbers becomes infinite."""
     parts = [found[name] for name in columns(target)]
-    labels = np.stack(parts, 1) if len(parts) > 1 else parts[0]
+    labels = parts[0]
+    if len(parts) > 1:
+        labels = np.stack([shaping.as_numbers(tf.constant(p)) for p in parts], 1)
     shape = (*target.label_shape, *[target.outputs] * target.one_hot)
     if is_text(labels) and are_single(target) and not are_text(target):
         labels = _numbers(labels, target.classes or []) if labels.ndim == 1 else labels

@@ -42,7 +42,7 @@ def options(
     # In a table, a word among numbered classes is then just an unknown label.
     if labelling.are_text(target) or (labelling.are_single(target) and _is_table(data)):
         texts += labels
-    else:
+    elif len(labels) == 1:  # Each of several may hold true and false.
         numbers += labels
     shape = tuple(encoding.arrays["image"].shape) if "image" in encoding.arrays else ()
     return ReadOptions(

@@ -113,7 +113,7 @@ class Scorer:
         compact = [feed.encode(batch) for feed in encoding.feeds]
         raw = self._wired(self._wired.inputs(encoding, compact), False)
         output = raw if raw.dtype == tf.float32 else tf.cast(raw, tf.float32)
-        values = predictions = objective.predictions(output)
+        values = objective.predictions(output)
         if objective.is_binary:
             values = tf.reshape(values, [-1, *target.label_shape])
             if target.task != "tags":
@@ -127,12 +127,4 @@ class Scorer:
             values = tf.where(is_real, values, math.nan)
         if y is None:
             return values, {}
-
-        counted = objective.counted(y, raw)
-        y = tf.where(counted > 0, y, tf.zeros_like(y))
-        labels, each = tf.reduce_sum(counted), objective.losses(y, output, predictions)
-        loss = tf.reduce_sum(tf.math.multiply_no_nan(each, counted))
-        for penalty in self._wired.network.losses:
-            loss += labels * tf.reduce_sum(tf.cast(penalty, tf.float32))
-        sums = self.metrics.sums(y, predictions, counted)
-        return values, {"loss": loss, "labels": labels, **sums}
+        return values, self.metrics.measure(y, raw, self._wired.network.losses)[1]

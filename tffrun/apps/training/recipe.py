@@ -44,6 +44,8 @@ class Recipe:
         adjust = functools.partial(algorithms.adjusted, settings=settings)
         self._step = self._trace(self.training, adjust)
         self.weights = steps.Weights.of(self._step, predictor.inference)
+        if settings.predates_format_3 and settings.dp_noise_multiplier:
+            self.weights = dataclasses.replace(self.weights, moving=[])  # As it began.
         self.optimizer = algorithms.client_optimizer(settings, self.weights.constrained)
         self._check()
 
@@ -78,8 +80,10 @@ class Recipe:
 
     def _check(self) -> None:
         settings, data = self.settings, self.data
-        if str(settings.monitor).startswith("eval_") and not data.held_out.ids:
-            raise errors.Error(f"--monitor={settings.monitor} needs held-out records.")
+        if str(settings.monitored).startswith("eval_") and not data.held_out.ids:
+            raise errors.Error(
+                f"Following {settings.monitored} needs held-out records."
+            )
         if (
             settings.monitor
             and settings.monitor.split("_", 1)[1] not in self.scoring.names

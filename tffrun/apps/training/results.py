@@ -30,7 +30,9 @@ class Results:
             saver = model_file.Saver(
                 recipe.predictor.export(), recipe.predictor.wired.network
             )
-            self._saver = saver if self._is_ours else saver.tried()
+            self._saver = (
+                saver if self._is_ours else saver.tried(recipe.predictor.example)
+            )
 
     def withdraw(self, folder: run_folder.RunFolder, done: int) -> None:
         """The earlier model's reports would pass for those of the model to come."""
@@ -53,8 +55,8 @@ class Results:
         if self._saver is None:
             return None
         variables = self._recipe.weights
-        if run.reached.best:
-            variables.assign(tf.nest.pack_sequence_as(weights, run.reached.best))
+        if best := run.best[1]:
+            variables.assign(tf.nest.pack_sequence_as(weights, best))
             self._saver.save(folder.path / "best.keras")
         variables.assign(weights)
         self._saver.save(folder.model)
@@ -107,13 +109,14 @@ class Results:
                 f"Stopped early, after {self._settings.patience} evaluations without a "
                 f"better {monitor.column}."
             )
-        if monitor.best and monitor.column:
+        best, kept = run.best
+        if best and monitor.column:
             lines.append(
-                f"Round {monitor.best['round']} was the best, with "
+                f"Round {best['round']} was the best, with "
                 f"{metric_names.title(monitor.column)} "
-                f"{monitor.best[monitor.column]:.4g}."
+                f"{best[monitor.column]:.4g}."
                 + " It is in best.keras."
-                * bool(self._saver and self._saver.is_writable)
+                * bool(kept and self._saver and self._saver.is_writable)
             )
         elif monitor.column:
             lines.append(f"No round has {monitor.column}, so none is kept as the best.")

@@ -58,11 +58,11 @@ class Run:
         self._checkpoints = checkpoints.Series(folder.checkpoints)
         self.history: list[Row] = []
         if checkpoint := self._checkpoints.latest():
-            self.history, state = (
-                checkpoint.history,
-                learner.restored(checkpoint.leaves),
+            self.history = checkpoint.history
+            best = checkpoint.best if self._settings.monitored else []
+            self.reached = Reached(
+                len(self.history), learner.restored(checkpoint.leaves), best
             )
-            self.reached = Reached(len(self.history), state, checkpoint.best)
             _log.info("Resuming %s after round %d.", folder.path, len(self.history))
         else:
             self.reached = Reached(0, learner.first_state(), [])
@@ -75,6 +75,13 @@ class Run:
             self.reached.rounds if self.monitor.has_run_out else self._settings.rounds
         )
         return range(self.reached.rounds + 1, last + 1)
+
+    @property
+    def best(self) -> tuple[Row | None, list[np.ndarray]]:
+        """The best round's row, and its weights' leaves if they were kept."""
+        row = self.monitor.best_with(self.history[-1])
+        is_last = row is self.history[-1]
+        return row, self._leaves(self.reached.state) if is_last else self.reached.best
 
     def finish(
         self, shows_progress: bool, on_round: Callable[[Row], Any] | None
@@ -95,7 +102,10 @@ class Run:
             ) from None
 
     def _monitor(self) -> Monitor:
-        return Monitor(self._settings.monitor, self._settings.patience, self.history)
+        settings = self._settings
+        return Monitor(
+            settings.monitored, settings.patience, settings.eval_every, self.history
+        )
 
     def _train(
         self, shows_progress: bool, on_round: Callable[[Row], Any] | None
@@ -104,7 +114,7 @@ class Run:
         if not remaining:  # For the summary, and in case that round had no evaluation.
             self._evaluate_last()
         columns = reports.metric_columns(self._recipe, self.history)
-        shown = settings.monitor or f"eval_{self._recipe.scoring.score}"
+        shown = settings.monitored or f"eval_{self._recipe.scoring.score}"
         showing = progress.bar(
             total=settings.rounds,
             initial=len(self.history),
@@ -156,12 +166,8 @@ class Run:
         return row
 
     def _evaluate_last(self) -> None:
-        reached, row = self.reached, self.history[-1]
-        is_new, best = self.monitor.column not in row, reached.best
-        sums = self._evaluate(reached.state, row)
-        if is_new and self.monitor.improves(row):
-            best = self._leaves(reached.state)
-        self.reached = dataclasses.replace(reached, best=best, held_out=sums)
+        sums = self._evaluate(self.reached.state, self.history[-1])
+        self.reached = dataclasses.replace(self.reached, held_out=sums)
 
     def _evaluate(self, state: Any, row: Row) -> Sums | None:
         """Adds the held-out metrics that `row` lacks, if anything is held out."""

@@ -74,7 +74,8 @@ FRACTION = number("from 0 to below 1", lambda value: 0 <= value < 1)
 SWITCH = Rule(bool, "True or False", lambda value: isinstance(value, bool))
 NAME = Rule(str, "a column's name", lambda v: isinstance(v, str) and bool(v.strip()))
 NAMES = _list_of("column names", NAME.accepts)
-LABELS = _list_of("labels", lambda v: isinstance(v, str | int | float) and v != "")
+LABEL = Rule(str, "a label", lambda v: isinstance(v, str | int | float) and v != "")
+LABELS = _list_of("labels", LABEL.accepts)
 DATE_FORMAT = Rule(
     str,
     "unix, excel or strptime's codes, such as %d/%m/%Y",

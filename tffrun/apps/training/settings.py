@@ -5,6 +5,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -264,6 +265,12 @@ class Settings:
         "More metrics: auc, pr_auc, precision, recall, f1, balanced_accuracy, top5, "
         "rmse or r2.",
     )
+    positive_class: str | None = _scores(
+        None,
+        rules.LABEL,
+        "Of two classes, the one that precision and recall are about. By default the "
+        "higher number, a yes, or a text that is clearly rarer.",
+    )
     monitor: str | None = _scores(
         None, rules.METRIC, "Keep the round that is best by this metric as best.keras."
     )
@@ -308,11 +315,15 @@ class Settings:
             value, rule = getattr(self, field.name), field.metadata["rule"]
             if value is None and field.default is None:
                 continue
+            if rule.kind is list and isinstance(value, str):  # As a flag has it.
+                value = value.split(",")
             if not rule.accepts(value):
+                is_plain = isinstance(value, str | numbers.Number | list | tuple | None)
+                shown = repr(value)[:200] if is_plain else f"a {type(value).__name__}"
                 raise errors.Error(
-                    f"--{field.name} must be {rule.expected}, not {value!r}."
+                    f"--{field.name} must be {rule.expected}, not {shown}."
                 )
-            if rule.kind is not str:  # NumPy's numbers and tuples become JSON's.
+            if rule.kind is not str or rule is rules.LABEL:  # They become JSON's types.
                 object.__setattr__(self, field.name, rule.kind(value))
         conflicts.refuse(self)
 
@@ -321,6 +332,11 @@ class Settings:
         return bool(
             self.eval_clients or self.finetune_epochs or self.algorithm == "local"
         )
+
+    @property
+    def monitored(self) -> str | None:
+        """The column by which rounds are ranked, once the defaults are in."""
+        return self.monitor or ("eval_loss" if self.patience else None)
 
     @property
     def varies_rate(self) -> bool:
@@ -340,7 +356,7 @@ class Settings:
             defaults["client_momentum"] = 0.9
         if self.algorithm == "pooled":
             defaults["survey_clients"] = 0
-        monitor = self.monitor or ("loss" if self.patience else None)
+        monitor = self.monitor
         if monitor and not monitor.startswith(("eval_", "train_")):
             monitor = f"eval_{monitor}"
         schedule = self.client_lr_schedule

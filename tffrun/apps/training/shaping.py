@@ -67,6 +67,13 @@ class Shaping:
         import tensorflow as tf
 
         batch = {name: tf.constant(values) for name, values in data.columns.items()}
+        for name in self.parts if len(self.parts) > 1 else ():
+            odd = np.isnan(as_numbers(batch[name])) & ~is_missing(data.columns[name])
+            if odd.any():
+                raise errors.Error(
+                    f"--label_columns needs columns of numbers, or of true and false, "
+                    f"but {name!r} has {data.columns[name][odd][0].decode()!r}."
+                )
         batch, rows = self.shaped_batch(batch)
         if not len(rows):
             raise errors.Error(f"No text in {self.label!r} has two tokens.")
@@ -79,7 +86,7 @@ class Shaping:
         """The same on tensors. It also gives the record that each new one is from."""
         import tensorflow as tf
 
-        from tffrun.apps.training.encoding import survey, tokens
+        from tffrun.apps.training.encoding import tokens
 
         settings, label = self.settings, self.label
         if settings.task == "next_token":
@@ -91,8 +98,25 @@ class Shaping:
             shaped = collections.OrderedDict(
                 (n, v) for n, v in batch.items() if n not in self.parts
             )
-            shaped[label] = survey.side_by_side(batch, self.parts)
+            shaped[label] = tf.stack([as_numbers(batch[n]) for n in self.parts], 1)
         return shaped, tf.range(tf.shape(shaped[label])[0])
+
+
+def as_numbers(column: Any) -> Any:
+    """A tensor of one of --label_columns. A yes is 1, a no 0 and other text NaN."""
+    import tensorflow as tf
+
+    from tffrun.apps.training.encoding import positives
+
+    if column.dtype != tf.string:
+        return tf.cast(column, tf.float64)
+    yes, no = (
+        tf.cast(
+            tf.strings.regex_full_match(column, f"(?i){'|'.join(words)}"), tf.float64
+        )
+        for words in (positives.YES, positives.NO)
+    )
+    return yes / (yes + no)
 
 
 def kinds(columns: Columns) -> dict[str, bool]:
@@ -117,12 +141,10 @@ def of(settings: Settings, columns: Mapping[str, bool]) -> Shaping:
             )
         settings = settings.filled(task="next_token")
     elif parts := list(dict.fromkeys(map(column_name, settings.label_columns))):
-        if wrong := [
-            n for n in parts if n not in columns or (columns[n] and len(parts) > 1)
-        ]:
+        if wrong := [name for name in parts if name not in columns]:
             raise errors.Error(
-                f"--label_columns needs columns of numbers, not {listing(wrong)}. The "
-                f"columns are {listing(columns)}."
+                f"--label_columns names {listing(wrong)}, but the columns are "
+                f"{listing(columns)}."
             )
     else:
         parts = [ReadOptions.of(settings, settings.label_column).label_among(columns)]

@@ -11,13 +11,14 @@ from keras_tuner.engine.trial import Trial
 import tffrun
 from tffrun import errors
 from tffrun.apps.training import atomic, job
+from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.tuning import hypermodels, seeds
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import PARENT, Search
 
 
 def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, float]:
-    """Trains from the trial's last checkpoints, and returns its last metrics."""
+    """Trains on from the trial's checkpoints. Returns its last or best metrics."""
     trial.hyperparameters.ensure_active_values()
     if search.hypermodel is not None:
         hypermodels.declare(search, trial.hyperparameters)  # It may vary settings too.
@@ -56,7 +57,11 @@ def _train(
     settings = folder.as_begun(settings).filled(out=out)
 
     result = job.run(settings, lambda: contextlib.nullcontext(cluster), progress=False)
-    metrics = {name: v for name, v in result.history[-1].items() if math.isfinite(v)}
+    whole, history = settings.with_defaults(), result.history
+    monitor = Monitor(whole.monitored, whole.patience, whole.eval_every, history)
+    best = monitor.best_with(history[-1])
+    row = best if best and search.objective in best else history[-1]
+    metrics = {name: value for name, value in row.items() if math.isfinite(value)}
     if search.objective not in metrics:
         raise errors.Error(
             f"The run has no {search.objective}, only {', '.join(metrics)}. Choose "

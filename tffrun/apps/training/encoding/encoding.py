@@ -31,6 +31,7 @@ class Target:
         padded_by: The array whose steps of zeros have no label.
         class_counts: In the training records that were surveyed.
         label_mean: For regression, whether or not `label_scale` takes it away.
+        positive: Of two classes, the place of the one that counts as a find.
     """
 
     label: str
@@ -43,6 +44,7 @@ class Target:
     padded_by: str | None = None
     class_counts: list[int] | None = None
     label_mean: Any = None
+    positive: int = 1
 
     @property
     def outputs(self) -> int:

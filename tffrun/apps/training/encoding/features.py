@@ -120,8 +120,16 @@ def _kind(
     if _is_kept(name, settings):
         return "category" if is_text else "number"
     if not is_text:
-        is_named = profile.nearly_unique and _NAME_OF_AN_ID.fullmatch(name)
-        return "id" if profile.whole and (profile.serial or is_named) else "number"
+        is_named = profile.whole and _NAME_OF_AN_ID.fullmatch(name)
+        if profile.whole and (profile.serial or (is_named and profile.nearly_unique)):
+            return "id"
+        if is_named and name.endswith("id") and settings.model in ("logreg", "2nn"):
+            _log.warning(
+                "Column %r is named like an id, but is taken for an amount. See "
+                "--text_columns and --ignore_columns.",
+                name,
+            )
+        return "number"
     if profile.times:
         return "time"
     if profile.unsettled:

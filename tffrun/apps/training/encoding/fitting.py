@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data.records import column_name, listing
-from tffrun.apps.training.encoding import features, labels, survey
+from tffrun.apps.training.encoding import features, labels, positives, survey
 from tffrun.apps.training.encoding.encoding import Target
 from tffrun.apps.training.encoding.features import Fitted
 from tffrun.apps.training.encoding.labels import Surveyed
@@ -36,6 +36,8 @@ def fit(data: Surveyed, settings: Settings) -> Fitted:
     target = Target(label, "next_token")
     if not predicts_tokens:
         target = labels.fit(data, profiles, settings)
+        target = positives.chosen(target, settings.positive_class)
+        labels.warn_of_doubts(target, profiles[label], settings)
     of_features = {name: specs[name] for name in names}
     fitted = features.fit(
         target, of_features, profiles, settings, data.train, data.dates

@@ -83,6 +83,28 @@ def fit(data: Surveyed, profiles: Mapping[str, Profile], settings: Settings) -> 
     return Target(label, "regression", None, scale, shape, names, label_mean=scale.mean)
 
 
+def warn_of_doubts(target: Target, profile: Profile, settings: Settings) -> None:
+    classes = target.classes or []
+    if target.task != "classification":
+        return
+    if target.label_shape and profile.negatives:
+        _log.warning(
+            "%d labels are negative, and count as padding. If they are a class, number "
+            "the classes from 0.",
+            profile.negatives,
+        )
+    are_amounts = (
+        not isinstance(classes[0], str) and classes[0] > 1 and len(classes) > 20
+    )
+    if are_amounts and settings.task is None:
+        _log.warning(
+            "The labels from %s to %s are taken for classes. If they are amounts, give "
+            "--task=regression.",
+            classes[0],
+            classes[-1],
+        )
+
+
 def _sequence(shape: list[int], data: Surveyed) -> str | None:
     """The array that has a step for each of the label's values, if any."""
     for name, spec in data.specs.items():

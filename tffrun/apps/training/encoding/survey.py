@@ -35,6 +35,7 @@ class Profile:
     Attributes:
         count: Values that are not missing.
         mean: By element for a vector, and over all of an image. So is `deviation`.
+        negatives: Values below 0, in a label of several values.
         whole: Whether all values are whole numbers.
         binary: Whether all are 0 or 1.
         one_hot: Whether there is also a single 1 in each row.
@@ -50,6 +51,7 @@ class Profile:
     count: int
     mean: np.ndarray
     deviation: np.ndarray
+    negatives: int
     whole: bool
     binary: bool
     one_hot: bool
@@ -183,6 +185,7 @@ def _sums(values: tf.Tensor, is_label: bool) -> _Sums:
         sums["blanks"] = tf.math.count_nonzero(1 - filled)
         sums["inner_blanks"] = tf.math.count_nonzero(inner & (filled < 1))
     if values.shape.rank > 1 and is_label:
+        sums["negatives"] = tf.math.count_nonzero(numbers < 0)
         sums["not_binary"] = tf.math.count_nonzero(numbers * (numbers - 1))
         sums["not_one"] = tf.math.count_nonzero(tf.reduce_sum(numbers, -1) - 1)
     return sums
@@ -250,6 +253,7 @@ def _profile(sums: _Sums) -> Profile:
         mean=mean,
         # What is left of a constant column is rounding, which must not be scaled up.
         deviation=np.where(deviation > 1e-6 * np.abs(mean), deviation, 1.0),
+        negatives=int(of("negatives")),
         whole=not of("fractions").any(),
         binary=binary,
         one_hot=binary and not sums["not_one"],

@@ -77,8 +77,8 @@ def _wave(turns: Any) -> list[Any]:
 
 
 def _days(text: Any) -> tuple[Any, Any]:
-    """Days since 1970 with their fractions, and where the text is a time at all."""
-    known = tf.strings.regex_full_match(text, TIME)
+    """Days since 1970 with their fractions, and where the text is not empty."""
+    known = tf.strings.length(text) > 0  # Any other spelling fails, as no number.
     text = tf.where(known, text, "00:00")
     text = tf.strings.regex_replace(text, r"^(\d\d:)", r"1970-01-01 \1")
     text = tf.strings.regex_replace(text, r"^(.{16})([^:].*)?$", r"\1:00")

@@ -15,6 +15,7 @@ from tffrun.apps.training.encoding.encoding import Target
 from tffrun.apps.training.models.probing import Range
 
 COMPILED = "compiled"
+_OF_WHOLE_VECTORS = ("cosine_similarity", "kl_divergence")
 
 # These lead to the same predictions on a standardised label. Each has the power of the
 # label's unit in which it is reported.
@@ -169,7 +170,8 @@ class Objective:
             output if choice.is_the_models or "hinge" in choice.name else predictions
         )
         if self.is_binary or not self.target.classes:
-            if not choice.is_the_models or scores.shape.rank == 1:
+            is_as_given = choice.is_the_models or choice.name in _OF_WHOLE_VECTORS
+            if not is_as_given or scores.shape.rank == 1:
                 # The loss takes the mean over the last axis, so each label gets one.
                 scores = _shaped(scores, (*self.target.label_shape, 1))
             truth = _shaped(tf.cast(y, tf.float32), scores.shape[1:])
@@ -178,9 +180,8 @@ class Objective:
         elif choice.is_the_models and not (
             self.target.one_hot or hasattr(keras.losses, choice.name)
         ):
-            truth = tf.cast(y, tf.float32)[
-                ..., None
-            ]  # As `fit` gives it to the user's own.
+            # As `fit` gives it to a loss of the user's own.
+            truth = tf.cast(y, tf.float32)[..., None]
         else:
             truth = tf.one_hot(y, self.target.outputs)
         return choice.function(truth, scores)

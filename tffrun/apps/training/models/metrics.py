@@ -19,7 +19,6 @@ _OF_REGRESSION = ("mae", "rmse", "r2")
 _BINS, _FINE_BINS = 1 << 13, 1 << 17  # A training step must stay cheap.
 _MOST_TO_RANK = 1000
 MOST_TO_CONFUSE = 300
-_PLAIN_PAIRS = ({"no", "yes"}, {"false", "true"}, {"n", "y"}, {"negative", "positive"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +62,24 @@ class Metrics:
         target = self.objective.target
         if target.task != "classification" or target.outputs != 2:
             return None
-        labels = target.classes or []
-        is_plain = {str(label).casefold() for label in labels} in _PLAIN_PAIRS
-        if is_plain or not isinstance(labels[0], str) or not target.class_counts:
-            return 1
-        return int(target.class_counts[1] <= target.class_counts[0])
+        return target.positive
+
+    def measure(
+        self, y: tf.Tensor, output: tf.Tensor, penalties: Sequence[tf.Tensor]
+    ) -> tuple[tf.Tensor, collections.OrderedDict]:
+        """A batch's mean loss and all its sums, from the network's output."""
+        objective = self.objective
+        counted = objective.counted(y, output)
+        y = tf.where(counted > 0, y, tf.zeros_like(y))
+        output = output if output.dtype == tf.float32 else tf.cast(output, tf.float32)
+        predictions, labels = objective.predictions(output), tf.reduce_sum(counted)
+        weights = counted * objective.weights(y)
+        loss = tf.reduce_sum(objective.losses(y, output, predictions) * weights)
+        loss /= tf.maximum(labels, 1.0)
+        for penalty in penalties:
+            loss += tf.reduce_sum(tf.cast(penalty, tf.float32))
+        sums = collections.OrderedDict(loss=loss * labels, labels=labels)
+        return loss, sums | dict(self.sums(y, predictions, counted))
 
     def sums(self, y: tf.Tensor, predictions: tf.Tensor, counted: tf.Tensor) -> Sums:
         """Of one batch, but for the loss. `counted` is 1 for each label that counts."""

@@ -6,12 +6,15 @@ import shutil
 import tempfile
 import textwrap
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
+import numpy as np
 import tensorflow as tf
 
+from tffrun.apps.data.records import listing
 from tffrun.apps.training import atomic
 
 _log = logging.getLogger(__name__)
@@ -34,28 +37,36 @@ class Saver:
     is_writable: bool = True
     is_plain: bool = True
 
-    def tried(self) -> "Saver":
-        """Finds out which forms those are, and says so unless all is well."""
+    def tried(self, example: Mapping[str, tf.Tensor] | None) -> "Saver":
+        """Finds those forms out on raw records, and says so unless all is well."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
-            unwritable = _failure(lambda: self.model.save(path))
-            unreadable = unwritable or _failure(
-                lambda: tf.keras.models.load_model(path)
+            _, unwritable = _attempt(lambda: self.model.save(path))
+            loaded, unreadable = _attempt(lambda: tf.keras.models.load_model(path))
+        if not unreadable and example and not _agree(self.model, loaded, example):
+            unwritable = (
+                "it would load as another model. Does a get_config omit something?"
             )
+        kinds = {type(each) for each in [self.network, *self.network.submodules]}
+        own = sorted(
+            k.__name__ for k in kinds if "keras" not in k.__module__.partition(".")[0]
+        )
+        cause = f"It has the layers {listing(own)}." if own and not unwritable else ""
         if unwritable:
             _log.warning(
                 "model.keras cannot be written, so the run saves only the network's "
-                "weights, as model.weights.h5. Keras says: %s",
+                "weights, as model.weights.h5: %s",
                 unwritable,
             )
         elif unreadable:
             _log.warning(
-                "Keras will load model.keras only with your own code, if at all, so "
-                "the run also saves the network's weights, as model.weights.h5. Keras "
-                "says: %s",
-                unreadable,
+                "Plain Keras cannot load model.keras, so the run also saves the "
+                "network's weights, as model.weights.h5. %s",
+                cause or f"Keras says: {unreadable}",
             )
-        return Saver(self.model, self.network, not unwritable, not unreadable)
+        return Saver(
+            self.model, self.network, not unwritable, not (unwritable or unreadable)
+        )
 
     def save(self, path: Path) -> None:
         if self.is_writable:
@@ -69,12 +80,24 @@ def weights_beside(path: Path) -> Path:
     return path.with_suffix(".weights.h5")
 
 
-def _failure(attempt: Callable[[], object]) -> str:
+def _attempt(step: Callable[[], Any]) -> tuple[Any, str]:
+    """The result, or else what went wrong."""
     try:
-        attempt()
+        return step(), ""
     except Exception as error:  # A layer's own code may raise anything.
-        return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
-    return ""
+        return None, textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+
+
+def _agree(
+    one: tf.keras.Model, other: tf.keras.Model, example: Mapping[str, tf.Tensor]
+) -> bool:
+    is_named = isinstance(one.input, dict)
+    raw = (
+        {n: example[n] for n in one.input} if is_named else next(iter(example.values()))
+    )
+    first, again, second = (np.asarray(model(raw)) for model in (one, one, other))
+    is_random = not np.array_equal(first, again, equal_nan=True)
+    return is_random or np.allclose(first, second, 1e-3, 1e-5, equal_nan=True)
 
 
 def save(model: tf.keras.Model, path: Path) -> None:

@@ -14,6 +14,7 @@ from tffrun.apps.data.records import listing
 from tffrun.apps.training.encoding import feeds
 from tffrun.apps.training.encoding.encoding import Encoding
 from tffrun.apps.training.encoding.features import Fitted
+from tffrun.apps.training.encoding.survey import Batch
 from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.models import lookups, losses, networks, probing, wiring
 from tffrun.apps.training.models.dataflow import Dataflow
@@ -34,6 +35,7 @@ class Predictor:
         gives: The range of that output.
         lookups: Where the network looks up rows by id.
         identity: What tells it from another network, when a run is resumed.
+        example: Made-up raw records.
     """
 
     wired: wiring.Wired
@@ -43,12 +45,16 @@ class Predictor:
     loss: losses.Choice | None
     lookups: lookups.Lookups
     identity: list[Any]
+    gives_in_training: Range = Range.ANY
+    example: Batch | None = None
 
-    def objective(self, class_weight: str = "none") -> losses.Objective:
+    def objective(self, class_weight: str | None = None) -> losses.Objective:
+        """That of evaluation, or with a setting of `class_weight` that of training."""
         target = self.encoding.target
         shape = tuple(self.inference.traced.structured_outputs.shape[1:])
         weights = losses.balanced(target) if class_weight == "balanced" else None
-        return losses.Objective(target, self.gives, shape, self.loss, weights)
+        gives = self.gives_in_training if class_weight else self.gives
+        return losses.Objective(target, gives, shape, self.loss, weights)
 
     def stray_ids(self, compact: Sequence[Any]) -> tf.Tensor:
         """`Lookups.strays` for the `x` of an encoded batch."""
@@ -99,6 +105,7 @@ def build(
         is_compiled = settings.loss == losses.COMPILED
         network = networks.load(settings.model, fitted.encoding, compiled=is_compiled)
         wired, encoding = wiring.wire(network, fitted, specs, where)
+        wiring.refuse_client_input(encoding, settings.client_column, where)
         if isinstance(network, keras.Sequential) and not network.built:
             network.build(wired.specs[0].shape)
         inference = Detached.of(network, lambda x: wired(x, False), wired.specs)
@@ -112,22 +119,54 @@ def build(
     flow = Dataflow(inference, wired.specs)
     encoding = _scaled(wired, flow, encoding, settings)
     found = lookups.find(flow)
-    inputs = probing.inputs_for(
-        wired, encoding, probing.made_up(encoding, varied=False)
-    )
-    try:
-        range_ = probing.output_range(inference, inputs)
-    except tf.errors.InvalidArgumentError:
-        if not found.found or not np.any(found.strays(inputs)):
-            raise
-        range_ = Range.ANY  # Real records have such ids too, and will be refused.
+    example = _example(wired, encoding, inference, found)
+    range_ = in_training = Range.ANY
+    if example:
+        inputs = probing.inputs_for(wired, encoding, example)
+        range_ = in_training = probing.output_range(inference, inputs)
+        if target.classes and range_ <= Range.UNIT:  # It may skip its last activation.
+            training = Detached.of(network, lambda x: wired(x, True), wired.specs)
+            in_training = probing.output_range(training, inputs)
     loss = losses.choose(settings.loss, network)
-    is_free = settings.predates_format_3 or losses.standardises_label(loss, range_)
-    if target.label_scale and not is_free:
-        target = dataclasses.replace(target, label_scale=Scale(0.0, 1.0))
+    if (scale := target.label_scale) and not settings.predates_format_3:
+        is_raw = settings.scaling == "raw" or not losses.standardises_label(
+            loss, range_
+        )
+        if (
+            example
+            and settings.scaling == "auto"
+            and not networks.is_built_in(settings.model)
+        ):
+            is_raw |= probing.predicts_in_own_unit(
+                inference.traced(inputs).numpy(), scale
+            )
+        if is_raw:
+            _log.info("The model predicts the label as it is, and not standardised.")
+            target = dataclasses.replace(target, label_scale=Scale(0.0, 1.0))
     encoding = dataclasses.replace(encoding, target=target)
     identity = networks.identity(settings.model, network)
-    return Predictor(wired, encoding, inference, range_, loss, found, identity)
+    built = Predictor(
+        wired, encoding, inference, range_, loss, found, identity, in_training, example
+    )
+    if target.task == "classification" and built.objective().is_binary:
+        _log.info("The model's one output stands for %r.", (target.classes or [])[1])
+    return built
+
+
+def _example(
+    wired: wiring.Wired, encoding: Encoding, inference: Detached, found: lookups.Lookups
+) -> Batch | None:
+    """Made-up records that the network takes. None if even the mean id has no row."""
+    for varied in (True, False):
+        batch = probing.made_up(encoding, varied)
+        inputs = probing.inputs_for(wired, encoding, batch)
+        try:
+            inference.traced(inputs)
+            return batch
+        except tf.errors.InvalidArgumentError:
+            if not varied and not (found.found and np.any(found.strays(inputs))):
+                raise
+    return None  # Real records have such ids too, and will be refused.
 
 
 def _scaled(
@@ -161,5 +200,11 @@ def _scaled(
             f", {reason}" * bool(reason),
             " --scaling overrides that." * (settings.scaling == "auto"),
         )
+        if form == "raw" and len(input_.columns) > 1:  # It may expect the file's order.
+            _log.warning(
+                "The model gets its columns in the order of their names, whatever the "
+                "file's is: %s. Give it an input for each column to be sure of that.",
+                listing(input_.columns),
+            )
         encoding = probing.with_form(encoding, [name], form)
     return encoding

@@ -12,11 +12,22 @@ from tensorflow import keras
 
 from tffrun.apps.training.encoding.encoding import Encoding, Input
 from tffrun.apps.training.encoding.survey import Batch
+from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.models import dataflow, networks, wiring
 from tffrun.apps.training.models.detached import Detached
 
 # Scaling would spoil what these do: finding padding, or taking a logarithm.
 _NEED_RAW = {"Equal", "NotEqual", "Log", "Log1p"}
+_MAY_SCALE = {
+    "AddV2",
+    "Add",
+    "BiasAdd",
+    "Sub",
+    "Mul",
+    "RealDiv",
+    "DivNoNan",
+    "Bucketize",
+}
 _RECORDS = 32
 _DRAWS = 24
 
@@ -34,6 +45,7 @@ def made_up(encoding: Encoding, varied: bool) -> Batch:
     """Raw records like the real ones: all at the mean, or else spread about it."""
     rng, count = np.random.default_rng(0), _RECORDS if varied else 1
     batch = dict.fromkeys(encoding.columns, np.full(count, "a"))
+    batch |= dict.fromkeys(encoding.times, np.full(count, "12:00"))
     for name, values in encoding.categories.items():
         batch[name] = rng.choice(values, count)
     for name, scale in encoding.numbers.items():
@@ -45,7 +57,8 @@ def made_up(encoding: Encoding, varied: bool) -> Batch:
         batch[name] = array.scale.mean + noise * array.scale.deviation
         if array.dtype == "uint8":
             batch[name] = np.clip(varied * 127 + 60 * noise, 0, 255)
-    return {name: tf.constant(values) for name, values in batch.items()}
+    used = set(encoding.columns)
+    return {name: tf.constant(values) for name, values in batch.items() if name in used}
 
 
 def inputs_for(
@@ -64,8 +77,9 @@ def wants_raw(
 ) -> bool:
     """Whether that input should get its numbers as they are.
 
-    It should if it treats them as ids, or if that brings what its first weights see
-    nearer to a mean of 0 and a deviation of 1 than our scaling would.
+    It should if it treats them as ids, or if it does sums of its own on them, unless
+    our scaling brings what its first weights see clearly nearer to a mean of 0 and a
+    deviation of 1.
     """
     place = list(encoding.inputs).index(name)
     before = dataflow.fed_by([flow.inputs[place]]).intersection(flow.ops) - flow.learned
@@ -73,7 +87,7 @@ def wants_raw(
         op.type in _NEED_RAW for op in before
     ):
         return True
-    if all(op.type in ("Placeholder", "Identity", "Reshape") for op in before):
+    if not any(op.type in _MAY_SCALE for op in before):
         return False
     seen = [
         tensor
@@ -85,11 +99,13 @@ def wants_raw(
     ]
     compute, batch = flow.part(seen), made_up(encoding, varied=True)
 
-    def distance(form: str) -> float:
+    def distances(form: str) -> np.ndarray:
         inputs = inputs_for(wired, with_form(encoding, [name], form), batch)
-        return sum(map(_distance, compute(inputs)))
+        return np.concatenate([[], *map(_distances, compute(inputs))])
 
-    return bool(seen) and distance("raw") < distance("standard") - 0.1
+    losses = distances("raw") - distances("standard")
+    losses = losses[np.abs(losses) > 1e-3]  # The rest come from other columns.
+    return bool(losses.size and losses.mean() < 0.2)
 
 
 def was_raw_before_format_3(
@@ -102,29 +118,37 @@ def was_raw_before_format_3(
     return bool(encoding.arrays) and (scales or _takes_integers(wired, 0, before))
 
 
+def predicts_in_own_unit(outputs: np.ndarray, scale: Scale) -> bool:
+    """Whether first outputs are like the raw label, as a trained network's are."""
+    outputs = outputs.reshape(len(outputs), *np.shape(scale.mean) or [-1])
+    raw = _distances((outputs - scale.mean) / scale.deviation).mean()
+    return raw < min(_distances(outputs).mean() - 0.5, 2)
+
+
 def output_range(forward: Detached, inputs: list[tf.Tensor]) -> Range:
     """Tries random weights, since the first ones may give small values by chance."""
-    variables = forward.network.trainable_variables
-    first = [variable.numpy() for variable in variables]
+    first = [(variable, variable.numpy()) for variable in forward.traced.variables]
     rng, outputs = np.random.default_rng(0), []
     try:
         for _ in range(_DRAWS):
-            for variable, value in zip(variables, first, strict=True):
+            for variable, value in (pair for pair in first if pair[0].trainable):
                 deviation = 3 / math.prod(value.shape[:-1]) ** 0.5
                 noise = rng.standard_normal(value.shape, np.float32) * deviation
                 variable.assign((value + noise).astype(value.dtype))
-            if np.isfinite(output := np.asarray(forward.traced(inputs))).all():
-                outputs.append(output)
+            output = np.asarray(forward.traced(inputs), np.float32)
+            outputs += [row for row in output if np.isfinite(row).all()]
             if outputs and _range(np.stack(outputs)) == Range.ANY:
                 break
     finally:
-        for variable, value in zip(variables, first, strict=True):
+        for variable, value in first:
             variable.assign(value)
     return _range(np.stack(outputs)) if outputs else Range.ANY
 
 
 def _range(outputs: np.ndarray) -> Range:
     lowest, highest = outputs.min(), outputs.max()
+    if lowest == highest:  # Nothing is known.
+        return Range.ANY
     if lowest >= 0 and highest <= 1.001:
         adds_up = np.allclose(outputs.sum(-1), 1, atol=0.01)
         return Range.PROBABILITIES if adds_up else Range.UNIT
@@ -140,9 +164,9 @@ def _takes_integers(wired: wiring.Wired, place: int, before: dataflow.Ops) -> bo
     )
 
 
-def _distance(values: Any) -> float:
-    """From a mean of 0 and a deviation of 1, on a logarithmic scale."""
+def _distances(values: Any) -> np.ndarray:
+    """Each element's, from a mean of 0 and a deviation of 1, on a logarithmic scale."""
     values = np.atleast_1d(np.asarray(values, np.float64))
     deviation = np.maximum(values.std(0), 1e-6)
     each = np.abs(np.log(deviation)) + np.log1p(np.abs(values.mean(0)) / deviation)
-    return float(np.nan_to_num(each, nan=100).mean())
+    return np.nan_to_num(each, nan=100).ravel()

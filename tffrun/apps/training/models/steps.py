@@ -31,23 +31,12 @@ def trace(
     Args:
         adjust: What is done to the gradients. Without it, the step only evaluates.
     """
-    objective, network, training = metrics.objective, wired.network, adjust is not None
+    network, training = wired.network, adjust is not None
 
     def measure(x: Any, y: tf.Tensor) -> tuple[tf.Tensor, Any]:
         output = wired(wired.inputs(encoding, x), training)
-        counted = objective.counted(y, output)
-        y = tf.where(counted > 0, y, tf.zeros_like(y))
-        output = output if output.dtype == tf.float32 else tf.cast(output, tf.float32)
-        predictions = objective.predictions(output)
-        weights = counted * objective.weights(y) if training else counted
-        labels = tf.reduce_sum(counted)
-        loss = tf.reduce_sum(objective.losses(y, output, predictions) * weights)
-        loss /= tf.maximum(labels, 1.0)
-        for penalty in network.losses:
-            loss += tf.reduce_sum(tf.cast(penalty, tf.float32))
-        sums = collections.OrderedDict(loss=loss * labels, labels=labels)
-        sums[RECORDS] = tf.cast(tf.shape(y)[0], tf.int64)
-        return loss, sums | dict(metrics.sums(y, predictions, counted))
+        loss, sums = metrics.measure(y, output, network.losses)
+        return loss, sums | {RECORDS: tf.cast(tf.shape(y)[0], tf.int64)}
 
     def step(x: Any, y: tf.Tensor) -> tuple[tf.Tensor, Any, list[tf.Tensor]]:
         if adjust is None:

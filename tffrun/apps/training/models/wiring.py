@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from tensorflow import keras
 from tffrun import errors
 from tffrun.apps.data.records import column_name, listing
 from tffrun.apps.training.encoding import feeds
-from tffrun.apps.training.encoding.encoding import Encoding, Input, Target
+from tffrun.apps.training.encoding.encoding import TABLE, Encoding, Input, Target
 from tffrun.apps.training.encoding.features import Fitted
 from tffrun.apps.training.encoding.feeds import Shape
 from tffrun.apps.training.encoding.values import Scale
@@ -27,25 +28,30 @@ class Wired:
     Attributes:
         specs: Of the inputs, in the encoding's order.
         structure: How the network wants them nested.
-        order: The places of its outputs, in the order of the label's columns.
+        label_columns: These give the order of several outputs.
     """
 
     network: keras.Model
     specs: list[tf.TensorSpec]
     structure: Any
-    order: list[int]
+    label_columns: list[str]
 
     def __call__(self, inputs: Sequence[Any], training: bool | None = None) -> Any:
         nested = tf.nest.pack_sequence_as(self.structure, list(inputs))
-        outputs = tf.nest.flatten(_converted(self.network, nested, training))
+        given = _converted(self.network, nested, training)
+        outputs = tf.nest.flatten(given)
         if len(outputs) == 1:
             return outputs[0]
-        if len(outputs) != len(self.order):
+        if len(outputs) != len(self.label_columns):
             raise errors.Error(
                 f"The model has {len(outputs)} outputs. It needs one, or one for each "
                 "of --label_columns."
             )
-        return tf.concat([outputs[place] for place in self.order], -1)
+        names = sorted(given) if isinstance(given, dict) else self.network.output_names
+        names = list(map(column_name, names or ()))
+        if sorted(names) == sorted(self.label_columns):
+            outputs = [outputs[names.index(name)] for name in self.label_columns]
+        return tf.concat(outputs, -1)
 
     def inputs(self, encoding: Encoding, compact: Sequence[Any]) -> list[Any]:
         """From the `x` of an encoded batch."""
@@ -103,7 +109,19 @@ def wire(
             _log.warning("%s", message)
     if unused := sorted(set(fitted.encoding.columns) - set(encoding.columns)):
         _log.warning("Left out %s, which no input of the model names.", listing(unused))
-    return Wired(network, taken, structure, _order(network, encoding.target)), encoding
+    return Wired(network, taken, structure, encoding.target.label_columns), encoding
+
+
+def refuse_client_input(
+    encoding: Encoding, client_column: str | None, where: str
+) -> None:
+    """Such an input would get other columns, as that one is no feature."""
+    for name in encoding.inputs:
+        if client_column and column_name(name) == column_name(client_column):
+            raise errors.Error(
+                f"{where} takes {name!r}, which is --client_column and so no feature. "
+                "Copy that column under another name, and give that to --client_column."
+            )
 
 
 def fit_target(target: Target, gives: tf.TensorShape, where: str) -> Target:
@@ -129,9 +147,15 @@ def fit_target(target: Target, gives: tf.TensorShape, where: str) -> Target:
         each = "class in the training and held-out records" + " at each step" * bool(
             steps
         )
+    remedy = "Change the last layer, or check --label_column and --task."
+    are_numbers = target.task == "classification" and not isinstance(
+        (target.classes or [])[0], str
+    )
+    if are_numbers and None not in shape and math.prod(shape) == math.prod(steps):
+        remedy = "If the labels are amounts and not classes, give --task=regression."
     raise errors.Error(
         f"{where} gives shape {shape}, but the labels need {needed}: an output for "
-        f"each {each}. Change the last layer, or check --label_column and --task."
+        f"each {each}. {remedy}"
     )
 
 
@@ -196,13 +220,27 @@ def _assigned(
         ]
         if len(others) > 1 or len(rest) > 1:  # The shapes of `input_shape`, by name.
             rest = [encoding.inputs[n] for n in others if n in encoding.inputs]
-        if len(rest) != len(others) or any(ports[n].dtype == tf.string for n in others):
+        is_one_value = (
+            len(rest) == 1
+            and len(rest[0].columns) == 1
+            and rest[0].columns[0] not in encoding.arrays
+        )
+        is_misnamed = (
+            named
+            and is_one_value
+            and not re.fullmatch(rf"input_\d+|{TABLE}", others[0])
+        )
+        takes_text = any(ports[name].dtype == tf.string for name in others)
+        if len(rest) != len(others) or takes_text or is_misnamed:
             raise errors.Error(
                 f"{where} has the inputs {listing(ports)}, and the features are "
                 f"{listing(columns)}. Name each input after its column; one input may "
-                "take all the other single values. See also --ignore_columns."
+                "take all the other single values, but for --client_column, which is "
+                "no feature. See also --ignore_columns."
             )
         inputs |= dict(zip(others, rest, strict=True))
+        if named and others[0] not in encoding.inputs:
+            _log.warning("The input %r gets %s.", others[0], listing(rest[0].columns))
     return dataclasses.replace(encoding, inputs={name: inputs[name] for name in ports})
 
 
@@ -250,13 +288,3 @@ def _can_reshape(shape: Shape, takes: Shape) -> bool:
     ours, theirs = ([n for n in each if n != 1] for each in (shape, takes))
     flat = len(ours) == 1 or len(theirs) == 1
     return ours == theirs or (flat and math.prod(ours) == math.prod(theirs))
-
-
-def _order(network: keras.Model, target: Target) -> list[int]:
-    names = network.output_names or []
-    if network.inputs and isinstance(network.output, dict):
-        names = sorted(network.output)
-    names = list(map(column_name, names))
-    if sorted(names) == sorted(target.label_columns):
-        return list(map(names.index, target.label_columns))
-    return list(range(len(target.label_columns)))

@@ -1,13 +1,20 @@
-"""Trains on two clinics' tables, each of which stays on its own worker.
+"""Trains on three clinics' tables. Each clinic dials out, and guards its records.
 
-python examples/held_tables.py --write=tables    # two made-up tables
-tffrun-worker --port=8001 --data=tables/north.csv &
-tffrun-worker --port=8002 --data=tables/south.csv &
-python examples/held_tables.py --workers=localhost:8001,localhost:8002
+python examples/held_tables.py --write=sites       # three tables that stand for theirs
+python examples/held_tables.py --rehearse=sites    # writes sites/approved.txt
+export TFFRUN_TOKEN=$(openssl rand -hex 32)
+for site in north south east; do
+  tffrun-worker --connect=localhost:9000 --name=$site --data=sites/$site.csv \\
+    --guarded --approved=sites/approved.txt --audit_log=sites/$site.jsonl &
+done
+python examples/held_tables.py --listen=localhost:9000
 """
 
 import argparse
 import json
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,31 +22,65 @@ import pandas as pd
 
 import tffrun
 
+CLINICS = {"north": 45, "south": 60, "east": 52}  # With their patients' usual age.
+
+
+def patients(count: int, usual_age: int) -> pd.DataFrame:
+    rng = np.random.default_rng(usual_age)
+    age = rng.normal(usual_age, 12, count).round()
+    smoker = rng.choice(["no", "yes"], count)
+    risk = age + 15 * (smoker == "yes") + rng.normal(0, 3, count)
+    outcome = np.where(risk > 60, "admitted", "sent home")
+    diagnosis = rng.choice(["asthma", "flu"], count).tolist()
+    diagnosis[0] = "Fabry disease"  # Only one patient has it, so no clinic reports it.
+    return pd.DataFrame(
+        {"age": age, "smoker": smoker, "diagnosis": diagnosis, "outcome": outcome}
+    )
+
 
 def write_tables(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
-    for clinic, usual_age in [("north", 45), ("south", 60)]:
-        age = rng.normal(usual_age, 12, 500).round()
-        smoker = rng.choice(["no", "yes"], 500)
-        risk = age + 15 * (smoker == "yes") + rng.normal(0, 3, 500)
-        outcome = np.where(risk > 60, "admitted", "sent home")
-        table = pd.DataFrame({"age": age, "smoker": smoker, "outcome": outcome})
-        table.to_csv(folder / f"{clinic}.csv", mode="x", index=False)
+    for clinic, usual_age in CLINICS.items():
+        patients(500, usual_age).to_csv(folder / f"{clinic}.csv", mode="x", index=False)
 
 
-def train(workers: str | None, out: str) -> None:
-    with tffrun.connect(workers) as cluster:
+def study(cluster: tffrun.Cluster, out: str, rounds: int = 10):
+    return tffrun.train(
+        cluster, data="workers", label_column="outcome", rounds=rounds, out=out
+    )
+
+
+def rehearse(folder: Path) -> None:
+    """What a clinic does once it has read `study`: it runs that on made-up records."""
+    with tempfile.TemporaryDirectory() as scratch:
+        table, log = Path(scratch, "made_up.csv"), Path(scratch, "audit.jsonl")
+        patients(100, 50).to_csv(table, index=False)
+        command = [sys.executable, "-m", "tffrun_worker", "--guarded", "--port=0"]
+        command += ["--host=127.0.0.1", f"--data={table}", f"--audit_log={log}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
+            try:
+                address = worker.stdout.readline().split()[3]  # After "ready on".
+                with tffrun.connect(address) as cluster:
+                    study(cluster, f"{scratch}/run", rounds=1)
+            finally:
+                worker.terminate()
+        digests = {json.loads(line)["digest"] for line in log.read_text().splitlines()}
+    lines = [f"{digest}\n" for digest in sorted(digests - {None})]
+    (folder / "approved.txt").write_text("".join(lines))
+    print(f"Wrote {len(lines)} digests to {folder / 'approved.txt'}")
+
+
+def train(address: str, out: str) -> None:
+    with tffrun.listen(address, workers=len(CLINICS)) as cluster:
         print("Records at each clinic:", dict(cluster.client_data().sizes))
-        result = tffrun.train(
-            cluster, data="workers", label_column="outcome", rounds=10, out=out
-        )
+        result = study(cluster, out)
     print(result)
 
-    patients = pd.DataFrame({"age": [70], "smoker": ["yes"]})
-    (chances,) = result.model.predict(dict(patients), verbose=0)
-    classes = json.loads((result.out / "encoding.json").read_text())["classes"]
-    print("A smoker of 70 is", classes[chances.argmax()])
+    encoding = json.loads((result.out / "encoding.json").read_text())
+    print("The driver has learnt of the diagnoses", encoding["categories"]["diagnosis"])
+    patient = pd.DataFrame({"age": [70], "smoker": ["yes"], "diagnosis": ["flu"]})
+    (chances,) = result.model.predict(dict(patient), verbose=0)
+    print("A smoker of 70 is", encoding["classes"][chances.argmax()])
 
 
 if __name__ == "__main__":
@@ -47,10 +88,15 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--write", type=Path, help="write the tables here, and stop")
-    parser.add_argument("--workers")
+    parser.add_argument(
+        "--rehearse", type=Path, help="write approved.txt here, and stop"
+    )
+    parser.add_argument("--listen", default="localhost:9000")
     parser.add_argument("--out", default="runs/held_tables")
     arguments = parser.parse_args()
     if arguments.write:
         write_tables(arguments.write)
+    elif arguments.rehearse:
+        rehearse(arguments.rehearse)
     else:
-        train(arguments.workers, arguments.out)
+        train(arguments.listen, arguments.out)

@@ -62,6 +62,7 @@ def listed_flags():
     ("name", "passages"),
     [
         ("tffrun-worker.service", r"^(?:ExecStart|Environment)=.*"),
+        ("tffrun-site.service", r"^ExecStart=.*"),
         ("Dockerfile", r"^ENTRYPOINT .*"),
         ("kubernetes/workers.yaml", r"- --.*"),
         ("kubernetes/tls-patch.yaml", r"value: --.*"),

@@ -1,10 +1,12 @@
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import portpicker
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -37,7 +39,7 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     start_worker, federate, on_visits, visits, tmp_path, caplog
 ):
     visits.loc[5, "age"], visits.loc[30, "label"] = np.nan, ""
-    visits.loc[199, "ward"] = "only at b"
+    visits.loc[195:, "ward"] = "only at b"
     visits["name"] = [f"patient {n}" for n in range(200)]
     visits.to_csv(on_visits["data"], index=False)
     addresses = []
@@ -72,7 +74,84 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     )
 
 
-def test_the_example_learns_from_two_tables(
+@pytest.mark.slow
+def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
+    start_worker, visits, tmp_path, caplog
+):
+    visits = visits[["age", "ward", "label"]].assign(
+        note="feels unwell", name=[f"patient {n}" for n in range(200)]
+    )
+    visits.loc[:3, "ward"], visits.loc[7, "note"] = "isolation", "leprosy " * 9
+    visits.loc[9, "label"] = "died"
+    visits.to_csv(tmp_path / "site.csv", index=False)
+    telling, usual, guarded = (
+        start_worker(f"--data={tmp_path}/site.csv", *flags)
+        for flags in (["--min_count=1"], [], ["--guarded"])
+    )
+
+    def train(worker, out, **settings):
+        settings = {"model": "logreg", "rounds": 1, "eval_fraction": 0} | settings
+        columns = {"tokenize": ["note"], "text_columns": ["name"]}
+        with tffrun.connect(worker.address) as cluster:
+            tffrun.train(
+                cluster, data="workers", out=tmp_path / out, **columns | settings
+            )
+        return json.loads((tmp_path / out / "encoding.json").read_text())
+
+    encoding = train(usual, "new")
+    assert encoding["categories"] == {"ward": ["east", "süd"]}
+    assert encoding["texts"]["note"]["vocabulary"] == ["", "[UNK]", "feels", "unwell"]
+    assert encoding["classes"] == ["died", "leaves", "stays"]
+    assert "Left out column 'name', all of whose values are too rare" in caplog.text
+    for log in (caplog.text, usual.log()):
+        assert "1 of the values of the label 'label' are in fewer than" in log
+
+    begun = train(telling, "begun")
+    assert "isolation" in begun["categories"]["ward"]
+    assert train(usual, "begun", rounds=2) == begun
+    assert len(pd.read_csv(tmp_path / "begun/metrics.csv")) == 2
+
+    with pytest.raises(tffrun.Error, match="guarded, and 1 of the values of the label"):
+        train(guarded, "refused")
+    for own in ({"eval_clients": True}, {"finetune_epochs": 1}, {"algorithm": "local"}):
+        with pytest.raises(tffrun.Error, match="needs each client's own result"):
+            train(guarded, "refused", eval_fraction=0.2, **own)
+
+
+@pytest.mark.slow
+def test_a_rehearsal_on_other_values_approves_a_whole_run(start_worker, tmp_path):
+    def table(seed, wards, labels, shares):
+        rng, count = np.random.default_rng(seed), 100 * seed
+        days = pd.Timestamp(2010 + seed, 1, 1) + pd.to_timedelta(range(count), "D")
+        columns = {
+            "clinic": rng.choice([f"{seed}-{n}" for n in range(1 + seed)], count),
+            "age": rng.normal(30 * seed, 9, count).round(1),
+            "ward": rng.choice(wards, count),
+            "day": days.strftime("%Y-%m-%d"),
+            "label": rng.choice(labels, count, p=shares),
+        }
+        pd.DataFrame(columns).to_csv(tmp_path / f"{seed}.csv", index=False)
+        return f"--data={tmp_path}/{seed}.csv", "--client_column=clinic", "--guarded"
+
+    def train(worker, engine, rounds):
+        settings = {"model": "logreg", "class_weight": "balanced", "robust": True}
+        with tffrun.connect(worker.address, engine=engine) as cluster:
+            out = tmp_path / engine
+            tffrun.train(cluster, data="workers", rounds=rounds, out=out, **settings)
+            return cluster.status()[0].engine
+
+    log, approved = tmp_path / "audit.jsonl", tmp_path / "approved"
+    made_up = table(1, ["a", "b"], ["p", "q"], [0.4, 0.6])
+    train(start_worker(*made_up, f"--audit_log={log}"), "tensorflow", 1)
+    approved.write_text("\n".join(re.findall("[0-9a-f]{64}", log.read_text())))
+    real = table(2, ["east", "süd"], ["leaves", "stays"], [0.9, 0.1])
+
+    site = start_worker(*real, f"--approved={approved}")
+    assert train(site, "compiled", 3) == "compiled"
+
+
+@pytest.mark.slow
+def test_the_example_learns_from_three_guarded_sites(
     start_worker, tmp_path, monkeypatch, capsys
 ):
     def run(*arguments):
@@ -80,8 +159,16 @@ def test_the_example_learns_from_two_tables(
         runpy.run_path(str(EXAMPLE), run_name="__main__")
 
     run(f"--write={tmp_path}")
-    workers = [start_worker(f"--data={path}") for path in tmp_path.glob("*.csv")]
-    run(f"--workers={','.join(w.address for w in workers)}", f"--out={tmp_path}/run")
-    assert "A smoker of 70 is admitted" in capsys.readouterr().out
+    run(f"--rehearse={tmp_path}")
+    address = f"localhost:{portpicker.pick_unused_port()}"
+    for path in tmp_path.glob("*.csv"):
+        start_worker(
+            *(f"--connect={address}", f"--name={path.stem}", f"--data={path}"),
+            *("--guarded", f"--approved={tmp_path}/approved.txt"),
+        )
+    run(f"--listen={address}", f"--out={tmp_path}/run")
+    printed = capsys.readouterr().out
+    assert "A smoker of 70 is admitted" in printed
+    assert "diagnoses ['asthma', 'flu']" in printed
     accuracy = pd.read_csv(tmp_path / "run/metrics.csv").eval_accuracy.iloc[-1]
     assert accuracy > 0.85

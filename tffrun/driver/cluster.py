@@ -88,7 +88,7 @@ class Cluster:
         They are those of `client_data`, or else those that workers offer with
         `tffrun-worker --data`.
         """
-        from tffrun.driver import resident_data
+        from tffrun.driver import asking, contexts, resident_data
         from tffrun.driver.client_data import wrap
 
         if client_data is not None:
@@ -102,7 +102,12 @@ class Cluster:
                     f"Cannot ask {endpoint} for its clients: {problem}"
                 ) from None
             descriptions[endpoint.address] = answer
-        return resident_data.gather(descriptions)
+        by_address = {link.endpoint.address: link for link in self._links}
+        return resident_data.gather(
+            descriptions,
+            lambda at, question: asking.ask(by_address[at], question, self.settings),
+            lambda: contexts.SyncContext(self.executor_factory.on_any_engine()),
+        )
 
     def close(self) -> None:
         """Restores the default context, and ends any workers started for it."""

@@ -22,6 +22,7 @@ from tffrun.driver.timing import Gaps, Timing, measure
 from tffrun.driver.typed import Typed
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
+from tffrun.plan.passes import Choice
 from tffrun.transport.links import Link
 
 MAX_CONCURRENT_CALLS = 32
@@ -59,6 +60,13 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
             default_num_clients=default_num_clients,
             simulate_secure_sums=secure or self._settings.simulate_secure_sums,
         )
+        return ExecutorFactory(self._links, settings, self.record, self.keys, self.gaps)
+
+    def on_any_engine(self) -> "ExecutorFactory":
+        """Returns a factory for the same workers, which need not compile."""
+        if self._settings.options.engine in (Choice.TENSORFLOW, Choice.AUTO):
+            return self
+        settings = dataclasses.replace(self._settings, engine="auto", xla=False)
         return ExecutorFactory(self._links, settings, self.record, self.keys, self.gaps)
 
     def create_executor(

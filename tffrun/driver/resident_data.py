@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +16,27 @@ from tffrun.graphs import effects
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import ResidentDataset
 from tffrun.transport import protocol_pb2 as pb
+
+Ask = Callable[[str, pb.Question], pb.Answer]
+
+
+@dataclasses.dataclass(frozen=True)
+class Holders:
+    """The workers that hold clients, by their addresses. It is for the trainer.
+
+    Attributes:
+        new_context: Makes one for a survey of the records, which cannot be compiled.
+    """
+
+    addresses: list[str]
+    guarded: list[str]
+    _ask: Ask
+    new_context: Callable[[], Any]
+
+    def ask(self, **fields: Any) -> dict[str, pb.Answer]:
+        """Puts a `pb.Question` to each."""
+        question = pb.Question(**fields)
+        return {address: self._ask(address, question) for address in self.addresses}
 
 
 class WorkerClientData:
@@ -30,11 +51,12 @@ class WorkerClientData:
         self,
         clients: Mapping[str, ResidentDataset],
         element_type: tff.Type,
+        holders: Holders,
         is_made_once: bool = False,
     ) -> None:
         self.client_ids = sorted(clients)
         self.sizes = {name: resident.records for name, resident in clients.items()}
-        self._clients = clients
+        self.holders, self._clients = holders, clients
         self._element_type = element_type
         self._is_made_once = is_made_once
 
@@ -67,10 +89,13 @@ class WorkerClientData:
         }
         # As with a `ClientData`, what making a dataset draws is drawn once for it.
         once = not found.can_run_again(on_steady_data=steady)
-        return WorkerClientData(clients, element_type, self._is_made_once or once)
+        once |= self._is_made_once
+        return WorkerClientData(clients, element_type, self.holders, once)
 
 
-def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
+def gather(
+    descriptions: Mapping[str, pb.Description], ask: Ask, new_context: Callable[[], Any]
+) -> WorkerClientData:
     """Returns the clients that the workers at these addresses hold."""
     offers = {at: offer for at, offer in descriptions.items() if offer.resident_clients}
     if not offers:
@@ -92,7 +117,9 @@ def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
                     f"{client.id!r}. Give each client an id of its own."
                 )
             clients[client.id] = ResidentDataset(client.id, (), address, client.size)
-    return WorkerClientData(clients, element_type)
+    guarded = [address for address, offer in offers.items() if offer.is_guarded]
+    holders = Holders([*offers], guarded, ask, new_context)
+    return WorkerClientData(clients, element_type, holders)
 
 
 def _element_type(offer: pb.Description) -> tff.Type:

@@ -1,5 +1,6 @@
 """What a worker keeps between rounds, under one budget."""
 
+import copy
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +14,7 @@ class Cache:
     """Drops what was used least recently. Any thread may use it."""
 
     def __init__(self, budget: int) -> None:
-        self.budget = budget
+        self.budget, self.scope = budget, b""
         self._entries: cachetools.LRUCache[Hashable, tuple[Any, int]]
         self._entries = cachetools.LRUCache(budget, getsizeof=lambda entry: entry[1])
         self._lock = threading.RLock()
@@ -22,21 +23,31 @@ class Cache:
     def nbytes(self) -> int:
         return int(self._entries.currsize)
 
+    def part(self, scope: bytes) -> "Cache":
+        """Returns a cache under the same budget, with keys of its own."""
+        part = copy.copy(self)
+        part.scope = scope
+        return part
+
+    def key(self, key: Hashable) -> Hashable:
+        """Returns what the whole cache calls a key of this part."""
+        return (Cache, self.scope, key) if self.scope else key
+
     def get(self, key: Hashable) -> Any:
         """Returns what is kept under `key`, or None."""
         with self._lock:
-            return self._entries.get(key, (None,))[0]
+            return self._entries.get(self.key(key), (None,))[0]
 
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         """Keeps `value`, unless it alone is over the budget."""
         nbytes += _BYTES_TO_HOLD_AN_ENTRY
         if nbytes <= self.budget:
             with self._lock:
-                self._entries[key] = value, nbytes
+                self._entries[self.key(key)] = value, nbytes
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
-            self._entries.pop(key, None)
+            self._entries.pop(self.key(key), None)
 
     def setdefault(self, key: Hashable, value: Any, nbytes: int) -> Any:
         """Like `put`, but returns what is kept already, or else `value`."""

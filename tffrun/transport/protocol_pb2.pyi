@@ -93,7 +93,7 @@ class Outlook(_message.Message):
     def __init__(self, clients: _Optional[int] = ..., steps: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "takes_crc32")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "takes_crc32", "driver")
     class Engine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSORFLOW: _ClassVar[Shard.Engine]
@@ -119,6 +119,7 @@ class Shard(_message.Message):
     OUTLOOK_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     TAKES_CRC32_FIELD_NUMBER: _ClassVar[int]
+    DRIVER_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
     fold: Routine
@@ -134,7 +135,8 @@ class Shard(_message.Message):
     outlook: Outlook
     enclosed: _containers.RepeatedScalarFieldContainer[bytes]
     takes_crc32: bool
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., takes_crc32: bool = ...) -> None: ...
+    driver: bytes
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., takes_crc32: bool = ..., driver: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")
@@ -192,7 +194,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "revision", "engine", "why")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "revision", "engine", "why", "is_guarded")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +226,7 @@ class Description(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     WHY_FIELD_NUMBER: _ClassVar[int]
+    IS_GUARDED_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -239,7 +242,66 @@ class Description(_message.Message):
     revision: int
     engine: str
     why: str
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ...) -> None: ...
+    is_guarded: bool
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ...) -> None: ...
+
+class Question(_message.Message):
+    __slots__ = ("label", "piece_length", "tokens", "fraction", "seed", "held_out", "columns", "as_tokens", "are_labels", "one_hot", "label_shape", "padded_by")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    PIECE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FRACTION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    AS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ARE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    ONE_HOT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PADDED_BY_FIELD_NUMBER: _ClassVar[int]
+    label: _containers.RepeatedScalarFieldContainer[str]
+    piece_length: int
+    tokens: str
+    fraction: float
+    seed: int
+    held_out: bool
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    as_tokens: bool
+    are_labels: bool
+    one_hot: bool
+    label_shape: _containers.RepeatedScalarFieldContainer[int]
+    padded_by: str
+    def __init__(self, label: _Optional[_Iterable[str]] = ..., piece_length: _Optional[int] = ..., tokens: _Optional[str] = ..., fraction: _Optional[float] = ..., seed: _Optional[int] = ..., held_out: bool = ..., columns: _Optional[_Iterable[str]] = ..., as_tokens: bool = ..., are_labels: bool = ..., one_hot: bool = ..., label_shape: _Optional[_Iterable[int]] = ..., padded_by: _Optional[str] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("is_done", "sizes", "columns", "min_count")
+    class Column(_message.Message):
+        __slots__ = ("texts", "numbers", "counts", "rare")
+        TEXTS_FIELD_NUMBER: _ClassVar[int]
+        NUMBERS_FIELD_NUMBER: _ClassVar[int]
+        COUNTS_FIELD_NUMBER: _ClassVar[int]
+        RARE_FIELD_NUMBER: _ClassVar[int]
+        texts: _containers.RepeatedScalarFieldContainer[bytes]
+        numbers: _containers.RepeatedScalarFieldContainer[float]
+        counts: _containers.RepeatedScalarFieldContainer[int]
+        rare: int
+        def __init__(self, texts: _Optional[_Iterable[bytes]] = ..., numbers: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., rare: _Optional[int] = ...) -> None: ...
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    IS_DONE_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    is_done: bool
+    sizes: _containers.ScalarMap[str, int]
+    columns: _containers.RepeatedCompositeFieldContainer[Answer.Column]
+    min_count: int
+    def __init__(self, is_done: bool = ..., sizes: _Optional[_Mapping[str, int]] = ..., columns: _Optional[_Iterable[_Union[Answer.Column, _Mapping]]] = ..., min_count: _Optional[int] = ...) -> None: ...
 
 class Challenge(_message.Message):
     __slots__ = ("nonce",)

@@ -20,12 +20,12 @@ class _Series:
     """`held` has the digests of the tensors to keep."""
 
     def __init__(self) -> None:
-        self.held: frozenset[bytes] = frozenset()
+        self.held: frozenset[Hashable] = frozenset()
         # The latest first, each with how many broadcasts it took to serve it.
-        self._past: collections.deque[tuple[frozenset[bytes], int]]
+        self._past: collections.deque[tuple[frozenset[Hashable], int]]
         self._past = collections.deque(maxlen=_BROADCASTS_REMEMBERED)
 
-    def add(self, digests: frozenset[bytes]) -> None:
+    def add(self, digests: frozenset[Hashable]) -> None:
         if self._past and self._past[0][0] == digests:
             return
         unseen, reach = digests, 1
@@ -45,7 +45,7 @@ class Broadcasts:
         self._series: dict[Hashable, _Series] = {}  # The least recently used first.
         self._lock = threading.Lock()
 
-    def note(self, name: Hashable, digests: Iterable[bytes]) -> None:
+    def note(self, name: Hashable, digests: Iterable[Hashable]) -> None:
         """Takes these tensors as the latest broadcast of the series `name`."""
         with self._lock:
             series = self._series[name] = self._series.pop(name, _Series())

@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tffrun.launch import tf_config
 from tffrun.transport import ports
+from tffrun_worker.guard.audit import AuditLog
 
 MAX_CALLS = 128
 
@@ -22,7 +23,8 @@ class Calls:
     Any thread may use it. Each call has a thread of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, audit: AuditLog | None = None) -> None:
+        self._audit = audit
         self._methods: Mapping[str, Method] = {}
         self._refusal: str | None = "the worker is still starting"
         self._count = 0
@@ -73,11 +75,24 @@ class Calls:
     def answer(
         self, name: str, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Generator[bytes, None, None]:
-        """Runs a call whose caller has proved itself. `access.caller` says who."""
-        with self._admitted(context):
-            if name not in self._methods:
-                context.abort(grpc.StatusCode.UNIMPLEMENTED, "No such method.")
-            yield from self._methods[name](requests, context)
+        """Runs a call, or refuses it. `access.caller` says whose it is."""
+
+        def run(context: grpc.ServicerContext) -> Generator[bytes, None, None]:
+            self.check_caller(name, context)
+            with self._admitted(context):
+                if name not in self._methods:
+                    context.abort(grpc.StatusCode.UNIMPLEMENTED, "No such method.")
+                yield from self._methods[name](requests, context)
+
+        replies = (
+            self._audit.recorded(name, context, run) if self._audit else run(context)
+        )
+        with contextlib.closing(replies):
+            for chunk in replies:
+                yield bytes(chunk)  # gRPC takes no subclass, such as a notice.
+
+    def check_caller(self, name: str, context: grpc.ServicerContext) -> None:
+        """Ends the call unless its caller is welcome, where the link does not tell."""
 
     @contextlib.contextmanager
     def _admitted(self, context: grpc.ServicerContext) -> Iterator[None]:

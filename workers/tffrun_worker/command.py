@@ -3,8 +3,8 @@
 Usage: tffrun-worker [--port=8000] [--device=auto]
        tffrun-worker --connect=DRIVER:PORT --name=NAME
 
-A worker runs any graph that it is sent. Without a token in TFFRUN_TOKEN or
---token_file, it serves only its own host.
+Unless it is --guarded, a worker runs any graph that it is sent. Without a token in
+TFFRUN_TOKEN or --token_file, it serves only its own host.
 """
 
 import contextlib
@@ -26,6 +26,8 @@ from tffrun.engines.compiled import store
 from tffrun.launch import startup, tf_config
 from tffrun.transport import credentials
 from tffrun_worker import access, calls, dialler, hardware, server, visits
+from tffrun_worker.guard.audit import AuditLog
+from tffrun_worker.guard.rules import MIN_COUNT, Rules
 
 if TYPE_CHECKING:
     from tffrun_worker.worker import Worker
@@ -70,6 +72,12 @@ def define_flags() -> flags.FlagValues:
     names("date_columns", "Columns of --data that are dates, not numbers.")
     text("date_format", None, "How --data writes dates: %d/%m/%Y, unix, excel, ...")
     number("image_size", None, "Resize the images of --data to this many pixels.", 1)
+    switch("guarded", "Run only listed ops, and let only totals of --data leave.")
+    text(
+        "approved", None, "With --guarded, a file of the digests that may read --data."
+    )
+    number("min_count", MIN_COUNT, "Report no value that fewer records have.", 1)
+    text("audit_log", None, "Add a line of JSON to this file for each call.")
     number(
         "max_concurrent_computation_calls",
         -1,
@@ -118,13 +126,17 @@ def _run(values: flags.FlagValues) -> int:
 
     host = (values.host or "").strip("[]")
     token = credentials.find_token(file=values.token_file)
+    rules = Rules.of(values.guarded, values.approved, values.min_count)
+    audit = None if values.audit_log is None else AuditLog(values.audit_log)
     listener = (
-        _listen(values, host, token) if values.connect is None else _dial(values, token)
+        _listen(values, host, token, audit)
+        if values.connect is None
+        else _dial(values, token, audit)
     )
     try:
         if values.health_port:
             listener.open_port(host, values.health_port)
-        worker, methods = _start(values, request, host)
+        worker, methods = _start(values, request, host, rules)
         has_credentials = token or values.tls_ca
         if values.insecure and not has_credentials:
             _log.warning(
@@ -147,7 +159,9 @@ def _run(values: flags.FlagValues) -> int:
     os._exit(0)  # A normal exit would wait for any op that cannot be cancelled.
 
 
-def _listen(values: flags.FlagValues, host: str, token: str | None) -> server.Server:
+def _listen(
+    values: flags.FlagValues, host: str, token: str | None, audit: AuditLog | None
+) -> server.Server:
     if values.name is not None:
         raise errors.Error("--name is for a worker that dials out, with --connect.")
     return server.Server(
@@ -157,18 +171,23 @@ def _listen(values: flags.FlagValues, host: str, token: str | None) -> server.Se
         credentials.for_listening(values.tls_ca, values.tls_cert, values.tls_key),
         min(values.grpc_max_message_length_megabytes << 20, _MAX_GRPC_MESSAGE_BYTES),
         None if values.parent else visits.Visits(),
+        audit,
     )
 
 
-def _dial(values: flags.FlagValues, token: str | None) -> dialler.Dialler:
+def _dial(
+    values: flags.FlagValues, token: str | None, audit: AuditLog | None
+) -> dialler.Dialler:
     if values.port is not None:
         raise errors.Error("A worker with --connect opens no port. Leave --port out.")
     tls = credentials.for_dialling(values.tls_ca, values.tls_cert, values.tls_key)
-    return dialler.Dialler(values.connect, values.name, token, tls, values.insecure)
+    return dialler.Dialler(
+        values.connect, values.name, token, tls, values.insecure, audit
+    )
 
 
 def _start(
-    values: flags.FlagValues, request: hardware.Request, host: str
+    values: flags.FlagValues, request: hardware.Request, host: str, rules: Rules
 ) -> tuple["Worker", dict[str, calls.Method]]:
     """Loads TensorFlow and the data."""
     devices = hardware.claim(request)
@@ -191,6 +210,7 @@ def _start(
             Path(values.compile_cache or store.default_folder()).expanduser(),
             values.compile_cache_megabytes << 20,
         ),
+        rules,
     )
     if values.metrics_port:
         from tffrun_worker import metrics

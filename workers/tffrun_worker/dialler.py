@@ -17,6 +17,7 @@ from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.channels import PortChannel
 from tffrun_worker.calls import Calls, Method
 from tffrun_worker.driver_link import DriverLink, Unproven
+from tffrun_worker.guard.audit import AuditLog
 
 _FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 3.0
@@ -39,8 +40,9 @@ class Dialler(Calls):
         token: str | None,
         tls: grpc.ChannelCredentials | None,
         any_host: bool,
+        audit: AuditLog | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(audit)
         host, port = tf_config.split_address(address)
         is_here = host == "localhost" or ports.is_loopback_address(host)
         if not (is_here or token or tls or any_host):

@@ -13,7 +13,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun import errors
-from tffrun.compiler.planner import Planner
+from tffrun.compiler.planner import Application, Planner
+from tffrun.compiler.plans import ClientWork, Plan, RecipeWork, ServerWork
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import value_serialization
 from tffrun.driver import messages, outlook
@@ -27,7 +28,11 @@ from tffrun.engines.tensorflow import failures
 from tffrun.plan import keys
 from tffrun.plan.clients import ShardOutput, Shared
 from tffrun.plan.passes import Choice, Options
+from tffrun.plan.values import Dataset
 from tffrun_worker.client_keys import ClientKeys
+from tffrun_worker.guard import audit
+from tffrun_worker.guard.rules import Forbidden
+from tffrun_worker.guard.screen import Screen
 from tffrun_worker.worker import TooLarge, Worker
 
 MAX_CLIENTS = 10_000_000
@@ -56,7 +61,9 @@ class ExecutorGroup:
 
     def __init__(self, worker: Worker, idle_seconds: float) -> None:
         self._worker = worker
-        self._interpreter = Interpreter(Planner(), worker.cache, self._run_here)
+        self._screen = Screen(worker.cache) if worker.rules.is_guarded else None
+        planner = _ScreeningPlanner(self._screen) if self._screen else Planner()
+        self._interpreter = Interpreter(planner, worker.cache, self._run_here)
         self._executors: dict[str, _Executor] = {}
         self._ids = itertools.count()
         self._lock = threading.RLock()
@@ -67,6 +74,8 @@ class ExecutorGroup:
             request = getattr(pb, f"{method}Request").FromString(data)
             fields = self._answer(request, context)
             return getattr(pb, f"{method}Response")(**fields).SerializeToString()
+        except Forbidden as forbidden:
+            audit.refuse(context, forbidden)
         except _Refusal as refusal:
             code, message = refusal.args
         except Exception as error:
@@ -125,6 +134,7 @@ class ExecutorGroup:
                 return {"value": messages.write(value, executor.num_clients, caller)}
             case pb.CreateValueRequest():
                 value = messages.read(request.value, executor.num_clients)
+                value = Typed(value.type_spec, tuple(map(self._admitted, value.leaves)))
                 size += request.value.ByteSize()
             case pb.CreateStructRequest():
                 parts = ((e.name or None, find(e.value_ref)) for e in request.element)
@@ -135,6 +145,8 @@ class ExecutorGroup:
                 has_argument = request.HasField("argument_ref")
                 argument = find(request.argument_ref) if has_argument else None
                 call = find(request.function_ref).applied_to(argument)
+                if entry := audit.entry_of(context):
+                    entry.clients = executor.num_clients
                 cancel = Cancellation()
                 context.add_callback(cancel.cancel)
                 leaves = self._interpreter.call(
@@ -147,6 +159,13 @@ class ExecutorGroup:
         name = str(next(self._ids))
         executor.values[name] = value, size
         return {"value_ref": {"id": name}}
+
+    def _admitted(self, leaf: Any) -> Any:
+        if self._screen and isinstance(leaf, list):
+            return list(map(self._admitted, leaf))
+        if self._screen and isinstance(leaf, Dataset):
+            return self._screen.dataset(leaf)
+        return leaf
 
     def _create(self, request: Any) -> str:
         counts = value_serialization.deserialize_cardinalities(request.cardinalities)
@@ -198,6 +217,27 @@ class ExecutorGroup:
             ) from None
         finally:
             loop.close()
+
+
+class _ScreeningPlanner(Planner):
+    """For a guarded worker, on which the server's work runs too."""
+
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+
+    def plan(self, call: Application, **options: bool) -> Plan:
+        plan = super().plan(call, **options)
+        return dataclasses.replace(plan, phases=tuple(map(self._phase, plan.phases)))
+
+    def _phase(self, phase: RecipeWork | ServerWork | ClientWork) -> Any:
+        screen = self._screen
+        if isinstance(phase, RecipeWork):
+            return dataclasses.replace(phase, graph=screen.graph(phase.graph))
+        if isinstance(phase, ServerWork):
+            return dataclasses.replace(phase, routine=screen.routine(phase.routine))
+        merge = phase.merge and screen.routine(phase.merge)
+        return dataclasses.replace(phase, pass_=screen.pass_(phase.pass_), merge=merge)
 
 
 class _Refusal(Exception):

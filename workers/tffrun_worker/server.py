@@ -1,6 +1,6 @@
 """The port on which a worker takes drivers' calls."""
 
-from collections.abc import Iterator
+import functools
 
 import grpc
 from grpc_health.v1 import health
@@ -8,9 +8,10 @@ from grpc_health.v1 import health
 from tffrun.transport import service
 from tffrun_worker import access
 from tffrun_worker.calls import Calls
+from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.visits import Visits
 
-_OUR_METHODS = (service.DESCRIBE, service.RUN)
+_OUR_METHODS = (service.DESCRIBE, service.RUN, service.ASK)
 
 
 class Server(Calls, grpc.GenericRpcHandler):
@@ -28,8 +29,9 @@ class Server(Calls, grpc.GenericRpcHandler):
         tls: grpc.ServerCredentials | None,
         max_message_bytes: int,
         visits: Visits | None = None,
+        audit: AuditLog | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(audit)
         self._policy, self._visits = policy, visits
         limit = "grpc.max_receive_message_length", max_message_bytes
         self.port = self.open_port(host, port, tls, [self], [limit])
@@ -38,15 +40,13 @@ class Server(Calls, grpc.GenericRpcHandler):
         name = details.method
         if name.startswith(f"/{health.SERVICE_NAME}/"):
             return None
+        return grpc.stream_stream_rpc_method_handler(
+            functools.partial(self.answer, name)
+        )
 
-        def handle(
-            requests: Iterator[bytes], context: grpc.ServicerContext
-        ) -> Iterator[bytes]:
-            self._policy.check(context)
-            if name in _OUR_METHODS:
-                access.check_version(context)
-            if self._visits:
-                self._visits.note(context)
-            yield from self.answer(name, requests, context)
-
-        return grpc.stream_stream_rpc_method_handler(handle)
+    def check_caller(self, name: str, context: grpc.ServicerContext) -> None:
+        self._policy.check(context)
+        if name in _OUR_METHODS:
+            access.check_version(context)
+        if self._visits:
+            self._visits.note(context)

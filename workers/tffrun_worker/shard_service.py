@@ -15,10 +15,12 @@ from tffrun.plan.values import Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs, ChecksummedBlobs
-from tffrun_worker import deliveries
+from tffrun_worker import deliveries, question_service
 from tffrun_worker.calls import Method
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
+from tffrun_worker.guard import audit, gates
+from tffrun_worker.guard.rules import Forbidden
 from tffrun_worker.worker import TooLarge, Worker
 
 
@@ -31,7 +33,9 @@ def methods(worker: Worker) -> dict[str, Method]:
     ) -> Iterator[bytes]:
         try:
             with worker.running_a_shard(), contextlib.ExitStack() as resources:
-                yield from _Call(worker, context.peer(), requests, resources).replies()
+                yield from _Call(worker, context, requests, resources).replies()
+        except Forbidden as forbidden:
+            audit.refuse(context, forbidden)
         except (errors.Malformed, Refused) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except TooLarge as error:
@@ -39,7 +43,8 @@ def methods(worker: Worker) -> dict[str, Method]:
         except errors.Full as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
-    return {service.DESCRIBE: describe, service.RUN: run}
+    ours: dict[str, Method] = {service.DESCRIBE: describe, service.RUN: run}
+    return ours | question_service.methods(worker)
 
 
 class _Call:
@@ -48,29 +53,30 @@ class _Call:
     def __init__(
         self,
         worker: Worker,
-        driver: str,
+        context: grpc.ServicerContext,
         requests: Iterator[bytes],
         resources: contextlib.ExitStack,
     ) -> None:
-        self._worker, self._driver, self._resources = worker, driver, resources
-        self._takes_crc32 = False
-        self._reader = framing.Reader(requests)
+        self._worker, self._driver, self._resources = worker, context.peer(), resources
+        self._reader, self._entry = framing.Reader(requests), audit.entry_of(context)
+        self._shard = self._reader.message(pb.Shard)
+        self._gate = gates.of(worker, self._shard, self._entry)
         self._spoke = time.monotonic()
 
     def replies(self) -> Iterator[bytes]:
-        worker, shard = self._worker, self._reader.message(pb.Shard)
-        self._takes_crc32 = shard.takes_crc32
+        worker, shard, gate = self._worker, self._shard, self._gate
         graphs = {each.graph.digest: each.graph for each in passes.routines_of(shard)}
-        common = graphs | deliveries.references(shard.shared)
+        common = graphs | deliveries.references(shard.shared) | gate.needs
         planned, room = self._reserve(shard, sum(r.size for r in common.values()))
         tensors = deliveries.references(v for v in shard.shared if v.HasField("tensor"))
-        worker.broadcasts.note((self._driver, *graphs), tensors)
+        worker.broadcasts.note((self._driver, *graphs), map(gate.cache.key, tensors))
         blobs = yield from self._fetch(common, shard.enclosed)
         pass_, options = passes.decode(shard, blobs)
-        shared = worker.shared(shard.shared, blobs)
-        loop = worker.open_shard(pass_, options, shared, len(shard.clients))
+        pass_ = gate.admit(pass_, blobs)
+        shared = worker.shared(shard.shared, blobs, gate.cache, gate.value)
+        loop = worker.open_shard(pass_, options, shared, len(shard.clients), gate.cache)
         self._resources.callback(loop.close)
-        keys = ClientKeys(shard.key, pass_, shared, worker.cache)
+        keys = ClientKeys(shard.key, pass_, shared, gate.cache)
         try:
             added, at_work = 0, 0
             for delivery in planned:
@@ -80,19 +86,27 @@ class _Call:
                 yield from self._wait(loop, added)
                 added, at_work = added + len(delivery.clients), delivery.nbytes
             yield from self._wait(loop, added)
+            why = gate.remark(loop.why)
             if options.outlook.steps:
-                worker.note_engine(loop, options)
+                worker.note_engine(loop, options, why)
+            warnings = (each.partition(": ") for each in loop.fallbacks)
             yield from self._send(
                 "done",
                 loop.totals,
-                fallbacks=loop.fallbacks,
+                fallbacks=[f"{a}: {gate.remark(b)}" for a, _, b in warnings],
                 compiled=loop.compiled,
-                why=loop.why,
+                why=why,
                 spent=loop.stopwatch.spent._asdict(),
             )
         except ClientFailed as failed:
-            failure = pb.Reply.Failure(client=failed.index, message=failed.message)
+            if self._entry:
+                self._entry.outcome = "failed"
+            failure = {"client": failed.index, "message": gate.failure(failed.message)}
             yield from framing.chunks(pb.Reply(failure=failure))
+        except Refused as refused:
+            if (told := gate.failure(str(refused))) != str(refused):
+                raise Refused(told) from None
+            raise
 
     def _reserve(self, shard: pb.Shard, common: int) -> tuple[list[Delivery], int]:
         """Holds all that the shard will need at once, so that it never lacks room.
@@ -114,17 +128,17 @@ class _Call:
     ) -> Iterator[bytes]:
         blobs = yield from self._fetch(delivery.blobs)
         yield from self._report(loop)
-        clients = [
-            keys.client(each.index, [values.decode(v, blobs) for v in each.values])
-            for each in delivery.clients
-        ]
-        loop.add(clients)
+
+        def own(client: pb.Client) -> list[Value]:
+            return [self._gate.value(values.decode(v, blobs)) for v in client.values]
+
+        loop.add([keys.client(each.index, own(each)) for each in delivery.clients])
 
     def _fetch(
         self, wanted: Mapping[bytes, pb.BlobRef], enclosed: Sequence[bytes] = ()
     ) -> Generator[bytes, None, Blobs]:
         """Returns these blobs: enclosed, from the cache, or else by asking."""
-        cache, blobs = self._worker.cache, Blobs()
+        cache, blobs = self._gate.cache, Blobs()
 
         def receive(digests: Sequence[bytes]) -> None:
             for digest in digests:
@@ -140,7 +154,7 @@ class _Call:
             if (blob := cache.get(digest)) is not None:
                 blobs[digest] = blob
         if missing := [digest for digest in wanted if digest not in blobs]:
-            yield from framing.chunks(pb.Reply(need={"digests": missing}))
+            yield from _notice(need={"digests": missing})
         receive(missing)
         return blobs
 
@@ -157,10 +171,11 @@ class _Call:
 
     def _report(self, loop: ShardLoop) -> Iterator[bytes]:
         self._spoke = time.monotonic()
-        return framing.chunks(pb.Reply(progress={"finished": loop.finished}))
+        return _notice(progress={"finished": loop.finished})
 
     def _send(self, kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
-        blobs = ChecksummedBlobs() if self._takes_crc32 else Blobs()
+        self._gate.check_leaving(sent)
+        blobs = ChecksummedBlobs() if self._shard.takes_crc32 else Blobs()
         reply = pb.Reply(**{kind: fields})
         message = getattr(reply, kind)
         message.SetInParent()
@@ -168,3 +183,7 @@ class _Call:
             values.encode(value, blobs, message.values.add())
         message.blobs.extend(blobs.references())
         return framing.chunks(reply, blobs.values())
+
+
+def _notice(**fields: Any) -> Iterator[bytes]:
+    return audit.notice(pb.Reply(**fields))

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import platform
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -22,10 +22,12 @@ from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import engine
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Choice, Options, Pass
+from tffrun.plan.values import Value
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import service, values
 from tffrun.transport.blobs import Blobs
 from tffrun_worker.broadcasts import Broadcasts
+from tffrun_worker.guard.rules import Rules
 
 
 class TooLarge(errors.Error):
@@ -41,6 +43,7 @@ class Worker:
         max_held_bytes: The most that running calls may hold of what they were sent.
         records: The columns of each client whose data lives here.
         store: Where compiled code is kept on disk, if anywhere.
+        rules: The site's own.
     """
 
     def __init__(
@@ -50,7 +53,10 @@ class Worker:
         max_held_bytes: int,
         records: Mapping[str, Columns],
         store: Store | None = None,
+        rules: Rules | None = None,
     ) -> None:
+        self.records, self.rules = records, rules or Rules()
+        self.sizes = {c: len(next(iter(each.values()))) for c, each in records.items()}
         self.cache = Cache(cache_bytes)
         self.broadcasts = Broadcasts(self.cache)
         self.slots = Slots(devices)
@@ -59,7 +65,7 @@ class Worker:
         self._fallbacks, self._store = Fallbacks(), store or Store()
         self._last_ran = "", ""  # The engine, and why it was not the compiled one.
         self._max_held_bytes = max_held_bytes
-        self._shared: tuple[bytes, Shared] | None = None
+        self._shared: tuple[Hashable, Shared] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -83,12 +89,19 @@ class Worker:
             return granted
 
     def open_shard(
-        self, pass_: Pass, options: Options, shared: Shared, count: int
+        self,
+        pass_: Pass,
+        options: Options,
+        shared: Shared,
+        count: int,
+        cache: Cache | None = None,
     ) -> ShardLoop:
-        engines: list[Engine] = [*engine.ladder(self.cache, self._residents, options)]
+        """`cache` is a part of the worker's, if the shard may not use it all."""
+        cache = cache if cache and cache.scope else self.cache
+        engines: list[Engine] = [*engine.ladder(cache, self._residents, options)]
         if options.engine is not Choice.TENSORFLOW:
             compiled = CompiledEngine(
-                self.cache,
+                cache,
                 self._residents,
                 self._store,
                 self.slots.devices,
@@ -99,9 +112,9 @@ class Worker:
             engines.insert(0, compiled)
         return ShardLoop(engines, self.slots, self._fallbacks, pass_, shared, count)
 
-    def note_engine(self, loop: ShardLoop, options: Options) -> None:
+    def note_engine(self, loop: ShardLoop, options: Options, why: str) -> None:
         """Keeps which engine ran a finished shard, for `describe`."""
-        self._last_ran = options.verdict(loop.compiled, loop.finished, loop.why)
+        self._last_ran = options.verdict(loop.compiled, loop.finished, why)
 
     @contextlib.contextmanager
     def running_a_shard(self) -> Iterator[None]:
@@ -113,13 +126,20 @@ class Worker:
             with self._lock:
                 self.running_shards -= 1
 
-    def shared(self, messages: Sequence[pb.Value], blobs: Blobs) -> Shared:
+    def shared(
+        self,
+        messages: Sequence[pb.Value],
+        blobs: Blobs,
+        cache: Cache,
+        admit: Callable[[Value], Value],
+    ) -> Shared:
         """Returns one object for all shards of a round, so devices get one copy."""
-        digest = hashlib.sha256(pb.Shard(shared=messages).SerializeToString()).digest()
+        content = pb.Shard(shared=messages).SerializeToString()
+        digest = cache.key(hashlib.sha256(content).digest())
         with self._lock:
             if self._shared and self._shared[0] == digest:
                 return self._shared[1]
-            shared = Shared([values.decode(message, blobs) for message in messages])
+            shared = Shared([admit(values.decode(each, blobs)) for each in messages])
             fits = sum(map(len, blobs.values())) <= self.cache.budget
             self._shared = (digest, shared) if fits else None
             return shared
@@ -139,13 +159,11 @@ class Worker:
             revision=service.REVISION,
             engine=self._last_ran[0],
             why=self._last_ran[1],
+            is_guarded=self.rules.is_guarded,
         )
-        for client, columns in self._residents.columns.items():
-            size = len(next(iter(columns.values())))
+        for client, size in self.sizes.items():
             description.resident_clients.add(id=client, size=size)
-        for name, column in sorted(
-            next(iter(self._residents.columns.values()), {}).items()
-        ):
+        for name, column in sorted(next(iter(self.records.values()), {}).items()):
             dtype = tf.as_dtype(column.dtype).as_datatype_enum
             description.columns.add(name=name, dtype=dtype, shape=column.shape[1:])
         return description

@@ -61,16 +61,19 @@ class Batching:
         epochs, rest = divmod(self.most_steps or steps * self.epochs, steps)
         return min(epochs * records + rest * self.size, records * self.epochs)
 
-    def pipeline(self, largest: int, seed: int | None = None) -> Pipeline:
-        """For clients of at most `largest` records."""
+    def pipeline(
+        self, largest: int, seed: Any = None, varying: Callable[[int], Any] = int
+    ) -> Pipeline:
+        """For clients of at most `largest` records. `varying` wraps sizes from it."""
 
         def batches(data: tf.data.Dataset) -> tf.data.Dataset:
             if self.is_empty:
                 data = data.take(0)
             if self.is_shuffled:
-                data = data.shuffle(largest, seed=seed)
+                data = data.shuffle(varying(largest), seed=seed)
             # TensorFlow sets aside room for a whole batch.
-            data = data.batch(min(self.size, max(largest, _LARGE_BATCH)))
+            size = min(self.size, max(largest, _LARGE_BATCH))
+            data = data.batch(varying(size) if self.size > _LARGE_BATCH else size)
             data = data.repeat(self.epochs) if self.epochs > 1 else data
             return data.take(self.most_steps) if self.most_steps else data
 
@@ -167,8 +170,8 @@ class Federation:
         if cohort.datasets:
             return cohort
         # The round still has to add its noise.
-        nothing = Batching(1, is_empty=True)
-        fetched = (self.train.fetch([id_], nothing, None) for id_ in self.train.ids)
+        nothing = dataclasses.replace(self.batching, is_empty=True)
+        fetched = (self.train.fetch([id_], nothing, seed) for id_ in self.train.ids)
         return Cohort({}, next(each.datasets for each in fetched if each.datasets))
 
 

@@ -22,7 +22,8 @@ from tffrun.apps.training.models.predictor import Predictor
 def check(federation: Federation, predictor: Predictor) -> None:
     """Reads every record once, where it is. Only values out of range come back.
 
-    Records that were not surveyed are checked when they are read.
+    A worker says only that it has such a label. Records that were not surveyed are
+    checked when they are read.
     """
     encoding, lookups = federation.encoding, predictor.lookups.found
     target = encoding.target
@@ -30,8 +31,11 @@ def check(federation: Federation, predictor: Predictor) -> None:
     if not may_stray and not lookups:
         return
 
+    stays = federation.settings.data == "workers"
+
     def measure(batch: survey.Batch) -> list[tf.Tensor]:
         labels = batch[target.label]
+        labels = tf.zeros_like(labels, tf.float32) if stays else labels
         unknown, no_ids = (
             tf.reshape(labels, [-1])[:0],
             tf.zeros([len(lookups), 2], tf.int64),
@@ -51,7 +55,7 @@ def check(federation: Federation, predictor: Predictor) -> None:
     def refuse_strays(measure: Callable, part: str, fold: survey.Fold) -> None:
         labels, ids = (np.asarray(each).tolist() for each in fold(measure, _merge))
         if labels:
-            raise _no_class(encoding, part, labels[0])
+            raise _no_class(encoding, part, None if stays else labels[0])
         for lookup, (lowest, highest) in zip(lookups, ids, strict=True):
             if lowest or highest:
                 raise _no_row(encoding, part, lookup, lowest, highest)
@@ -87,6 +91,11 @@ def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
         "The sample of clients did not have it. Correct the record, or start a new run "
         "with it in --extra_classes, with more --survey_clients or with another --task."
     )
+    if label is None:
+        return errors.Error(
+            f"A {part} record at a worker has a label that is none of the model's "
+            f"{len(classes)} classes ({listing(classes)}). It may not be UTF-8."
+        )
     if isinstance(label, bytes) and label.decode(errors="replace").encode() != label:
         remedy = "It is not UTF-8: save the labels as that."
     return errors.Error(

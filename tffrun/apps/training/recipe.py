@@ -37,7 +37,9 @@ class Recipe:
         self.training = Metrics(
             predictor.objective(settings.class_weight), settings.metrics
         )
-        unasked = ["auc"] * _is_skewed(data.encoding.target)
+        # What a site approves must not depend on how common each class is.
+        skew = 1 if settings.data == "workers" else _SKEW
+        unasked = ["auc"] * _is_skewed(data.encoding.target, skew)
         self.scoring = Metrics(
             predictor.objective(), [*settings.metrics, *unasked], True
         )
@@ -118,9 +120,9 @@ class Recipe:
             )
 
 
-def _is_skewed(target: Any) -> bool:
+def _is_skewed(target: Any, skew: int) -> bool:
     counts = [count for count in target.class_counts or () if count]
     is_small = (
         target.task == "classification" and target.outputs <= _MOST_CLASSES_FOR_AUC
     )
-    return is_small and bool(counts) and max(counts) >= _SKEW * min(counts)
+    return is_small and bool(counts) and max(counts) >= skew * min(counts)

@@ -1,6 +1,7 @@
 """Makes a federation of records that stay on the workers.
 
-The driver learns about them only from the federated computations in this file.
+The driver learns about them only from the federated computations in this file, and from
+what the workers report.
 """
 
 import collections
@@ -13,12 +14,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tffrun.apps.data.records import Records, column_name
+from tffrun import errors
+from tffrun.apps.data.records import Records, column_name, listing
 from tffrun.apps.training import driver_data, federation, feeding, shaping, sources
-from tffrun.apps.training.encoding import survey
+from tffrun.apps.training.encoding import counting, survey
 from tffrun.apps.training.encoding.encoding import Encoding
 from tffrun.apps.training.encoding.labels import Surveyed
-from tffrun.apps.training.encoding.values import Scale
+from tffrun.apps.training.encoding.values import Scale, given
 from tffrun.apps.training.federation import (
     Batching,
     Clients,
@@ -28,13 +30,16 @@ from tffrun.apps.training.federation import (
     Found,
     Pipeline,
 )
+from tffrun.apps.training.questions import Question
 from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.site_reports import Reports
 
 _log = logging.getLogger(__name__)
 
 
 def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     """Takes what `Cluster.client_data` returns. `host` is for --eval_data."""
+    _refuse_own_results(settings, data.holders.guarded)
     sources.read_options(settings).check(data.element_type_structure, "Workers' data")
     ignored = set(map(column_name, settings.ignore_columns))
     offered = {n: s for n, s in data.element_type_structure.items() if n not in ignored}
@@ -43,12 +48,21 @@ def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     if settings.eval_data is None:
         settings = settings.filled(eval_fraction=federation.EVAL_FRACTION)
 
-    largest = max(data.sizes.values())
+    question = Question(
+        shape.parts,
+        (settings.sequence_length or 0) * (settings.task == "next_token"),
+        settings.tokens or "",
+        settings.eval_fraction or 0,
+        Draw.HOLD_OUT.seed(settings.seed),
+    )
+    context = data.holders.new_context()
     train, held_out = (
         _Part(
-            data.preprocess(_selection(shape, list(offered), largest, settings, side))
+            data.preprocess(_selection(each, list(offered))),
+            Reports(data.holders, each, settings),
+            context,
         )
-        for side in (False, True)
+        for each in (question, dataclasses.replace(question, held_out=True))
     )
     specs = {
         name: tf.TensorSpec(spec.shape[1:], spec.dtype)
@@ -56,16 +70,16 @@ def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     }
     test = None
     if settings.eval_data is not None:
-        form = _form(offered, train.fold, specs)
+        form = _form(offered, train, specs)
         test = shape.shaped(sources.read_held_out(settings, form, shape))
-    sizes, held_out_sizes = train.sizes(label), held_out.sizes(label)
+    sizes, held_out_sizes = train.reports.sizes(), held_out.reports.sizes()
     unlabelled = sum(data.sizes.values()) - sum(
         [*sizes.values(), *held_out_sizes.values()]
     )
     if unlabelled and settings.task != "next_token":
         _log.warning("Left out %d records that have no label.", unlabelled)
-    test_fold = survey.fold_records(test) if test else held_out.fold
-    surveyed = Surveyed(specs, label, train.fold, test_fold)
+    test_fold = survey.fold_records(test) if test else held_out
+    surveyed = Surveyed(specs, label, train, test_fold)
 
     def federate(settings: Settings, encoding: Encoding) -> Federation:
         supplier = feeding.Supplier(
@@ -96,6 +110,19 @@ def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     return Found(settings, surveyed, len(sizes), digests, federate)
 
 
+def _refuse_own_results(settings: Settings, guarded: list[str]) -> None:
+    needs = {
+        "--algorithm=local": settings.algorithm == "local",
+        "--finetune_epochs": settings.finetune_epochs,
+        "--eval_clients": settings.eval_clients,
+    }
+    for flag in filter(needs.get, needs) if guarded else ():
+        raise errors.Error(
+            f"{flag} needs each client's own result, and a guarded worker lets only "
+            f"totals leave. These are guarded: {listing(guarded)}. Leave the flag out."
+        )
+
+
 def _sample(clients: Clients, settings: Settings) -> Clients:
     ids = sorted(federation.sample(clients.ids, settings.eval_sample, settings.seed))
     sizes = clients.sizes and {client: clients.sizes[client] for client in ids}
@@ -116,44 +143,47 @@ def _form(
     return Records(form, dates={n: None for n, each in profiles.items() if each.times})
 
 
-def _selection(
-    shape: shaping.Shaping,
-    names: list[str],
-    largest: int,
-    settings: Settings,
-    held_out: bool,
-) -> Pipeline:
-    """A client's held-out records, or the others, as one batch of those labelled."""
-    fraction = settings.eval_fraction or 0
-    seed = Draw.HOLD_OUT.seed(settings.seed)
+def _selection(question: Question, names: list[str]) -> Pipeline:
+    """The records that a question is about, as one batch a client."""
 
     def select(batch: survey.Batch) -> survey.Batch:
-        batch, _ = shape.shaped_batch({name: batch[name] for name in names})
-        present = survey.is_present(batch[shape.label])
-        rows = tf.where(tf.reduce_any(present, list(range(1, present.shape.rank))))[
-            :, 0
-        ]
-        size = tf.size(rows)
-        order = tf.argsort(
-            tf.random.stateless_uniform([size], [seed, size]), stable=True
-        )
-        count = tf.cast(tf.round(tf.cast(size, tf.float64) * fraction), tf.int32)
-        count = tf.clip_by_value(count, 0, tf.maximum(size - 1, 0))
-        rows = tf.gather(rows, order[:count] if held_out else order[count:])
+        batch, _, rows, _ = question.split({name: batch[name] for name in names})
         return collections.OrderedDict(
             (n, tf.gather(v, rows)) for n, v in batch.items()
         )
 
-    return lambda records: records.batch(largest).map(select)
+    return lambda records: records.batch(records.cardinality()).map(select)
+
+
+def _batches(batching: Batching, largest: int, seed: int | None) -> Pipeline:
+    """The same program for each round and cohort, so that one approval serves all."""
+
+    def number(value: int) -> Any:
+        return given(value, tf.int64)
+
+    def batches(data: tf.data.Dataset) -> tf.data.Dataset:
+        # A seed in the graph keeps the order the same when a worker restarts.
+        full = dataclasses.replace(batching, is_empty=False)
+        data = full.pipeline(largest, seed and number(seed), number)(data)
+        if not batching.is_shuffled:
+            return data
+        return data.take(-tf.cast(given(not batching.is_empty, tf.bool), tf.int64))
+
+    return batches
 
 
 @dataclasses.dataclass(frozen=True)
 class _Part:
-    """The training or the held-out records, in one batch a client."""
+    """The training or the held-out records, in one batch a client. It is a `Fold`."""
 
     data: Any
+    reports: Reports
+    context: Any
 
-    def fold(
+    def counts(self, values: counting.Values) -> counting.Counts:
+        return self.reports.counts(values)
+
+    def __call__(
         self, measure: Callable[[survey.Batch], Any], merge: Callable[[Any, Any], Any]
     ) -> Any:
         measure_client = self._at_client(measure)
@@ -179,20 +209,12 @@ class _Part:
             )
         )
 
-    def sizes(self, label: str) -> dict[str, int]:
-        """Of the clients that have any records, by sorted id."""
-        count = self._at_client(lambda batch: tf.shape(batch[label])[0])
-        counts = self._run(lambda datasets: tff.federated_map(count, datasets))
-        counted = sorted(zip(self.data.client_ids, counts, strict=True))
-        return {client: int(size) for client, size in counted if size}
-
     def clients(self, encoding: Encoding, sizes: dict[str, int]) -> Clients:
         encoded = self.data.preprocess(lambda data: data.map(encoding.encode).unbatch())
 
         def fetch(ids: Sequence[str], batching: Batching, seed: int | None) -> Cohort:
-            # A seed in the graph keeps the order the same when a worker restarts.
             largest = max((sizes[client] for client in ids), default=1)
-            batched = encoded.preprocess(batching.pipeline(largest, seed))
+            batched = encoded.preprocess(_batches(batching, largest, seed))
             datasets = [batched.create_tf_dataset_for_client(client) for client in ids]
             return Cohort({client: sizes[client] for client in ids}, datasets)
 
@@ -211,7 +233,9 @@ class _Part:
     def _run(self, body: Callable[[Any], Any]) -> Any:
         parameter = tff.FederatedType(self._dataset_type, tff.CLIENTS)
         handles = map(self.data.create_tf_dataset_for_client, self.data.client_ids)
-        return tff.federated_computation(body, parameter)(list(handles))
+        computation = tff.federated_computation(body, parameter)
+        with tff.framework.get_context_stack().install(self.context):
+            return computation(list(handles))
 
 
 def _digest(sizes: dict[str, int], fitted: Encoding) -> str:

@@ -7,6 +7,7 @@ import cachetools
 
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling.sharding import Shard
+from tffrun.plan import keys
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Choice, Options
 from tffrun.plan.values import ResidentDataset
@@ -21,9 +22,14 @@ _DIGESTS_KEPT = 2**14
 
 
 class Named:
-    """The blobs that a driver's passes have lately shared. Any thread may use it."""
+    """The blobs that a driver's passes have lately shared. Any thread may use it.
+
+    Attributes:
+        secret: Under which a guarded worker keeps this driver's blobs from others.
+    """
 
     def __init__(self) -> None:
+        self.secret = keys.random()
         self._digests: cachetools.LRUCache[bytes, bool]
         self._digests = cachetools.LRUCache(_DIGESTS_KEPT)
         self._lock = threading.Lock()
@@ -49,6 +55,7 @@ class Requests:
         self.blobs, self._assignment = Blobs(), assignment
         self._common = passes.encode(assignment.pass_, options, self.blobs)
         self._common.key, self._common.takes_crc32 = assignment.key, True
+        self._common.driver = named.secret
         for value in assignment.shared:
             values.encode(value, self.blobs, self._common.shared.add())
         # What has changed since an earlier round is on no worker, so it goes unasked.

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data.records import DateOrders, column_name
-from tffrun.apps.training.encoding import survey, times, tokens
+from tffrun.apps.training.encoding import counting, survey, times, tokens
 from tffrun.apps.training.encoding.encoding import Encoding, Target
 from tffrun.apps.training.encoding.feeds import Array
 from tffrun.apps.training.encoding.survey import Fold, Profile
@@ -19,7 +19,7 @@ from tffrun.apps.training.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-_VOCABULARY_SIZE = 10_000
+VOCABULARY_SIZE = 10_000
 _LONGEST = {"words": 200, "chars": 400}
 _LEAST_TO_JUDGE = 20  # Records, to call a column nearly unique.
 _NAME_OF_AN_ID = re.compile(r"(.*[\W_])?(id|uid|key|index|no\.?|nr\.?|number|mrn)|.*#")
@@ -53,9 +53,15 @@ def fit(
             left_out[name] = _nearly_unique(name, spec)
 
     categories = {}
-    for name, counts in survey.counts(train, kinds.get("category", [])).items():
+    asked = counting.Values(kinds.get("category", []))
+    for name, counts in counting.counts(train, asked).items():
         records = profiles[name].count
-        if len(counts) > records / 2 >= _LEAST_TO_JUDGE and not _is_kept(
+        if not counts:
+            left_out[name] = (
+                f"Left out column {name!r}, all of whose values are too rare at their "
+                "sites to be reported. See the workers' --min_count."
+            )
+        elif len(counts) > records / 2 >= _LEAST_TO_JUDGE and not _is_kept(
             name, settings
         ):
             left_out[name] = _nearly_unique(name, specs[name])
@@ -213,13 +219,13 @@ def _texts(train: Fold, names: list[str], settings: Settings) -> dict[str, token
         for name, profile in survey.profiles(sizes, specs).items():
             usual = math.ceil(profile.mean + 3 * profile.deviation)
             lengths[name] = min(usual, _LONGEST[unit])
-    every = survey.derived(
-        train, lambda batch: {n: tokens.split(batch[n], unit).values for n in names}
-    )
-    size = settings.vocabulary_size or _VOCABULARY_SIZE
+    size = settings.vocabulary_size or VOCABULARY_SIZE
     texts = {}
-    for name, counts in survey.counts(every, names).items():
+    for name, counts in counting.counts(train, counting.Values(names, unit)).items():
         if not counts:
-            raise errors.Error(f"Column {name!r} has no text to tokenize.")
+            rare = ", but for tokens too rare for --min_count" * (
+                settings.data == "workers"
+            )
+            raise errors.Error(f"Column {name!r} has no text to tokenize{rare}.")
         texts[name] = tokens.Text(unit, lengths[name], tokens.vocabulary(counts, size))
     return texts

@@ -16,7 +16,7 @@ from tensorflow import keras
 from tffrun.apps.training.encoding import survey
 from tffrun.apps.training.encoding.times import Time
 from tffrun.apps.training.encoding.tokens import Text
-from tffrun.apps.training.encoding.values import Scale, positions
+from tffrun.apps.training.encoding.values import Scale, given, positions
 
 Shape = tuple[int, ...]
 _Raw = Mapping[str, Any]
@@ -100,7 +100,7 @@ class Vector:
         if not self.is_raw:
             return tf.where(gaps, 0.0, numbers)
         zeros = tf.zeros_like(numbers)
-        return tf.where(gaps, zeros + self.scale.mean, numbers)
+        return tf.where(gaps, zeros + given(self.scale.mean, zeros.dtype), numbers)
 
     def _times(self, raw: _Raw) -> Any:
         return _joined([time.features(raw[n]) for n, time in self.times.items()])
@@ -129,7 +129,7 @@ class Whole:
         return raw[self.array.name]
 
     def expand(self, compact: Any) -> Any:
-        return compact if self.is_raw else self.array.scale.layer("float32")(compact)
+        return compact if self.is_raw else self.array.scale.as_layer_does(compact)
 
 
 class _Compact:

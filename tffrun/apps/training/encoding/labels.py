@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.apps.data.records import DateOrders, column_name, listing
-from tffrun.apps.training.encoding import features, survey
+from tffrun.apps.training.encoding import counting, features, survey
 from tffrun.apps.training.encoding.encoding import Target
 from tffrun.apps.training.encoding.survey import Fold, Profile
 from tffrun.apps.training.encoding.values import Scale
@@ -167,11 +167,7 @@ def _pads(label: str | float) -> bool:
 
 
 def _counts(target: Target, fold: Fold) -> dict[Any, int]:
-    def labels(batch: survey.Batch) -> survey.Batch:
-        values = target.encode(batch) if target.one_hot else batch[target.label]
-        return {"labels": tf.boolean_mask(values, target.is_labelled(batch))}
-
-    return survey.counts(survey.derived(fold, labels), ["labels"])["labels"]
+    return counting.counts(fold, counting.Values.of_label(target))[target.label]
 
 
 def _counted(target: Target, data: Surveyed, classes: list) -> Target:

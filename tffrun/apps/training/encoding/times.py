@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tffrun.apps.training.encoding.values import given
+
 # How the readers spell a date or a time, and ISO 8601's other ways with them.
 TIME = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d.*|[-+Z].*)?)?|\d\d:\d\d(:\d\d)?"
 
@@ -40,7 +42,8 @@ class Time:
         day, known = _days(text)
         parts = []
         if "trend" in self.parts:
-            parts.append((day - self.mean) / self.deviation)
+            mean, spread = (given(x, tf.float64) for x in (self.mean, self.deviation))
+            parts.append((day - mean) / spread)
         if "hour" in self.parts:  # The second wave lets a day have two peaks.
             parts += [*_wave(day), *_wave(day * 2.0)]
         if "weekday" in self.parts:

@@ -12,6 +12,7 @@ from tensorflow import keras
 from tffrun import errors
 from tffrun.apps.data.records import listing
 from tffrun.apps.training.encoding.encoding import Target
+from tffrun.apps.training.encoding.values import given
 from tffrun.apps.training.models.probing import Range
 
 COMPILED = "compiled"
@@ -132,11 +133,11 @@ class Objective:
 
     def counted(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         """1 for each of the labels that count, and 0 for gaps and padding."""
-        given = y >= 0 if self.target.classes else ~tf.math.is_nan(y)
+        counts = y >= 0 if self.target.classes else ~tf.math.is_nan(y)
         mask = getattr(output, "_keras_mask", None)
         if mask is not None and self.target.label_shape and self.target.task != "tags":
-            given &= _spread(mask, y)
-        return tf.cast(given, tf.float32)
+            counts &= _spread(mask, y)
+        return tf.cast(counts, tf.float32)
 
     def losses(
         self, y: tf.Tensor, output: tf.Tensor, predictions: tf.Tensor
@@ -158,7 +159,7 @@ class Objective:
     def weights(self, y: tf.Tensor) -> tf.Tensor | float:
         if self.class_weights is None:
             return 1.0
-        table = tf.constant(self.class_weights, tf.float32)
+        table = tf.cast(given(self.class_weights, tf.float32), tf.float32)
         if self.target.task == "tags":
             return tf.where(y > 0, table[:, 1], table[:, 0])
         return tf.gather(table, y)

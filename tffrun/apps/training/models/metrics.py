@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.apps.training.encoding.values import given
 from tffrun.apps.training.models.losses import Objective
 
 Sums = Mapping[str, Any]
@@ -159,7 +160,9 @@ class Metrics:
             target, scale = self.objective.target, self.objective.target.label_scale
             assert scale
             mean = scale.mean if target.label_mean is None else target.label_mean
-            off = y - scale.apply(tf.constant(mean, tf.float64))
+            off = y - scale.apply(
+                tf.convert_to_tensor(given(mean, tf.float64), tf.float64)
+            )
             sums["off_mean"] = totals(tf.abs(off), off, tf.square(off), 1.0)
         return sums
 
@@ -187,9 +190,10 @@ class Metrics:
         target = self.objective.target
         if self.positive is not None:
             second = predictions if self.objective.is_binary else predictions[..., 1]
-            predictions = (second if self.positive else 1 - second)[..., None]
+            positive = given(self.positive, y.dtype)
+            predictions = tf.where(positive > 0, second, 1 - second)[..., None]
             own, counted = (
-                tf.cast(y == self.positive, tf.int32)[..., None],
+                tf.cast(y == positive, tf.int32)[..., None],
                 counted[..., None],
             )
         elif target.task == "tags":

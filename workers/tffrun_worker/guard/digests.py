@@ -1,0 +1,114 @@
+"""The digest by which a site approves a computation.
+
+It covers each graph that a pass or its records' preprocessing runs, and how they are
+wired. Of an input, which the driver chooses, it covers only the dtype and the rank.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+from tffrun.graphs.ir import nodes
+from tffrun.graphs.ir.library import Library
+from tffrun.transport import passes
+from tffrun.transport import protocol_pb2 as pb
+from tffrun_worker.guard import canonical
+
+
+def of_json(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
+    """It is the same for any number of clients, if all are given the same kinds."""
+
+    def kind(value: pb.Value) -> Any:
+        if value.HasField("tensor"):
+            return value.tensor.dtype, len(value.tensor.shape)
+        if value.HasField("resident"):
+            resident = value.resident
+            transforms = list(map(of_blob, resident.transforms))
+            return transforms, bool(resident.name), resident.is_kept
+        return "the driver's dataset"
+
+    routines = [(of_blob(r.graph), [*r.inputs]) for r in passes.routines_of(shard)]
+    clients = {json.dumps(list(map(kind, each.values))) for each in shard.clients}
+    shared = list(map(kind, shard.shared))
+    return of_json([routines, shard.num_results, shared, sorted(clients)])
+
+
+def of_graph(graph: GraphDef) -> str:
+    """Takes a graph that `canonical.numbered` gave."""
+    library = Library(graph.library.function)
+
+    @functools.cache
+    def of_function(name: str) -> str:
+        function, signature = library[name], OpDef()
+        signature.CopyFrom(library[name].signature)
+        signature.name = ""
+        return of_json(
+            [
+                signature.SerializeToString().hex(),
+                _attributes(function.attr),
+                {at: _attributes(each.attr) for at, each in function.arg_attr.items()},
+                dict(function.resource_arg_unique_id),
+                dict(function.ret),
+                dict(function.control_ret),
+                of_scope(function.node_def, function.ret.values()),
+            ]
+        )
+
+    def of_scope(scope: Iterable[NodeDef], results: Iterable[str]) -> list[Any]:
+        # An assertion's message quotes tensors' names, and stays at the site.
+        read = {reference.partition(":")[0] for reference in results}
+        for node in scope:
+            inputs = nodes.data_inputs(node)[: 1 if node.op == "Assert" else None]
+            read.update(reference.partition(":")[0] for reference in inputs)
+        return [
+            [
+                node.name,
+                node.op,
+                list(node.input),
+                _attributes(node.attr, *_left_out(node, node.name in read)),
+                _type_of_input(node),
+                [
+                    (of_function(callee.name), _attributes(callee.attr))
+                    for callee in nodes.functions_of(node)
+                ],
+            ]
+            for node in scope
+        ]
+
+    return of_json(of_scope(graph.node, ()))
+
+
+def _left_out(node: NodeDef, is_read: bool) -> tuple[str, ...]:
+    is_text = node.op == "Const" and node.attr["dtype"].type == tf.string
+    if canonical.is_input(node) or (is_text and not is_read):
+        return ("value",)
+    return nodes.function_attributes(node.op)
+
+
+def _type_of_input(node: NodeDef) -> tuple[int, int] | None:
+    if not canonical.is_input(node):
+        return None
+    tensor = node.attr["value"].tensor
+    return tensor.dtype, len(tensor.tensor_shape.dim)
+
+
+def _attributes(attributes: Mapping[str, AttrValue], *left_out: str) -> dict[str, str]:
+    """Protobuf's libraries write a map in different orders, so each value is alone."""
+    return {
+        name: ""
+        if name in left_out
+        else hashlib.sha256(value.SerializeToString()).hexdigest()
+        for name, value in attributes.items()
+    }

@@ -1,0 +1,172 @@
+"""What stands between a driver and one shard, on its way in and on its way out."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from tffrun.engines.cache import Cache
+from tffrun.graphs.ir import nodes
+from tffrun.plan import keys
+from tffrun.plan.passes import Pass
+from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.blobs import Blobs
+from tffrun_worker.guard import digests
+from tffrun_worker.guard.audit import Entry
+from tffrun_worker.guard.rules import Forbidden
+from tffrun_worker.guard.screen import Screen
+from tffrun_worker.worker import Worker
+
+WITHHELD = "The worker is guarded, so the reason is only in its own log."
+
+_NOT_NUMBERS = (tf.string, tf.variant, tf.resource)
+
+_log = logging.getLogger(__name__)
+
+
+def of(worker: Worker, shard: pb.Shard, entry: Entry | None) -> "Gate":
+    return (_Guarded if worker.rules.is_guarded else Gate)(worker, shard, entry)
+
+
+class Gate:
+    """Lets everything through, and fills in the audit log's `entry` if there is one.
+
+    Attributes:
+        cache: For all that the shard reads and keeps.
+        needs: The blobs that `admit` needs besides the pass's own.
+    """
+
+    def __init__(self, worker: Worker, shard: pb.Shard, entry: Entry | None) -> None:
+        self._worker, self._shard, self._entry = worker, shard, entry
+        self.cache: Cache = worker.cache
+        self._residents: list[pb.ResidentDataset] = []
+        if entry or worker.rules.is_guarded:
+            given = [*shard.shared, *(v for c in shard.clients for v in c.values)]
+            self._residents = [v.resident for v in given if v.HasField("resident")]
+        self.needs = {t.digest: t for r in self._residents for t in r.transforms}
+        if entry:
+            entry.clients = len(shard.clients)
+
+    def admit(self, pass_: Pass, blobs: Blobs) -> Pass:
+        """Returns the pass to run."""
+        if self._entry:
+            with contextlib.suppress(Forbidden):  # Running it will say what is wrong.
+                self._digest(blobs)
+        self._count_records()
+        return pass_
+
+    def value(self, value: Value) -> Value:
+        """Returns what clients get in place of a value of the driver's."""
+        return value
+
+    def check_leaving(self, values: Sequence[Value]) -> None:
+        """Raises if these may not go to the driver."""
+
+    def failure(self, message: str) -> str:
+        """Returns what the driver is told of an error at a client."""
+        return message
+
+    def remark(self, reason: str) -> str:
+        """Likewise of why an engine was not used."""
+        return reason
+
+    def _digest(self, blobs: Blobs) -> str:
+        screen = Screen(self.cache)
+        digest = digests.of_shard(
+            self._shard, lambda r: screen.digest(blobs.resolve(r))
+        )
+        if self._entry:
+            self._entry.digest = digest
+        return digest
+
+    def _count_records(self) -> None:
+        if self._entry:
+            ids = {resident.client_id for resident in self._residents}
+            self._entry.records = sum(self._worker.sizes.get(each, 0) for each in ids)
+
+
+class _Guarded(Gate):
+    """A driver has one cache for passes over the records, and one for its others.
+
+    So no digest, name or loaded graph leads from one driver to another's data, or from
+    a pass that may return anything to what the records left behind.
+    """
+
+    def __init__(self, worker: Worker, shard: pb.Shard, entry: Entry | None) -> None:
+        super().__init__(worker, shard, entry)
+        self._has_records = bool(self._residents)
+        self._scope = keys.derive(shard.driver or keys.random(), self._has_records)
+        self.cache = worker.cache.part(self._scope)
+        self._screen = Screen(self.cache, numbers_nodes=self._has_records)
+
+    def admit(self, pass_: Pass, blobs: Blobs) -> Pass:
+        digest = self._digest(blobs) if self._has_records or self._entry else ""
+        pass_ = self._screen.pass_(pass_)
+        for transform in self.needs.values():
+            self._screen.graph(blobs.resolve(transform))
+        if self._has_records:
+            self._check_returns(pass_)
+            self._worker.rules.check_approved(digest)
+        self._count_records()
+        return pass_
+
+    def value(self, value: Value) -> Value:
+        if isinstance(value, Dataset):
+            return self._screen.dataset(value)
+        if not isinstance(value, ResidentDataset):
+            return value
+        transforms = tuple(map(self._screen.graph, value.transforms))
+        # A name must lead only to what these very graphs made of this client's records.
+        made = value.name, value.client_id, [graph.digest for graph in transforms]
+        name = value.name and keys.derive(self._scope, *made)
+        return ResidentDataset(value.client_id, transforms, name=name)
+
+    def check_leaving(self, values: Sequence[Value]) -> None:
+        if self._has_records and not all(
+            isinstance(each, np.ndarray) and each.dtype.kind not in "OSU"
+            for each in values
+        ):
+            raise _only_totals("text or a dataset")
+
+    def failure(self, message: str) -> str:
+        if not self._has_records:
+            return message
+        _log.warning("A computation on the records failed: %s", message)
+        return WITHHELD
+
+    def remark(self, reason: str) -> str:
+        """Even without records, as it may be remembered from a pass that had some."""
+        if reason:
+            _log_once(reason)
+        return reason and WITHHELD
+
+    def _check_returns(self, pass_: Pass) -> None:
+        if pass_.num_results or any(each.is_kept for each in self._residents):
+            raise _only_totals("each client's own result")
+        if (
+            pass_.fold
+            and self.cache.get(key := (Gate, pass_.fold.graph.digest)) is None
+        ):
+            graph = GraphDef.FromString(bytes(pass_.fold.graph.data))
+            if any(r.attr["T"].type in _NOT_NUMBERS for r in nodes.results(graph)):
+                raise _only_totals("text or a dataset")
+            self.cache.put(key, True, 0)
+
+
+def _only_totals(what: str) -> Forbidden:
+    return Forbidden(
+        "result",
+        f"This worker is guarded, and the computation would return {what}. Of its "
+        "records, only numbers that are aggregated over the clients may leave, as by "
+        "tff.federated_sum.",
+    )
+
+
+@functools.lru_cache(256)
+def _log_once(reason: str) -> None:
+    _log.info("A faster way to run a computation was not used: %s", reason)

@@ -8,9 +8,9 @@ import tensorflow_federated as tff
 from tests.computations import at_clients
 from tests.in_process import call
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import divisors, donation, eager
+from tffrun.engines.tensorflow import donation, eager
 from tffrun.graphs.ir.builder import Builder
-from tffrun.graphs.rewrites import constants, donations
+from tffrun.graphs.rewrites import constants, divisors, donations
 
 SIZE = 2**20
 

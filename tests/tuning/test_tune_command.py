@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -12,7 +11,7 @@ import pytest
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.settings import FIELDS
 
 COMMAND = str(Path(sys.executable).with_name("tffrun-tune"))
 EXAMPLE = Path(__file__).parents[2] / "examples/search.py"
@@ -115,5 +114,5 @@ def test_help_lists_each_flag_once_under_its_subject():
     headings = dict(listed)
     assert len(headings) == len(listed)
     assert (headings["seeds"], headings["workers"]) == ("The search", "Workers")
-    for field in dataclasses.fields(Settings):
+    for field in FIELDS:
         assert headings[field.name] == field.metadata.get("subject", "Training")

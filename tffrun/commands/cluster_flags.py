@@ -90,7 +90,7 @@ def listens(values: flags.FlagValues) -> bool:
     return values.listen is not None
 
 
-def starts_workers(values: flags.FlagValues) -> bool:
+def owns_workers(values: flags.FlagValues) -> bool:
     """Whether only this process has the workers, as it starts them or they dial it."""
     variables = map(os.environ.get, (discovery.WORKERS_VARIABLE, "TF_CONFIG"))
     is_unnamed = values.workers is None and not any(variables)
@@ -103,7 +103,7 @@ def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
         options[name] = getattr(values, name)
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
-    if starts_workers(values) and not listens(values):
+    if owns_workers(values) and not listens(values):
         return tffrun.local(values.local_workers or 1, device=values.device, **options)
     if values.device != "auto":
         raise errors.Error(

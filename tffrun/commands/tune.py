@@ -108,7 +108,7 @@ def _dimension(text: str) -> space.Dimension:
 @contextlib.contextmanager
 def _open_pool(values: flags.FlagValues) -> Iterator[pool.Pool]:
     """Starts local workers here, once. Tuners connect to others by the same flags."""
-    if cluster_flags.starts_workers(values):
+    if cluster_flags.owns_workers(values):
         with cluster_flags.open_cluster(values) as cluster:
             yield pool.of(cluster)
     else:

@@ -11,13 +11,18 @@ import tensorflow as tf
 from tensorflow import keras
 
 from tffrun import errors
-from tffrun.apps.predicting import saved_model
 from tffrun.apps.predicting.trained import Trained
 from tffrun.apps.training import federation, user_code
 from tffrun.apps.training.encoding.encoding import Encoding
 from tffrun.apps.training.encoding.features import Fitted
 from tffrun.apps.training.encoding.values import Scale
-from tffrun.apps.training.models import losses, model_file, networks, predictor
+from tffrun.apps.training.models import (
+    keras_file,
+    losses,
+    model_file,
+    networks,
+    predictor,
+)
 from tffrun.apps.training.models.predictor import Predictor
 from tffrun.apps.training.models.probing import Range
 from tffrun.apps.training.settings import Settings
@@ -45,12 +50,12 @@ def restore(run: Trained, encoding: Encoding, model: Any) -> Predictor:
 def _loaded(run: Trained, model: Any) -> keras.Model:
     try:
         try:
-            return saved_model.load(run.model)
+            return keras_file.load(run.model)
         except (TypeError, ValueError):
             if not user_code.is_function(model):
                 raise
         _function(run, model)  # Its module may register layers with Keras.
-        return saved_model.load(run.model)
+        return keras_file.load(run.model)
     except errors.Error:
         raise
     except Exception as error:  # A damaged file may raise anything.

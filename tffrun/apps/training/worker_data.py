@@ -136,11 +136,11 @@ def _form(
 ) -> Records:
     """No records, in the columns that the workers have."""
     texts = {name: spec for name, spec in specs.items() if spec.dtype == tf.string}
-    profiles = survey.profiles(fold, texts) if texts else {}
+    known = survey.facts(fold, texts) if texts else {}
     form = {
         n: np.empty([0, *s.shape], s.dtype.as_numpy_dtype) for n, s in offered.items()
     }
-    return Records(form, dates={n: None for n, each in profiles.items() if each.times})
+    return Records(form, dates={n: None for n, each in known.items() if each.times})
 
 
 def _selection(question: Question, names: list[str]) -> Pipeline:

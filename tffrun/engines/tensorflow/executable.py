@@ -13,11 +13,12 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tffrun.engines import stopwatch
 from tffrun.engines.cache import Cache
 from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import divisors, eager
+from tffrun.engines.tensorflow import eager
 from tffrun.errors import Malformed
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Draft, Form, Target
+from tffrun.graphs.rewrites import divisors
 from tffrun.graphs.rows import recognition
 from tffrun.graphs.rows.recognition import RowPipeline
 from tffrun.plan.blob import Blob

@@ -13,7 +13,7 @@ from tffrun.apps.data.records import DateOrders, column_name
 from tffrun.apps.training.encoding import counting, survey, times, tokens
 from tffrun.apps.training.encoding.encoding import Encoding, Target
 from tffrun.apps.training.encoding.feeds import Array
-from tffrun.apps.training.encoding.survey import Fold, Profile
+from tffrun.apps.training.encoding.survey import Facts, Fold
 from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.settings import Settings
 
@@ -36,16 +36,16 @@ class Fitted:
 def fit(
     target: Target,
     specs: Mapping[str, tf.TensorSpec],
-    profiles: Mapping[str, Profile],
+    known: Mapping[str, Facts],
     settings: Settings,
     train: Fold,
     dates: DateOrders,
 ) -> Fitted:
-    """Takes the features' specs. Pixels have no profile."""
+    """Takes the features' specs. Pixels have no facts."""
     kinds: dict[str, list[str]] = {}
     left_out = {}
     for name, spec in specs.items():
-        kind = _kind(name, spec, profiles.get(name), settings)
+        kind = _kind(name, spec, known.get(name), settings)
         kinds.setdefault(kind, []).append(name)
         if kind == "empty":
             left_out[name] = f"Left out column {name!r}, which is empty."
@@ -55,7 +55,7 @@ def fit(
     categories = {}
     asked = counting.Values(kinds.get("category", []))
     for name, counts in counting.counts(train, asked).items():
-        records = profiles[name].count
+        records = known[name].count
         if not counts:
             left_out[name] = (
                 f"Left out column {name!r}, all of whose values are too rare at their "
@@ -70,15 +70,15 @@ def fit(
             warn_of_lookalikes(f"Column {name!r}", categories[name])
 
     def scale(name: str) -> Scale:
-        if name not in profiles:
+        if name not in known:
             return Scale(0.0, 255.0)
-        return Scale(profiles[name].mean.tolist(), profiles[name].deviation.tolist())
+        return Scale(known[name].mean.tolist(), known[name].deviation.tolist())
 
     def array(name: str) -> Array:
         spec = specs[name]
         are_ids = settings.model == "lstm" and spec.dtype.is_integer
         ids = _rows_for(train, name) if are_ids and spec.shape.rank == 1 else 0
-        is_padded = name in profiles and profiles[name].padded
+        is_padded = name in known and known[name].padded
         ids = ids and max(ids, settings.vocabulary_size or 0)
         return Array(name, list(spec.shape), scale(name), _dtype(spec), ids, is_padded)
 
@@ -103,7 +103,7 @@ def warn_of_lookalikes(subject: str, values: list) -> None:
 
 
 def _kind(
-    name: str, spec: tf.TensorSpec, profile: Profile | None, settings: Settings
+    name: str, spec: tf.TensorSpec, facts: Facts | None, settings: Settings
 ) -> str:
     is_text = spec.dtype == tf.string
     if name in map(column_name, settings.tokenize):
@@ -115,9 +115,9 @@ def _kind(
             f"{name!r} is an array of text. Join each record's into one text for "
             "--tokenize, or leave it out with --ignore_columns."
         )
-    if spec.shape.rank or profile is None:
+    if spec.shape.rank or facts is None:
         return "array"
-    if not profile.count:
+    if not facts.count:
         return "empty"
     if not is_text and name in map(column_name, settings.text_columns):
         raise errors.Error(
@@ -126,8 +126,8 @@ def _kind(
     if _is_kept(name, settings):
         return "category" if is_text else "number"
     if not is_text:
-        is_named = profile.whole and _NAME_OF_AN_ID.fullmatch(name)
-        if profile.whole and (profile.serial or (is_named and profile.nearly_unique)):
+        is_named = facts.whole and _NAME_OF_AN_ID.fullmatch(name)
+        if facts.whole and (facts.serial or (is_named and facts.nearly_unique)):
             return "id"
         if is_named and name.endswith("id") and settings.model in ("logreg", "2nn"):
             _log.warning(
@@ -136,16 +136,16 @@ def _kind(
                 name,
             )
         return "number"
-    if profile.times:
+    if facts.times:
         return "time"
-    if profile.unsettled:
+    if facts.unsettled:
         raise errors.Error(
             f"Column {name!r} looks like dates whose day and month cannot be told "
             "apart. Give --date_format to the workers that hold it, or to this command "
             "with a table. If they are no dates, name it in --text_columns."
         )
     # This comes before its values are asked for, since they may be secret.
-    return "id" if profile.nearly_unique else "category"
+    return "id" if facts.nearly_unique else "category"
 
 
 def _is_kept(name: str, settings: Settings) -> bool:
@@ -201,8 +201,8 @@ def _times(train: Fold, names: list[str], dates: DateOrders) -> dict[str, times.
     measures = survey.derived(train, lambda b: {n: times.measures(b[n]) for n in names})
     specs = dict.fromkeys(names, tf.TensorSpec([None], tf.float64))
     return {
-        name: times.fit(profile.mean, profile.deviation, dates.get(name))
-        for name, profile in survey.profiles(measures, specs).items()
+        name: times.fit(facts.mean, facts.deviation, dates.get(name))
+        for name, facts in survey.facts(measures, specs).items()
     }
 
 
@@ -216,8 +216,8 @@ def _texts(train: Fold, names: list[str], settings: Settings) -> dict[str, token
             train, lambda b: {n: tokens.split(b[n], unit).row_lengths() for n in names}
         )
         specs = dict.fromkeys(names, tf.TensorSpec([], tf.int64))
-        for name, profile in survey.profiles(sizes, specs).items():
-            usual = math.ceil(profile.mean + 3 * profile.deviation)
+        for name, facts in survey.facts(sizes, specs).items():
+            usual = math.ceil(facts.mean + 3 * facts.deviation)
             lengths[name] = min(usual, _LONGEST[unit])
     size = settings.vocabulary_size or VOCABULARY_SIZE
     texts = {}

@@ -32,16 +32,14 @@ def fit(data: Surveyed, settings: Settings) -> Fitted:
         if name == label
         or not (specs[name].shape.rank and specs[name].dtype == tf.uint8)
     }
-    profiles = survey.profiles(data.train, measured, label)
+    known = survey.facts(data.train, measured, label)
     target = Target(label, "next_token")
     if not predicts_tokens:
-        target = labels.fit(data, profiles, settings)
+        target = labels.fit(data, known, settings)
         target = positives.chosen(target, settings.positive_class)
-        labels.warn_of_doubts(target, profiles[label], settings)
+        labels.warn_of_doubts(target, known[label], settings)
     of_features = {name: specs[name] for name in names}
-    fitted = features.fit(
-        target, of_features, profiles, settings, data.train, data.dates
-    )
+    fitted = features.fit(target, of_features, known, settings, data.train, data.dates)
     if not predicts_tokens:
         return fitted
     text = fitted.encoding.texts[label]

@@ -14,7 +14,7 @@ from tffrun import errors
 from tffrun.apps.data.records import DateOrders, column_name, listing
 from tffrun.apps.training.encoding import counting, features, survey
 from tffrun.apps.training.encoding.encoding import Target
-from tffrun.apps.training.encoding.survey import Fold, Profile
+from tffrun.apps.training.encoding.survey import Facts, Fold
 from tffrun.apps.training.encoding.values import Scale
 from tffrun.apps.training.settings import Settings
 
@@ -42,56 +42,56 @@ class Surveyed:
     dates: DateOrders = dataclasses.field(default_factory=dict)
 
 
-def fit(data: Surveyed, profiles: Mapping[str, Profile], settings: Settings) -> Target:
-    label, spec, profile = data.label, data.specs[data.label], profiles[data.label]
+def fit(data: Surveyed, known: Mapping[str, Facts], settings: Settings) -> Target:
+    label, spec, facts = data.label, data.specs[data.label], known[data.label]
     task = "classification" if settings.extra_classes else settings.task
     shape, names = spec.shape.as_list(), list(map(column_name, settings.label_columns))
     target = Target(label, "classification", label_shape=shape, label_columns=names)
-    if not profile.count:
+    if not facts.count:
         raise errors.Error(f"No record has a value for {label!r}.")
     if task == "regression" and spec.dtype == tf.string:
         raise errors.Error(f"Regression needs numbers, but {label!r} holds text.")
 
-    if task in (None, "classification") and profile.one_hot:
+    if task in (None, "classification") and facts.one_hot:
         target = dataclasses.replace(target, one_hot=True, label_shape=shape[:-1])
-        target = _with_padding(target, data, profiles)
+        target = _with_padding(target, data, known)
         classes = [*(names or range(shape[-1]))]
         return dataclasses.replace(_counted(target, data, classes), classes=classes)
     is_by_step = bool(shape) and not names and _sequence(shape, data) is not None
-    if task == "tags" or (task is None and profile.binary and not is_by_step):
-        if not profile.binary or len(shape) != 1:
+    if task == "tags" or (task is None and facts.binary and not is_by_step):
+        if not facts.binary or len(shape) != 1:
             raise errors.Error(f"--task=tags needs a row of 0s and 1s as {label!r}.")
-        positives = np.round(profile.mean * profile.count / shape[0]).astype(int)
+        positives = np.round(facts.mean * facts.count / shape[0]).astype(int)
         return dataclasses.replace(
             target,
             task="tags",
             classes=names or list(range(shape[0])),
-            label_mean=profile.mean.tolist(),
+            label_mean=facts.mean.tolist(),
             class_counts=positives.tolist(),
         )
     must = task == "classification" or spec.dtype == tf.string
-    if must or (task is None and profile.whole and (is_by_step or not shape)):
-        target = _with_padding(target, data, profiles)
-        if classified := _with_classes(target, data, profile, settings, must):
+    if must or (task is None and facts.whole and (is_by_step or not shape)):
+        target = _with_padding(target, data, known)
+        if classified := _with_classes(target, data, facts, settings, must):
             return classified
         if must:
             raise errors.Error(
                 f"The label {label!r} hardly ever repeats, or has over {MOST_CLASSES} "
                 "values, so they are not classes. Check --label_column and --task."
             )
-    scale = Scale(profile.mean.tolist(), profile.deviation.tolist())
+    scale = Scale(facts.mean.tolist(), facts.deviation.tolist())
     return Target(label, "regression", None, scale, shape, names, label_mean=scale.mean)
 
 
-def warn_of_doubts(target: Target, profile: Profile, settings: Settings) -> None:
+def warn_of_doubts(target: Target, facts: Facts, settings: Settings) -> None:
     classes = target.classes or []
     if target.task != "classification":
         return
-    if target.label_shape and profile.negatives:
+    if target.label_shape and facts.negatives:
         _log.warning(
             "%d labels are negative, and count as padding. If they are a class, number "
             "the classes from 0.",
-            profile.negatives,
+            facts.negatives,
         )
     are_amounts = (
         not isinstance(classes[0], str) and classes[0] > 1 and len(classes) > 20
@@ -114,33 +114,29 @@ def _sequence(shape: list[int], data: Surveyed) -> str | None:
     return None
 
 
-def _with_padding(
-    target: Target, data: Surveyed, profiles: Mapping[str, Profile]
-) -> Target:
+def _with_padding(target: Target, data: Surveyed, known: Mapping[str, Facts]) -> Target:
     name = _sequence(target.label_shape, data) if len(target.label_shape) == 1 else None
-    is_padded = name in profiles and profiles[str(name)].padded
+    is_padded = name in known and known[str(name)].padded
     return dataclasses.replace(target, padded_by=name if is_padded else None)
 
 
 def _with_classes(
-    target: Target, data: Surveyed, profile: Profile, settings: Settings, must: bool
+    target: Target, data: Surveyed, facts: Facts, settings: Settings, must: bool
 ) -> Target | None:
     """None if the labels are not classes, or need not be and do not look it."""
     label, spec = data.label, data.specs[data.label]
     is_of_a_table = not must and spec.dtype.is_floating
-    if profile.unique or not (
-        profile.few or not (profile.nearly_unique or is_of_a_table)
-    ):
+    if facts.unique or not (facts.few or not (facts.nearly_unique or is_of_a_table)):
         return None  # Their values are not even asked for.
     counts = _counts(target, data.train)
     extra = _as_labels(settings.extra_classes, label, spec)
     others = [v for v in data.other_labels if not (target.label_shape and _pads(v))]
     seen: list = sorted({*counts, *others, *extra})
-    if len(seen) > MOST_CLASSES or len(counts) > max(survey.FEW, profile.count / 2):
+    if len(seen) > MOST_CLASSES or len(counts) > max(survey.FEW, facts.count / 2):
         return None
     if settings.predates_format_3 and len(seen) > survey.FEW:
         return None
-    if is_of_a_table and len(seen) > min(_MOST_TO_GUESS_IN_A_TABLE, profile.count / 2):
+    if is_of_a_table and len(seen) > min(_MOST_TO_GUESS_IN_A_TABLE, facts.count / 2):
         return None
     # So many classes are numbered from 0 or so, which amounts such as prices are not.
     if (

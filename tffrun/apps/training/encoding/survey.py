@@ -29,7 +29,7 @@ class Fold(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Profile:
+class Facts:
     """What sums tell of one column. Values are compared only within a batch.
 
     Attributes:
@@ -107,9 +107,9 @@ def derived(fold: Fold, columns: Callable[[Batch], Batch]) -> Fold:
     return lambda measure, merge: fold(lambda batch: measure(columns(batch)), merge)
 
 
-def profiles(
+def facts(
     fold: Fold, specs: Mapping[str, tf.TensorSpec], label: str | None = None
-) -> dict[str, Profile]:
+) -> dict[str, Facts]:
     numbers = [
         name
         for name, spec in specs.items()
@@ -126,7 +126,7 @@ def profiles(
     if numbers:
         matrix = totals.pop()
         totals += [{k: v[i] for k, v in matrix.items()} for i in range(len(numbers))]
-    return dict(zip(others + numbers, map(_profile, totals), strict=True))
+    return dict(zip(others + numbers, map(_facts, totals), strict=True))
 
 
 def counts(fold: Fold, names: Sequence[str]) -> dict[str, dict[Any, int]]:
@@ -236,7 +236,7 @@ def _column_sums(matrix: tf.Tensor) -> _Sums:
     }
 
 
-def _profile(sums: _Sums) -> Profile:
+def _facts(sums: _Sums) -> Facts:
     def of(name: str) -> Any:
         return sums.get(name, np.zeros(()))
 
@@ -248,7 +248,7 @@ def _profile(sums: _Sums) -> Profile:
         nearly_unique = sums["pairs"] > count * max(sums["equal_pairs"], 10)
     else:
         nearly_unique = of("repeats") <= 0.1 * of("chances") and of("chances") >= 10
-    return Profile(
+    return Facts(
         count=count,
         mean=mean,
         # What is left of a constant column is rounding, which must not be scaled up.

@@ -1,25 +1,21 @@
-"""Writes a `.keras` file that a later Keras 2 can read, even from Keras 2.14."""
+"""Saves a model whole where Keras can load that again, and otherwise its weights."""
 
 import dataclasses
 import logging
-import shutil
 import tempfile
 import textwrap
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import tensorflow as tf
 
 from tffrun.apps.data.records import listing
 from tffrun.apps.training import atomic
+from tffrun.apps.training.models import keras_file
 
 _log = logging.getLogger(__name__)
-
-_WEIGHTS = "model.weights.h5"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Saver:
 
     def save(self, path: Path) -> None:
         if self.is_writable:
-            save(self.model, path)
+            keras_file.save(self.model, path)
         if not self.is_plain:
             with atomic.replacing(weights_beside(path)) as draft:
                 self.network.save_weights(str(draft))
@@ -98,23 +94,3 @@ def _agree(
     first, again, second = (np.asarray(model(raw)) for model in (one, one, other))
     is_random = not np.array_equal(first, again, equal_nan=True)
     return is_random or np.allclose(first, second, 1e-3, 1e-5, equal_nan=True)
-
-
-def save(model: tf.keras.Model, path: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, atomic.replacing(path) as draft:
-        model.save(draft)
-        shutil.unpack_archive(draft, folder, "zip")
-        with h5py.File(Path(folder, _WEIGHTS), "r+") as weights:
-            _link_layers(weights)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                archive.write(file, file.relative_to(folder))
-
-
-def _link_layers(group: h5py.Group) -> None:
-    """Gives a model's layers the name under which Keras looks for them after 2.14."""
-    for name, child in list(group.items()):
-        if isinstance(child, h5py.Group):
-            _link_layers(child)
-            if name == "_layer_checkpoint_dependencies" and "layers" not in group:
-                group["layers"] = child  # A link, and not a copy.

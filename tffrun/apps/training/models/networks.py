@@ -14,11 +14,9 @@ from tensorflow import keras
 from tffrun import errors
 from tffrun.apps.training import user_code
 from tffrun.apps.training.encoding.encoding import Encoding
-from tffrun.apps.training.models import built_in
+from tffrun.apps.training.models import built_in, keras_file
 from tffrun.launch import keras_2
 
-# Keras 2.14 has no such settings, and a run that it began must still be recognised.
-_LATER_DEFAULTS = {("rng_type", "stateful"), ("softmax_robust_masking", False)}
 _SUFFIXES = (".keras", ".h5", ".hdf5")
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile)
 
@@ -99,7 +97,7 @@ def _described(layer: keras.layers.Layer) -> list[Any]:
         for key, value in config.items()
         if isinstance(value, str | int | float)
         and key != "name"
-        and (key, value) not in _LATER_DEFAULTS
+        and (key, value) not in keras_file.LATER_DEFAULTS
     ]
     shapes = [list(getattr(weight, "shape", ())) for weight in weights]
     return [type(layer).__name__, shapes, sorted(settings)]
@@ -121,6 +119,8 @@ def _create(model: Any, encoding: Encoding, compiled: bool) -> Any:
     if not path.exists():
         raise errors.Error(f"{flag(model)}: there is no such file.")
     try:
+        if path.suffix.lower() == ".keras" and zipfile.is_zipfile(path):
+            return keras_file.load(path, compiled=compiled)
         return keras.models.load_model(str(path), compile=compiled)
     except _UNREADABLE as error:
         raise errors.Error(

@@ -65,6 +65,10 @@ class Calls:
         self._health.enter_graceful_shutdown()
 
     @property
+    def is_serving(self) -> bool:
+        return self._refusal is None
+
+    @property
     def is_idle(self) -> bool:
         return self._count == 0
 

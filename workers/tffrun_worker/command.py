@@ -8,6 +8,7 @@ TFFRUN_TOKEN or --token_file, it serves only its own host.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -118,8 +119,10 @@ def _run(values: flags.FlagValues) -> int:
 
         return check.report(devices)
 
+    audit = None if values.audit_log is None else AuditLog(values.audit_log)
     if values.parent:
-        threading.Thread(target=_exit_after, args=[values.parent], daemon=True).start()
+        watch = functools.partial(_exit_after, values.parent, audit)
+        threading.Thread(target=watch, daemon=True).start()
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -127,7 +130,6 @@ def _run(values: flags.FlagValues) -> int:
     host = (values.host or "").strip("[]")
     token = credentials.find_token(file=values.token_file)
     rules = Rules.of(values.guarded, values.approved, values.min_count)
-    audit = None if values.audit_log is None else AuditLog(values.audit_log)
     listener = (
         _listen(values, host, token, audit)
         if values.connect is None
@@ -154,6 +156,8 @@ def _run(values: flags.FlagValues) -> int:
         print(f"tffrun-worker ready {where} ({names})", flush=True)
         _serve_until(signals, listener, values.drain_seconds)
     finally:
+        if audit:
+            audit.close()
         listener.stop()
     logging.shutdown()
     os._exit(0)  # A normal exit would wait for any op that cannot be cancelled.
@@ -234,11 +238,13 @@ def _serve_until(signals: list[int], listener: calls.Calls, drain: float) -> Non
         time.sleep(0.05)
 
 
-def _exit_after(pid: int) -> None:
+def _exit_after(pid: int, audit: AuditLog | None) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)
+    if audit:
+        audit.close()
     os._exit(0)
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
@@ -13,6 +13,7 @@ from tffrun import errors
 from tffrun.transport import channels, framing, network, proofs, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun_worker.calls import Calls
+from tffrun_worker.stand_in import Aborted, StandIn
 
 HANDSHAKE_SECONDS = 20.0  # The driver may first have to ask a namesake if it lives.
 
@@ -104,15 +105,15 @@ class DriverLink:
             while (chunk := network.start(self._read(stream)).result()) is not None:
                 yield chunk
 
-        context: Any = _Context(self._address)
+        context: Any = _Dialled(self._address)
         try:
             replies = self._calls.answer(method, requests(), context)
             with contextlib.closing(replies):
                 for chunk in replies:
                     if not network.start(stream.write(chunk)).result():
                         break
-        except _Aborted as aborted:
-            return aborted.args[0]
+        except Aborted as aborted:
+            return _ending(*aborted.args)
         except grpc.aio.AioRpcError:
             return _ending(grpc.StatusCode.UNAVAILABLE, "the link was closed")
         except Exception as error:
@@ -132,11 +133,7 @@ def _ending(code: grpc.StatusCode, details: str) -> pb.Ending:
     return pb.Ending(code=code.value[0], details=details)
 
 
-class _Aborted(Exception):
-    """Holds the call's `pb.Ending`."""
-
-
-class _Context:
+class _Dialled(StandIn):
     """What a method uses of a `grpc.ServicerContext`."""
 
     def __init__(self, address: str) -> None:
@@ -148,6 +145,3 @@ class _Context:
     def auth_context(self) -> dict[str, list[bytes]]:
         """With TLS, the driver's certificate is for the host in `peer`."""
         return {}
-
-    def abort(self, code: grpc.StatusCode, details: str) -> NoReturn:
-        raise _Aborted(_ending(code, details))

@@ -9,7 +9,7 @@ import stat
 import threading
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -18,6 +18,7 @@ from tffrun import errors
 from tffrun.transport import framing, service
 from tffrun_worker import access
 from tffrun_worker.guard.rules import Forbidden
+from tffrun_worker.stand_in import Aborted, StandIn
 
 _FAILURES = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
@@ -32,7 +33,7 @@ def notice(message: Message) -> Iterator[bytes]:
     return map(Notice, framing.chunks(message))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Entry:
     """One line, which the call's thread fills in. docs/security.md has the fields."""
 
@@ -49,7 +50,7 @@ class Entry:
 
 def entry_of(context: grpc.ServicerContext) -> Entry | None:
     """Returns the line of a call, if there is a log."""
-    return context.entry if isinstance(context, _Context) else None
+    return context.entry if isinstance(context, _Audited) else None
 
 
 def refuse(context: grpc.ServicerContext, forbidden: Forbidden) -> None:
@@ -65,7 +66,9 @@ class AuditLog:
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).expanduser().absolute()
-        self._is_torn = False
+        self._open: list[Entry] = []  # Of the calls under way.
+        self._unwritten: list[Entry] = []  # No call begins until they are written.
+        self._is_torn = self._is_closed = False
         self._lock = threading.Lock()
         try:
             self._path.open("ab").close()
@@ -83,48 +86,91 @@ class AuditLog:
         """Runs `answer` on a stand-in for the context, and yields what it does."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         entry = Entry(now, access.caller(context), name.rpartition("/")[2][:64])
+        if not self._begin(entry):
+            self._turn_away(name, context)
         held: list[bytes] = []
         ending = None
-        replies = answer(_Context(context, entry))
+        replies = answer(_Audited(context, entry))
         try:
             yield from _notices(replies, entry, held)
-            entry.bytes += sum(map(len, held))
-        except _Aborted as aborted:
+        except Aborted as aborted:
+            held.clear()
             code, _ = ending = aborted.args
-            entry.outcome = "failed" if code in _FAILURES else "refused"
-            entry.reason = entry.reason or code.name.lower()
+            if entry.outcome == "ok":  # Or else the method has said what it was.
+                entry.outcome = "failed" if code in _FAILURES else "refused"
+                entry.reason = entry.reason or code.name.lower()
         except BaseException as error:
+            held.clear()
             is_dropped = isinstance(error, GeneratorExit | grpc.RpcError)
             entry.outcome = "cancelled" if is_dropped else "failed"
             raise
         finally:
             replies.close()
-            is_written = self._write(entry)
+            is_written = self._end(entry, sum(map(len, held)))
         if not is_written:
-            context.abort(  # The status with which the driver stops, and says why.
-                grpc.StatusCode.FAILED_PRECONDITION
-                if name == service.DESCRIBE
-                else grpc.StatusCode.INVALID_ARGUMENT,
-                "this worker cannot write its audit log, so it answers no call.",
-            )
+            self._turn_away(name, context)
         if ending:
             context.abort(*ending)
         yield from held
 
-    def _write(self, entry: Entry) -> bool:
-        line = json.dumps(dataclasses.asdict(entry)).encode() + b"\n"
+    def close(self) -> None:
+        """Writes the calls under way as cancelled. No result of theirs leaves then."""
+        with self._lock:
+            self._is_closed = True
+            self._unwritten += [
+                dataclasses.replace(entry, outcome="cancelled") for entry in self._open
+            ]
+            self._open.clear()
+            self._flush()
+
+    def _begin(self, entry: Entry) -> bool:
+        with self._lock:
+            if self._is_closed or not self._flush():
+                return False
+            self._open.append(entry)
+            return True
+
+    def _end(self, entry: Entry, held_bytes: int) -> bool:
+        with self._lock:
+            if self._is_closed:
+                return False
+            self._open.remove(entry)
+            line = dataclasses.replace(entry, bytes=entry.bytes + held_bytes)
+            self._unwritten.append(line)
+            if self._flush():
+                return True
+            if entry.outcome == "ok":
+                entry.outcome, entry.reason = "refused", "audit_log"
+            self._unwritten[-1] = entry
+            return False
+
+    def _flush(self) -> bool:
+        """Even with no line to write, it finds out whether the file can be opened."""
         try:
-            with self._lock, self._path.open("ab", buffering=0) as file:
-                rest = b"\n" * self._is_torn + line
-                while rest:  # A disk that fills up takes a part.
-                    rest = rest[file.write(rest) :]
-                    self._is_torn = bool(rest)
-                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    os.fsync(file.fileno())
+            with self._path.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    line = json.dumps(dataclasses.asdict(self._unwritten[0])).encode()
+                    rest = b"\n" * self._is_torn + line + b"\n"
+                    while rest:  # A disk that fills up takes a part.
+                        rest = rest[file.write(rest) :]
+                        self._is_torn = bool(rest)
+                    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                        os.fsync(file.fileno())
+                    del self._unwritten[0]
         except OSError as error:
             _log.error("Cannot write to --audit_log, so a call is refused: %s", error)
             return False
         return True
+
+    def _turn_away(self, name: str, context: grpc.ServicerContext) -> None:
+        if self._is_closed:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is shutting down")
+        context.abort(  # The status with which the driver stops, and says why.
+            grpc.StatusCode.FAILED_PRECONDITION
+            if name == service.DESCRIBE
+            else grpc.StatusCode.INVALID_ARGUMENT,
+            "this worker cannot write its audit log, so it answers no call.",
+        )
 
 
 def _notices(
@@ -138,16 +184,9 @@ def _notices(
             held.append(chunk)
 
 
-class _Aborted(BaseException):
-    """Holds a status and its text, until the line is written."""
-
-
-class _Context:
+class _Audited(StandIn):
     def __init__(self, context: grpc.ServicerContext, entry: Entry) -> None:
         self._context, self.entry = context, entry
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
-
-    def abort(self, code: grpc.StatusCode, details: str) -> NoReturn:
-        raise _Aborted(code, details)

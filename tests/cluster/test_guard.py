@@ -152,11 +152,20 @@ def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, da
     assert ask(**note, as_tokens=True) == ({b"common": 5, b"word": 6}, 1)
     assert ask(**note, fraction=0.3)[0] == {}  # Only four records are left to train on.
     labels = {"are_labels": True, "fraction": 0.3, "held_out": True}
-    assert ask(label=["label"], columns=["label"], **labels) == ({b"yes": 2}, 0)
+    of_label = {"label": ["label"], "columns": ["label"]}
+    assert ask(**of_label, are_labels=True) == ({b"yes": 6}, 0)
+    assert ask(**of_label, **labels) == ({b"yes": 0}, 0)  # It is about two records.
     with pytest.raises(tffrun.Error, match="fewer than --min_count=5") as raised:
         ask(label=["note"], columns=["note"], **labels)
     assert "private" not in str(raised.value) + site.log.read_text()
     assert site.lines()[-1]["reason"] == "rare_label"
+
+
+def test_a_question_that_goes_wrong_is_logged_as_failed(site, data):
+    with pytest.raises(tffrun.Error, match="cannot be answered"):
+        data.holders.ask(label=["no such column"])
+
+    assert (site.lines()[-1]["outcome"], site.lines()[-1]["reason"]) == ("failed", None)
 
 
 def test_a_blob_is_asked_for_again_unless_the_same_driver_sent_it(site):

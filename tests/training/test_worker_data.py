@@ -12,6 +12,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
+from tffrun.apps.training import preparing
+from tffrun.apps.training.settings import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 
@@ -116,6 +118,55 @@ def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
     for own in ({"eval_clients": True}, {"finetune_epochs": 1}, {"algorithm": "local"}):
         with pytest.raises(tffrun.Error, match="needs each client's own result"):
             train(guarded, "refused", eval_fraction=0.2, **own)
+
+
+@pytest.mark.slow
+def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
+    start_worker, tmp_path, caplog
+):
+    def site(name, count, *flags, **columns):
+        rows = np.arange(count)
+        table = pd.DataFrame({"x": rows / 2, "flu": rows % 2, "hiv": rows < 1})
+        for column, cells in columns.items():
+            table[column] = pd.Series(cells)
+        table.astype({"hiv": int}).to_csv(tmp_path / f"{name}.csv", index=False)
+        return start_worker(f"--data={tmp_path}/{name}.csv", *flags)
+
+    day = ["2021-03-17"]
+    workers = [
+        site("north", 10, "--guarded", load=[48213.5], died=day, cost=[777.5]),
+        site("south", 10, load=[1.5] * 10, died=day, cost=[2.5] * 10),
+        site("small", 2, load=[99.5] * 2, died=day, cost=[99.5] * 2),
+    ]
+    settings = {"data": "workers", "model": "logreg", "eval_fraction": 0, "rounds": 1}
+    amounts = settings | {"label_columns": ["x", "cost"], "out": tmp_path / "run"}
+    tags = settings | {"label_columns": ["flu", "hiv"], "out": tmp_path / "tags"}
+    with tffrun.connect([worker.address for worker in workers]) as cluster:
+        tffrun.train(cluster, **amounts)
+        begun = (tmp_path / "run/encoding.json").read_text()
+        assert len(tffrun.train(cluster, **amounts | {"rounds": 2}).history) == 2
+        with pytest.raises(tffrun.Error, match="guarded, and 1 of the values"):
+            tffrun.train(cluster, **tags)
+    with tffrun.connect(workers[1].address) as cluster:
+        preparing.survey(None, Settings(**tags), cluster)
+    with (
+        tffrun.connect(workers[2].address) as cluster,
+        pytest.raises(tffrun.Error, match="No site has as many"),
+    ):
+        tffrun.train(cluster, **tags)
+
+    assert (tmp_path / "run/encoding.json").read_text() == begun
+    encoding = json.loads(begun)
+    assert encoding["numbers"]["load"]["mean"] == 1.5
+    assert encoding["label_mean"] == [2.25, 2.5]
+    assert not encoding["times"]
+    assert encoding["withheld"] == [
+        {"clients": ["north"], "columns": ["cost", "died", "load"]},
+        {"clients": ["south"], "columns": ["died"]},
+        {"clients": ["small"], "columns": []},
+    ]
+    assert "fewer than 5 training records have a value in" in caplog.text
+    assert "1 of the values of the label 'flu,hiv' are in fewer than 5" in caplog.text
 
 
 @pytest.mark.slow

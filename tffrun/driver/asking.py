@@ -13,7 +13,7 @@ from tffrun.transport.channels import Channel
 from tffrun.transport.connection import Unreachable, diagnose
 from tffrun.transport.links import Link
 
-_REVISION = 5
+REVISION = 6  # The first in which a worker answers every question.
 _RETRY_SECONDS = 0.2
 
 
@@ -22,7 +22,7 @@ def ask(link: Link, question: pb.Question, settings: Settings) -> pb.Answer:
     while not link.closed.is_set():
         problem = link.problem
         if connection := link.connection:
-            if connection.description.revision < _REVISION:
+            if connection.description.revision < REVISION:
                 raise errors.Error(
                     f"The worker {link.endpoint} is too old to keep rare values to "
                     "itself. Install this release of tffrun there."
@@ -47,6 +47,10 @@ def ask(link: Link, question: pb.Question, settings: Settings) -> pb.Answer:
                 asking.cancel()
             if not problem.is_full:
                 link.lose(connection, problem)
+        if problem.is_final:
+            raise errors.Error(
+                f"Cannot ask {link.endpoint} about its records: {problem}"
+            )
         deadline = deadline or time.monotonic() + settings.timeout
         if time.monotonic() >= deadline:
             raise errors.Error(

@@ -246,7 +246,7 @@ class Description(_message.Message):
     def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("label", "piece_length", "tokens", "fraction", "seed", "held_out", "columns", "as_tokens", "are_labels", "one_hot", "label_shape", "padded_by")
+    __slots__ = ("label", "piece_length", "tokens", "fraction", "seed", "held_out", "columns", "as_tokens", "are_labels", "one_hot", "label_shape", "padded_by", "are_tags")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PIECE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +259,7 @@ class Question(_message.Message):
     ONE_HOT_FIELD_NUMBER: _ClassVar[int]
     LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
     PADDED_BY_FIELD_NUMBER: _ClassVar[int]
+    ARE_TAGS_FIELD_NUMBER: _ClassVar[int]
     label: _containers.RepeatedScalarFieldContainer[str]
     piece_length: int
     tokens: str
@@ -271,10 +272,11 @@ class Question(_message.Message):
     one_hot: bool
     label_shape: _containers.RepeatedScalarFieldContainer[int]
     padded_by: str
-    def __init__(self, label: _Optional[_Iterable[str]] = ..., piece_length: _Optional[int] = ..., tokens: _Optional[str] = ..., fraction: _Optional[float] = ..., seed: _Optional[int] = ..., held_out: bool = ..., columns: _Optional[_Iterable[str]] = ..., as_tokens: bool = ..., are_labels: bool = ..., one_hot: bool = ..., label_shape: _Optional[_Iterable[int]] = ..., padded_by: _Optional[str] = ...) -> None: ...
+    are_tags: bool
+    def __init__(self, label: _Optional[_Iterable[str]] = ..., piece_length: _Optional[int] = ..., tokens: _Optional[str] = ..., fraction: _Optional[float] = ..., seed: _Optional[int] = ..., held_out: bool = ..., columns: _Optional[_Iterable[str]] = ..., as_tokens: bool = ..., are_labels: bool = ..., one_hot: bool = ..., label_shape: _Optional[_Iterable[int]] = ..., padded_by: _Optional[str] = ..., are_tags: bool = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("is_done", "sizes", "columns", "min_count")
+    __slots__ = ("is_done", "sizes", "columns", "min_count", "is_small", "sparse")
     class Column(_message.Message):
         __slots__ = ("texts", "numbers", "counts", "rare")
         TEXTS_FIELD_NUMBER: _ClassVar[int]
@@ -297,11 +299,15 @@ class Answer(_message.Message):
     SIZES_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    IS_SMALL_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     is_done: bool
     sizes: _containers.ScalarMap[str, int]
     columns: _containers.RepeatedCompositeFieldContainer[Answer.Column]
     min_count: int
-    def __init__(self, is_done: bool = ..., sizes: _Optional[_Mapping[str, int]] = ..., columns: _Optional[_Iterable[_Union[Answer.Column, _Mapping]]] = ..., min_count: _Optional[int] = ...) -> None: ...
+    is_small: bool
+    sparse: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, is_done: bool = ..., sizes: _Optional[_Mapping[str, int]] = ..., columns: _Optional[_Iterable[_Union[Answer.Column, _Mapping]]] = ..., min_count: _Optional[int] = ..., is_small: bool = ..., sparse: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Challenge(_message.Message):
     __slots__ = ("nonce",)

@@ -30,7 +30,7 @@ async def start(site: Site, token: str) -> str:
         handler = grpc.stream_stream_rpc_method_handler(handle)
         return grpc.method_handlers_generic_handler(name, {own: handler})
 
-    routes = [route(service.DESCRIBE), route(service.RUN)]
+    routes = list(map(route, service.METHODS))
     server = grpc.aio.server(handlers=routes, options=ports.OPTIONS)
     port = ports.bind(server, "127.0.0.1:0", None)
     await server.start()

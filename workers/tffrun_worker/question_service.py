@@ -4,7 +4,6 @@ import concurrent.futures
 import logging
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -16,10 +15,11 @@ from tffrun_worker.guard import audit, digests, gates
 from tffrun_worker.guard.rules import Forbidden, Rules
 from tffrun_worker.worker import Worker
 
-if TYPE_CHECKING:
-    from tffrun.apps.training.questions import Tally
-
 _log = logging.getLogger(__name__)
+
+
+class _Failed(errors.Error):
+    """The question was let near the records, and counting them went wrong."""
 
 
 def methods(worker: Worker) -> dict[str, Method]:
@@ -32,6 +32,8 @@ def methods(worker: Worker) -> dict[str, Method]:
         except Forbidden as forbidden:
             audit.refuse(context, forbidden)
         except errors.Error as error:
+            if isinstance(error, _Failed) and (entry := audit.entry_of(context)):
+                entry.outcome = "failed"
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:4000])
 
     return {service.ASK: ask}
@@ -69,37 +71,43 @@ def _answer(worker: Worker, fields: dict, stop: threading.Event) -> pb.Answer:
     rules = worker.rules
     try:
         question = questions.Question(**fields)
-        sizes, tallies = questions.tally(question, worker.records, stop.is_set)
+        found = questions.tally(question, worker.records, stop.is_set)
     except Exception as error:
         _log.warning("A question on the records failed: %s", errors.describe(error))
         reason = gates.WITHHELD if rules.is_guarded else errors.describe(error)
-        raise errors.Error(f"The question cannot be answered. {reason}") from None
-    answer = pb.Answer(is_done=True, min_count=rules.min_count, sizes=sizes)
-    for name, tally in tallies.items():
-        _report(name, tally, question.are_labels, rules, answer.columns.add())
+        raise _Failed(f"The question cannot be answered. {reason}") from None
+    answer = pb.Answer(is_done=True, min_count=rules.min_count, sizes=found.sizes)
+    are_few = found.records < rules.min_count
+    if not (question.columns or question.held_out):
+        sparse = [n for n, count in found.filled.items() if 0 < count < rules.min_count]
+        answer.is_small = are_few
+        answer.sparse.extend([] if are_few else sorted(sparse))
+    for name, tally in found.tallies.items():
+        # The labels of so few records would be each one's own.
+        counts = dict.fromkeys(tally.records, 0) if are_few else tally.counts
+        rare = {v for v, records in tally.records.items() if records < rules.min_count}
+        if rare and question.are_labels:
+            _object_to_labels(name, len(rare), rules)
+        column = answer.columns.add(rare=len(rare))
+        # Sorted, as the order in which they were met would tell of the first records.
+        for value, count in sorted(counts.items()):
+            if question.are_labels or value not in rare:
+                told = column.texts if isinstance(value, bytes) else column.numbers
+                told.append(value)
+                column.counts.append(count)
     return answer
 
 
-def _report(
-    name: str, tally: "Tally", are_labels: bool, rules: Rules, column: pb.Answer.Column
-) -> None:
-    rare = {v for v, records in tally.records.items() if records < rules.min_count}
-    column.rare = len(rare)
-    if rare and are_labels:
-        fact = (
-            f"{len(rare)} of the values of the label {name!r} are in fewer than "
-            f"--min_count={rules.min_count} records here"
+def _object_to_labels(name: str, rare: int, rules: Rules) -> None:
+    fact = (
+        f"{rare} of the values of the label {name!r} are in fewer than "
+        f"--min_count={rules.min_count} records here"
+    )
+    if rules.is_guarded:
+        raise Forbidden(
+            "rare_label",
+            f"This worker is guarded, and {fact}. The site can merge such labels, or "
+            "leave their records out, and a run can leave a rare tag out of "
+            "--label_columns. If the label is an amount, give --task=regression.",
         )
-        if rules.is_guarded:
-            raise Forbidden(
-                "rare_label",
-                f"This worker is guarded, and {fact}. The site can merge such labels, "
-                "or leave their records out. If the label is an amount, give "
-                "--task=regression.",
-            )
-        _log.warning("%s, and go to the driver all the same.", fact)
-    # Sorted, as the order in which they were met would tell of the first records.
-    for value, count in sorted(tally.counts.items()):
-        if are_labels or value not in rare:
-            (column.texts if isinstance(value, bytes) else column.numbers).append(value)
-            column.counts.append(count)
+    _log.warning("%s, and go to the driver all the same.", fact)

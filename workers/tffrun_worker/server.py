@@ -11,8 +11,6 @@ from tffrun_worker.calls import Calls
 from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.visits import Visits
 
-_OUR_METHODS = (service.DESCRIBE, service.RUN, service.ASK)
-
 
 class Server(Calls, grpc.GenericRpcHandler):
     """Checks each caller. gRPC's threads run the calls.
@@ -46,7 +44,7 @@ class Server(Calls, grpc.GenericRpcHandler):
 
     def check_caller(self, name: str, context: grpc.ServicerContext) -> None:
         self._policy.check(context)
-        if name in _OUR_METHODS:
+        if name in service.METHODS:
             access.check_version(context)
-        if self._visits:
+        if self._visits and self.is_serving:  # A waiting driver calls again and again.
             self._visits.note(context)

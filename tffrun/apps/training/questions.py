@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.apps.data.records import is_missing
 from tffrun.apps.training.encoding import survey
 from tffrun.apps.training.encoding.counting import Values
 from tffrun.apps.training.encoding.encoding import Target
@@ -36,6 +37,7 @@ class Question:
     one_hot: bool = False
     label_shape: Sequence[int] = ()
     padded_by: str = ""
+    are_tags: bool = False
 
     def about(self, values: Values) -> "Question":
         """On the same records."""
@@ -50,6 +52,7 @@ class Question:
             one_hot=target.one_hot,
             label_shape=target.label_shape,
             padded_by=target.padded_by or "",
+            are_tags=target.task == "tags",
         )
 
     @property
@@ -58,7 +61,7 @@ class Question:
             return Values(self.columns, self.tokens if self.as_tokens else "")
         target = Target(
             ",".join(self.label),
-            "classification",
+            "tags" if self.are_tags else "classification",
             label_shape=list(self.label_shape),
             one_hot=self.one_hot,
             padded_by=self.padded_by or None,
@@ -106,12 +109,30 @@ class Tally:
     records: collections.Counter[Any]
 
 
+@dataclasses.dataclass
+class Findings:
+    """Of the rows that are asked about.
+
+    Attributes:
+        tallies: By column.
+        sizes: The number of rows by client, if no column is asked about.
+        filled: Likewise, for each column of single values, how many records have one.
+        records: How many the rows are from.
+    """
+
+    tallies: dict[str, Tally]
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    filled: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    records: int = 0
+
+
 def tally(
     question: Question,
     clients: Mapping[str, Mapping[str, np.ndarray]],
     is_cancelled: Callable[[], bool],
-) -> tuple[dict[str, int], dict[str, Tally]]:
-    """Returns each client's number of rows, or else a tally of each column."""
+) -> Findings:
     names = {*question.label, *question.columns, question.padded_by}
     first = next(iter(clients.values()), {})
     specs = {
@@ -121,22 +142,28 @@ def tally(
     }
     traced = tf.function(lambda batch: _measure(question, batch), autograph=False)
     measure = traced.get_concrete_function(specs)
-    sizes = {}
     tallies = {
         name: Tally(collections.Counter(), collections.Counter())
         for name in question.columns
     }
+    findings = Findings(tallies)
     for client, columns in clients.items():
         if is_cancelled():
             raise errors.Cancelled("The driver has gone.")
         with tf.device("CPU:0"):
-            size, found = measure({n: tf.constant(columns[n]) for n in specs})
-        sizes[client] = int(size)
+            origins, found = measure({n: tf.constant(columns[n]) for n in specs})
+        asked = np.unique(origins.numpy())
+        findings.records += len(asked)
+        if not tallies:
+            findings.sizes[client] = len(origins)
+            for name, column in columns.items():
+                if column.ndim == 1:
+                    findings.filled[name] += int((~is_missing(column[asked])).sum())
         for name, each in tallies.items():
             values, counts, records = (part.numpy().tolist() for part in found[name])
             each.counts.update({v: n for v, n in zip(values, counts, strict=True) if n})
             each.records.update(dict(zip(values, records, strict=True)))
-    return {} if tallies else sizes, tallies
+    return findings
 
 
 def _measure(question: Question, batch: survey.Batch) -> tuple[tf.Tensor, dict]:
@@ -156,4 +183,4 @@ def _measure(question: Question, batch: survey.Batch) -> tuple[tf.Tensor, dict]:
             tf.math.unsorted_segment_sum(tf.cast(at < size, tf.int64), places, kinds),
             tf.math.unsorted_segment_sum(tf.ones_like(pairs), pairs % kinds, kinds),
         ]
-    return size, found
+    return origins[:size], found

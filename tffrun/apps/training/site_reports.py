@@ -2,13 +2,17 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tffrun.apps.data.records import listing
 from tffrun.apps.training import checkpoints, run_folder
 from tffrun.apps.training.encoding import counting, features, survey, tokens
+from tffrun.apps.training.encoding.encoding import Withheld
 from tffrun.apps.training.questions import Question
 from tffrun.apps.training.settings import Settings
 
@@ -23,15 +27,41 @@ class Reports:
     question: Question
     settings: Settings
 
+    @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """Of the clients that have any records, by sorted id."""
-        answers = self._ask(self.question).values()
-        sizes = (pair for answer in answers for pair in answer.sizes.items())
-        return {client: size for client, size in sorted(sizes) if size}
+        """By client, of the workers that answer."""
+        return {c: n for each in self._sized.values() for c, n in each.sizes.items()}
 
-    def counts(self, values: counting.Values) -> counting.Counts:
-        totals: dict[str, collections.Counter[Any]]
-        totals = {name: collections.Counter() for name in values.columns}
+    def withheld(self, columns: Collection[str]) -> list[Withheld]:
+        """A run under way keeps to what it began with, so its data stays the same."""
+        if (stored := _stored_encoding(self.settings.out)) is not None:
+            return [Withheld(**site) for site in stored.get("withheld", [])]
+        if self.settings.predates_format_3:
+            return []
+        withheld = []
+        for site, answer in self._sized.items():
+            sparse = [name for name in answer.sparse if name in columns]
+            if sparse:
+                _log.warning(
+                    "At %s, fewer than %d training records have a value in %s. Sums "
+                    "would give those away, so the cells there count as empty.",
+                    *(site, answer.min_count, listing(sparse)),
+                )
+            elif answer.is_small:
+                _log.warning(
+                    "%s has fewer than %d training records. They are trained on, but "
+                    "left out of the columns' means and deviations.",
+                    *(site, answer.min_count),
+                )
+            if sparse or answer.is_small:
+                withheld.append(Withheld(sorted(answer.sizes), sparse))
+        return withheld
+
+    def counts(
+        self, values: counting.Values, others: counting.Counts
+    ) -> counting.Counts:
+        """`others` are those at the workers that do not answer."""
+        totals = {n: collections.Counter(others.get(n, {})) for n in values.columns}
         for site, answer in self._ask(self.question.about(values)).items():
             for name, column in zip(values.columns, answer.columns, strict=True):
                 told = map(survey.plain, [*column.texts, *column.numbers])
@@ -41,6 +71,10 @@ class Reports:
                     _say_rare(site, name, values, column.rare, answer.min_count)
         found = {name: dict(sorted(each.items())) for name, each in totals.items()}
         return found if values.target else self._as_begun(found, bool(values.tokens))
+
+    @functools.cached_property
+    def _sized(self) -> dict[str, Any]:
+        return self._ask(self.question)
 
     def _ask(self, question: Question) -> dict[str, Any]:
         return self.holders.ask(**dataclasses.asdict(question))
@@ -72,7 +106,7 @@ class Reports:
 def _stored_encoding(out: Any) -> dict[str, Any] | None:
     if out is None:
         return None
-    folder = run_folder.RunFolder(Path(out))
+    folder = run_folder.RunFolder(Path(out).expanduser())
     try:
         if checkpoints.paths(folder.checkpoints):
             return dict(json.loads((folder.path / run_folder.ENCODING).read_text()))

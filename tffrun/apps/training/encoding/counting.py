@@ -39,6 +39,8 @@ class Values:
             values = target.encode(batch)
         if values.dtype != tf.string:
             values = tf.cast(values, tf.float64)
+        if target and target.task == "tags":  # Having and lacking each are values.
+            values += 2 * tf.range(values.shape[1], dtype=tf.float64)
         return tf.boolean_mask(values, given), tf.where(given)[:, 0]
 
 
@@ -53,6 +55,11 @@ def counts(fold: survey.Fold, values: Values) -> Counts:
     """By column, how often each value comes, in sorted order."""
     if values.columns and isinstance(fold, CountsItself):
         return fold.counts(values)
+    return folded(fold, values)
+
+
+def folded(fold: survey.Fold, values: Values) -> Counts:
+    """The same from the batches themselves, so that nothing is left out."""
     present = survey.derived(
         fold, lambda batch: {n: v for n, (v, _) in values.in_batch(batch).items()}
     )

@@ -91,12 +91,25 @@ class Input:
 
 
 @dataclasses.dataclass(frozen=True)
+class Withheld:
+    """What the encoding is not fitted on, of one site's clients.
+
+    Attributes:
+        columns: Those that count as empty there. With none, all its records are meant.
+    """
+
+    clients: list[str]
+    columns: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
 class Encoding:
     """The features by kind, in the order of their names, and the inputs that get them.
 
     Attributes:
         inputs: By name, in the network's order. Before there is a network, each array
             and text is one, and the other columns are together in `TABLE`.
+        withheld: What sites had too few records of when the run began.
     """
 
     target: Target
@@ -106,6 +119,7 @@ class Encoding:
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     texts: dict[str, Text] = dataclasses.field(default_factory=dict)
     inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
+    withheld: list[Withheld] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
@@ -176,6 +190,8 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
+        if not self.withheld:
+            del content["withheld"]
         arrays = list(content["arrays"].values())
         sole = {"array": arrays[0] if len(arrays) == 1 else None}
         return content.pop("target") | sole | content
@@ -205,5 +221,6 @@ class Encoding:
             },
             texts=each(Text, "texts"),
             inputs=each(Input, "inputs"),
+            withheld=[Withheld(**site) for site in content.get("withheld", [])],
         )
         return encoding if encoding.inputs else encoding.with_plain_inputs()

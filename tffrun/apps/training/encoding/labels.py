@@ -61,10 +61,12 @@ def fit(data: Surveyed, known: Mapping[str, Facts], settings: Settings) -> Targe
     if task == "tags" or (task is None and facts.binary and not is_by_step):
         if not facts.binary or len(shape) != 1:
             raise errors.Error(f"--task=tags needs a row of 0s and 1s as {label!r}.")
+        target = dataclasses.replace(target, task="tags")
+        if isinstance(data.train, counting.CountsItself):
+            _counts(target, data.train)  # A site refuses a rare tag, or warns of it.
         positives = np.round(facts.mean * facts.count / shape[0]).astype(int)
         return dataclasses.replace(
             target,
-            task="tags",
             classes=names or list(range(shape[0])),
             label_mean=facts.mean.tolist(),
             class_counts=positives.tolist(),

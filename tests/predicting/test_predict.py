@@ -104,8 +104,9 @@ def test_a_messy_file_means_what_it_would_have_in_training(trained, caplog):
     assert "'north'" in caplog.text and "'gone'" in caplog.text
 
 
-def test_best_takes_the_other_model_and_labels_may_be_absent(trained):
+def test_best_takes_the_other_model_and_labels_may_be_absent(trained, caplog):
     shutil.copytree(trained.out, "run")
+    Path("run/unfinished.txt").write_text("It has not ended.")
     best = keras.models.load_model("run/best.keras")
     for weight in best.trainable_weights:
         weight.assign(-weight)
@@ -116,6 +117,7 @@ def test_best_takes_the_other_model_and_labels_may_be_absent(trained):
     expected = sepsis(best, [70], ["east"], ["2023-05-06"])
     np.testing.assert_allclose(table.probability_sepsis.astype(float), expected, 1e-5)
     assert result.metrics == {}
+    assert "It has not ended." in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,11 @@ def test_a_stopped_run_resumes_keeps_its_best_round_and_runs_out_of_patience(
         return row["round"] == 2
 
     assert tffrun.train(cluster, **settings, on_round=second).history == seen
+    with pytest.raises(ZeroDivisionError):
+        tffrun.train(cluster, **settings, on_round=lambda _: 1 / 0)
+    assert "after round 2" in (tmp_path / "run/unfinished.txt").read_text()
     result = tffrun.train(cluster, **settings)
+    assert not (tmp_path / "run/unfinished.txt").exists()
 
     assert len(result.history) == 4 and result.history[:2] == seen
     assert "Round 1 was the best" in str(result) and "Stopped early" in str(result)

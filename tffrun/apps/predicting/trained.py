@@ -115,6 +115,8 @@ def _model(folder: Path, settings: dict[str, Any], best: bool) -> Path:
         )
     if best and not has("best"):
         raise errors.Error(f"{folder} has no best.keras, which --monitor keeps.")
-    if has("best") and not best:
+    if (notice := folder / run_folder.UNFINISHED).exists():
+        _log.warning("%s: %s", folder, notice.read_text().strip())
+    elif has("best") and not best:
         _log.warning("This is the last round's model. --best uses best.keras.")
     return folder / ("best.keras" if best else "model.keras")

@@ -40,6 +40,12 @@ class Results:
         if report.exists():
             kept = report.replace(report.with_stem(f"clients-round-{done}"))
             _log.info("The earlier %s is now %s.", report.name, kept.name)
+        notice = folder.path / run_folder.UNFINISHED
+        if done and not notice.exists():
+            notice.write_text(
+                f"This run went on after round {done} and has not ended, so any model "
+                "here is from before that. Repeat the training command to finish it.\n"
+            )
         for name in ("clients.png", "confusion.csv"):
             (folder.path / name).unlink(missing_ok=True)
 
@@ -52,7 +58,9 @@ class Results:
         )
         if run.reached.held_out is not None and "confusion" in run.reached.held_out:
             self._write_confusion(folder, run.reached.held_out)
+        notice = folder.path / run_folder.UNFINISHED
         if self._saver is None:
+            notice.unlink(missing_ok=True)
             return None
         variables = self._recipe.weights
         if best := run.best[1]:
@@ -60,6 +68,7 @@ class Results:
             self._saver.save(folder.path / "best.keras")
         variables.assign(weights)
         self._saver.save(folder.model)
+        notice.unlink(missing_ok=True)
         if self._is_ours or not self._saver.is_plain:
             return self._saver.model
         variables.assign(self._first)  # The user may hold on to that network.

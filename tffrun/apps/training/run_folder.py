@@ -15,6 +15,7 @@ from tffrun.apps.training.settings import FIRST_NAMES, Settings
 
 FORMAT_VERSION = 3
 ENCODING = "encoding.json"
+UNFINISHED = "unfinished.txt"
 
 # These may change when a run goes on. The weights do not depend on them.
 _FREE = (

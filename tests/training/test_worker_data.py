@@ -14,6 +14,7 @@ import tensorflow_federated as tff
 import tffrun
 from tffrun.apps.training import preparing
 from tffrun.apps.training.settings import Settings
+from tffrun.driver import asking
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 
@@ -122,7 +123,7 @@ def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
 
 @pytest.mark.slow
 def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
-    start_worker, tmp_path, caplog
+    start_worker, tmp_path, caplog, monkeypatch
 ):
     def site(name, count, *flags, **columns):
         rows = np.arange(count)
@@ -130,7 +131,11 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
         for column, cells in columns.items():
             table[column] = pd.Series(cells)
         table.astype({"hiv": int}).to_csv(tmp_path / f"{name}.csv", index=False)
-        return start_worker(f"--data={tmp_path}/{name}.csv", *flags)
+        log = f"--audit_log={tmp_path}/{name}.jsonl"
+        return start_worker(f"--data={tmp_path}/{name}.csv", log, *flags)
+
+    def digests(name):
+        return set(re.findall("[0-9a-f]{64}", (tmp_path / f"{name}.jsonl").read_text()))
 
     day = ["2021-03-17"]
     workers = [
@@ -143,12 +148,19 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
     tags = settings | {"label_columns": ["flu", "hiv"], "out": tmp_path / "tags"}
     with tffrun.connect([worker.address for worker in workers]) as cluster:
         tffrun.train(cluster, **amounts)
+        assert digests("north") == digests("south")
         begun = (tmp_path / "run/encoding.json").read_text()
         assert len(tffrun.train(cluster, **amounts | {"rounds": 2}).history) == 2
         with pytest.raises(tffrun.Error, match="guarded, and 1 of the values"):
             tffrun.train(cluster, **tags)
     with tffrun.connect(workers[1].address) as cluster:
         preparing.survey(None, Settings(**tags), cluster)
+        monkeypatch.setattr(asking, "REVISION", 99)  # The worker is then outdated.
+        _, fitted = preparing.survey(None, Settings(**tags), cluster)
+        assert fitted.encoding.target.class_counts == [5, 1]
+        assert "died" in fitted.encoding.times
+        assert "--min_count does not hold at" in caplog.text
+        monkeypatch.undo()
     with (
         tffrun.connect(workers[2].address) as cluster,
         pytest.raises(tffrun.Error, match="No site has as many"),

@@ -49,7 +49,8 @@ def site(start_lasting_worker, tmp_path_factory):
 
 @pytest.fixture
 def data(site):
-    with tffrun.connect(site.worker.address, token=TOKEN) as cluster:
+    options = {"token": TOKEN, "simulate_secure_sums": True}
+    with tffrun.connect(site.worker.address, **options) as cluster:
         yield cluster.client_data()
 
 
@@ -109,6 +110,33 @@ def test_no_own_result_and_no_text_leaves(site, data):
     for line in site.lines()[-2:]:
         assert (line["outcome"], line["reason"]) == ("refused", "result")
         assert line["records"] == 0
+
+
+def test_a_sample_of_the_clients_results_is_no_total(site, data):
+    kind = type_of(handles(data)[0])
+    own = tff.tensorflow.computation(sum_of_x, kind)
+    sample = tff.federated_computation(
+        lambda each: tff.aggregators.federated_sample(tff.federated_map(own, each)),
+        at_clients(kind),
+    )
+
+    with pytest.raises(tffrun.Error, match="a list that grows with each client's"):
+        sample(handles(data))
+    assert site.lines()[-1]["reason"] == "result"
+
+
+def test_stock_aggregates_of_arrays_keep_their_shape(data):
+    kind = type_of(handles(data)[0])
+    own = tff.tensorflow.computation(lambda d: tf.fill([2], sum_of_x(d)), kind)
+    whole = tff.tensorflow.computation(lambda x: tf.cast(x, tf.int32))
+
+    @tff.federated_computation(at_clients(kind))
+    def aggregates(each):
+        pairs = tff.federated_map(own, each)
+        secure = tff.federated_secure_sum(tff.federated_map(whole, pairs), 99)
+        return tff.federated_mean(pairs), tff.federated_max(pairs), secure
+
+    assert np.array(aggregates(handles(data))).tolist() == [[7.5] * 2, [9, 9], [15, 15]]
 
 
 def test_an_error_that_quotes_a_value_stays_at_the_site(site, data):

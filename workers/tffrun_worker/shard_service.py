@@ -86,6 +86,7 @@ class _Call:
                 yield from self._wait(loop, added)
                 added, at_work = added + len(delivery.clients), delivery.nbytes
             yield from self._wait(loop, added)
+            gate.check_totals(pass_, shared, loop.totals)
             why = gate.remark(loop.why)
             if options.outlook.steps:
                 worker.note_engine(loop, options, why)

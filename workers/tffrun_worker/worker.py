@@ -11,6 +11,7 @@ import tensorflow as tf
 import tffrun
 from tffrun import errors
 from tffrun.engines.cache import Cache
+from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled.engine import CompiledEngine
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Engine
@@ -21,7 +22,7 @@ from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import engine
 from tffrun.plan.clients import Shared
-from tffrun.plan.passes import Choice, Options, Pass
+from tffrun.plan.passes import PLAIN, Choice, Options, Pass
 from tffrun.plan.values import Value
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import service, values
@@ -87,6 +88,12 @@ class Worker:
             granted = min(nbytes if up_to is None else up_to, self.free_bytes)
             self.held_bytes += granted
             return granted
+
+    def zero(self, pass_: Pass, shared: Shared, cache: Cache) -> list[Value]:
+        """Returns a pass's totals before any client."""
+        (plain,) = engine.ladder(cache, self._residents, PLAIN)
+        prepared = plain.prepare(pass_, shared, self.slots.devices[0], Cancellation())
+        return prepared.export(prepared.zero())
 
     def open_shard(
         self,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tffrun.engines.cache import Cache
 from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
+from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Dataset, ResidentDataset, Value
 from tffrun.transport import protocol_pb2 as pb
@@ -66,6 +68,9 @@ class Gate:
 
     def check_leaving(self, values: Sequence[Value]) -> None:
         """Raises if these may not go to the driver."""
+
+    def check_totals(self, pass_: Pass, shared: Shared, totals: list[Value]) -> None:
+        """Raises if the pass's accumulators have listed clients' results."""
 
     def failure(self, message: str) -> str:
         """Returns what the driver is told of an error at a client."""
@@ -132,6 +137,19 @@ class _Guarded(Gate):
             for each in values
         ):
             raise _only_totals("text or a dataset")
+
+    def check_totals(self, pass_: Pass, shared: Shared, totals: list[Value]) -> None:
+        if not (self._has_records and totals):
+            return
+        self.check_leaving(totals)
+        zeros: list[Any] = self._worker.zero(pass_, shared, self.cache)
+        for zero, total in zip(zeros, cast(list[Any], totals), strict=True):
+            # The trainer marks a stray label with a 0, which tells no client apart.
+            if np.shape(zero) != total.shape and total.any():
+                raise _only_totals(
+                    "a list that grows with each client's own result, as "
+                    "federated_sample does"
+                )
 
     def failure(self, message: str) -> str:
         if not self._has_records:

@@ -62,7 +62,7 @@ _PURE = re.compile(
 )
 _DEEDS = {
     Effect.FILES: "reads or writes files",
-    Effect.PRINTS: "prints",
+    Effect.PRINTS: "prints, as tf.print does",
     Effect.PYTHON: "calls Python",
     Effect.CLOCK: "uses the clock",
 }
@@ -81,7 +81,9 @@ def _check_scope(scope: Iterable[NodeDef]) -> None:
     for node in by_name.values():
         if objection := _objection(node, effects.of_op(node, by_name)):
             raise Forbidden(
-                "op", f"This worker is guarded, and the op {node.op} {objection}."
+                "op",
+                f"This worker is guarded, and the op {node.op} {objection}. Take it "
+                "out of the computation, the model or the preprocessing.",
             )
 
 

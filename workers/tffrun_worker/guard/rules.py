@@ -44,7 +44,9 @@ class Rules:
                 "approval",
                 f"This site has not approved the computation with the digest {digest}. "
                 "It can add that to its --approved file. A rehearsal on made-up data "
-                "with --audit_log gives all the digests of a run.",
+                "with --audit_log gives all the digests of a run. If one was made, "
+                "it differed from this run, as in its worker's --client_column. See "
+                '"What must agree" in docs/sites.md.',
             )
 
 

@@ -163,7 +163,11 @@ def test_numbers_are_dates_if_they_are_named(read, cell, codes, expected):
 
 @pytest.mark.parametrize(
     "options",
-    [{"text_columns": ("when",)}, {"label_column": "when"}, {"as_format_1": True}],
+    [
+        {"text_columns": ("when",)},
+        {"label_column": "when"},
+        {"predates_format_3": True},
+    ],
 )
 def test_some_columns_are_never_rewritten(read, options):
     assert read(["01/02/2023"], **options) == ["01/02/2023"]

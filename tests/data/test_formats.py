@@ -54,7 +54,7 @@ def test_parquet_text_stays_text(tmp_path):
     assert as_lists(read(path, client_column="site").train) == expected
     stored = leave(path, client_column="site").train
     assert as_lists(stored.take(np.arange(2))) == expected
-    assert as_lists(read(path, as_format_1=True).train)["zip"] == [2139, 7]
+    assert as_lists(read(path, predates_format_3=True).train)["zip"] == [2139, 7]
     put(tmp_path / "b.csv", "zip,x,site,y\n010,1,1,1\n")
     assert as_lists(read(tmp_path).train)["zip"] == [b"02139", b"7", b"010"]
 

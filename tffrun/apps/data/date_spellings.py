@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-DAY_FIRST, MONTH_FIRST, YEAR_FIRST = ORDERS = "day", "month", "year"
+ORDERS = "day", "month", "year"
 NO_TIME = np.datetime64("NaT", "s")
 # Times of day that have no date are put on this one.
 NO_DAY = np.datetime64("0001-01-01", "s")

@@ -45,7 +45,7 @@ def is_wanted(name: str, options: ReadOptions) -> bool:
 
 def is_allowed(name: str, names: Collection[str], options: ReadOptions) -> bool:
     """Whether the column is rewritten if it holds dates."""
-    if options.as_format_1 or options.is_label(name, names):
+    if options.predates_format_3 or options.is_label(name, names):
         return False
     fixed = options.text_columns + options.number_columns
     is_open = options.known_dates is None and name not in fixed

@@ -160,7 +160,7 @@ def _tables(files: list[Path], options: ReadOptions) -> list[Path]:
     found = [p for p in files if sheets.is_table(p)]
     found = [p for p in found if not texts.is_txt(sheets.unpacked(p))]
     plain = {path for path in found if sheets.unpacked(path) == path}
-    if options.as_format_1:
+    if options.predates_format_3:
         return sorted(plain)
     return [
         path for path in found if path in plain or sheets.unpacked(path) not in plain

@@ -150,7 +150,7 @@ def _sheet(table: pa.Table, start: int, path: Path, options: ReadOptions) -> She
             sheet.arrays[name] = array(column, name, path, rows, is_label)
             continue
         sheet.cells[name] = text(column, name, path)
-        if not options.as_format_1 and not pa.types.is_null(column.type):
+        if not options.predates_format_3 and not pa.types.is_null(column.type):
             sheet.is_number[name] = is_number(column.type)
     return sheet
 

@@ -85,8 +85,8 @@ class ReadOptions:
     Attributes:
         date_format: Codes of `strptime`, or `unix` or `excel` for numbers.
         names_are_optional: Whether the data may lack a column named here.
-        as_format_1: Whether to read as the releases that knew no dates did. Dates stay
-            as they are written, and Parquet's cells are typed as a CSV file's are.
+        predates_format_3: Whether to read as for a run of that time. Dates stay as they
+            are written, and Parquet's cells are typed as a CSV file's are.
         known_dates: `Records.dates` of data that this must agree with. Those columns
             are dates, even if they are among `text_columns`, and no others are.
         number_columns: A table's columns that must be numbers.
@@ -108,7 +108,7 @@ class ReadOptions:
     date_columns: tuple[str, ...] = ()
     date_format: str | None = None
     names_are_optional: bool = False
-    as_format_1: bool = False
+    predates_format_3: bool = False
     known_dates: DateOrders | None = None
     number_columns: tuple[str, ...] = ()
     only_columns: frozenset[str] = frozenset()

@@ -58,7 +58,7 @@ def options(
         date_format=settings.get("date_format"),
         known_dates={n: time.order for n, time in encoding.times.items() if n in texts},
         names_are_optional=True,
-        as_format_1=settings["predates_format_3"],
+        predates_format_3=settings["predates_format_3"],
     )
 
 

@@ -30,7 +30,6 @@ class Draw(enum.IntEnum):
     WEIGHTS = 3
     COHORT = 4
     SHUFFLE = 5
-    LAYERS = 6
     TRAINING = 7
     EVALUATION = 8
     SAMPLE = 9

@@ -31,7 +31,7 @@ def read_options(settings: Settings) -> ReadOptions:
     return dataclasses.replace(
         options,
         text_columns=(*options.text_columns, *map(column_name, settings.tokenize)),
-        as_format_1=settings.predates_format_3,
+        predates_format_3=settings.predates_format_3,
     )
 
 

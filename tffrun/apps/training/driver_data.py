@@ -59,9 +59,7 @@ def find(source: Source, settings: Settings, host: feeding.Host) -> Found:
     everyone = {"all": np.concatenate(list(rows.values()))}
 
     def federate(settings: Settings, encoding: Encoding) -> Federation:
-        supplier = feeding.Supplier(
-            encoding, federation.batch_spec(encoding, specs), host
-        )
+        supplier = feeding.Supplier.of(encoding, specs, host)
         return Federation(
             settings=settings,
             encoding=encoding,

@@ -226,14 +226,6 @@ def settle(settings: Settings, encoding: Encoding, clients: int) -> Settings:
     )
 
 
-def batch_spec(encoding: Encoding, specs: dict[str, tf.TensorSpec]) -> Any:
-    one = {name: tf.zeros([1, *s.shape], s.dtype) for name, s in specs.items()}
-    return tf.nest.map_structure(
-        lambda tensor: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype),
-        encoding.encode(one),
-    )
-
-
 def digest(parts: Iterable[Any]) -> str:
     """Of numeric arrays, and of other values by their `repr`."""
     sha = hashlib.sha256()

@@ -32,6 +32,18 @@ class Supplier:
     batch_spec: Any
     host: Host
 
+    @classmethod
+    def of(
+        cls, encoding: Encoding, specs: dict[str, tf.TensorSpec], host: Host
+    ) -> "Supplier":
+        """Takes the specs of a raw record."""
+        one = {name: tf.zeros([1, *s.shape], s.dtype) for name, s in specs.items()}
+        batch_spec = tf.nest.map_structure(
+            lambda tensor: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype),
+            encoding.encode(one),
+        )
+        return cls(encoding, batch_spec, host)
+
     def reading(
         self, ids: Sequence[str], read: Reader, sizes: dict[str, int] | None = None
     ) -> Clients:

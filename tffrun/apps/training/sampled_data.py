@@ -74,9 +74,7 @@ def find(source: StoredSource, settings: Settings, host: feeding.Host) -> Found:
     )
 
     def federate(settings: Settings, encoding: Encoding) -> Federation:
-        supplier = feeding.Supplier(
-            encoding, federation.batch_spec(encoding, specs), host
-        )
+        supplier = feeding.Supplier.of(encoding, specs, host)
         gate = _Gate(encoding)
         return Federation(
             settings=settings,

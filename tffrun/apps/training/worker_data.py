@@ -80,9 +80,7 @@ def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
 
     def federate(settings: Settings, encoding: Encoding) -> Federation:
         encoding = dataclasses.replace(encoding, withheld=withheld)
-        supplier = feeding.Supplier(
-            encoding, federation.batch_spec(encoding, specs), host
-        )
+        supplier = feeding.Supplier.of(encoding, specs, host)
         own_held_out = held_out.clients(encoding, held_out_sizes)
         if test:
             evaluated = supplier.pooled(driver_data.for_evaluation(test, settings))

@@ -9,8 +9,8 @@ from tffrun.driver import arguments
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
 from tffrun.plan.clients import Client, Shared
 from tffrun_worker.client_keys import ClientKeys
 

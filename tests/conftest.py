@@ -31,7 +31,7 @@ with mock.patch.dict(
     import tensorflow_federated as tff
 
     from benchmarks.stock import create_context
-    from tffrun.engines.tensorflow import eager
+    from tffrun.execution import eager
     from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
     eager.set_threads(3 * THREADS_PER_GRAPH, 1)  # Those of a worker with two slots.

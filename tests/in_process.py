@@ -8,12 +8,12 @@ import tensorflow_federated as tff
 from benchmarks.assignments import KEY, first_assignment, keyed_clients  # noqa: F401
 from tffrun.compiler import computations
 from tffrun.driver import outlook
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.devices import HOST, Device
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import eager
 from tffrun.engines.tensorflow.engine import TensorFlowEngine
+from tffrun.execution import eager
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST, Device
+from tffrun.execution.residents import Residents
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Options
 from tffrun_worker.worker import Worker

@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -12,7 +13,10 @@ ROOT = Path(__file__).parent.parent
 ADAPTER = "workers/tffrun_worker/executor_group.py"
 
 # Each package may import only those after it.
-LAYERS = "commands apps launch driver compiler engines graphs transport plan".split()  # noqa: SIM905
+LAYERS = [
+    *("commands", "apps", "launch", "driver", "compiler"),
+    *("engines", "execution", "graphs", "transport", "plan"),
+]
 
 
 def imports(folder):
@@ -37,7 +41,8 @@ def test_driver_never_imports_the_worker():
 
 
 @pytest.mark.parametrize(
-    "folder", ["workers", *(f"tffrun/{name}" for name in LAYERS[-4:])]
+    "folder",
+    ["workers", *(f"tffrun/{name}" for name in LAYERS[LAYERS.index("engines") :])],
 )
 def test_only_the_adapter_brings_tff_into_a_worker(folder):
     tff = "tensorflow_federated", "tffrun.compiler", "tffrun.driver"
@@ -64,6 +69,27 @@ def test_a_layer_imports_none_above_it(position):
     above = (f"tffrun.{layer}" for layer in LAYERS[:position])
 
     assert not importers(f"tffrun/{LAYERS[position]}", *above)
+
+
+def test_driver_needs_no_engine():
+    assert not importers("tffrun/driver", "tffrun.engines")
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside a function, or only for type checking, count too."""
+    found = [*imports("tffrun"), *imports("workers")]
+    files = {
+        file.removeprefix("workers/").removesuffix(".py").replace("/", "."): file
+        for file, _ in found
+    }
+    sorter = graphlib.TopologicalSorter()
+    for file, name in found:
+        if imported := files.get(name) or files.get(name.rpartition(".")[0]):
+            sorter.add(file, imported)
+
+    order = list(sorter.static_order())  # Raises on a circle, and names its files.
+
+    assert order.index("tffrun/errors.py") < order.index("tffrun/commands/entry.py")
 
 
 def test_apps_reach_nothing_below_launching():

@@ -15,7 +15,7 @@ from benchmarks import stock
 from tests.workers import wait_until
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import tensorflow_computation, value_serialization
-from tffrun.engines.devices import Device
+from tffrun.execution.devices import Device
 from tffrun_worker import access, executor_service, server
 from tffrun_worker.worker import Worker
 

@@ -33,6 +33,10 @@ class Full(Error):
     """A worker has no room for more work just now."""
 
 
+class OutOfMemory(Error):
+    """A call ran out of memory. It might succeed with fewer clients under way."""
+
+
 def describe(error: BaseException) -> str:
     return (
         str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

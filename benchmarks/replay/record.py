@@ -15,20 +15,20 @@ from benchmarks.replay.recording import Recording
 from benchmarks.speed import fashion_mnist, keras_models, tff_program
 from benchmarks.speed.workloads import WORKLOADS, Examples, Workload
 from tffrun.driver.assignment import Assignment
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import lowering
 from tffrun.engines.compiled.compiler import Compiler
-from tffrun.engines.compiled.feeding import Given, TensorFlowHost
 from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.mapping import Lanes
 from tffrun.engines.compiled.program import Program
 from tffrun.engines.compiled.store import Store
-from tffrun.engines.devices import HOST
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.compiled.tensorflow_host import Given, TensorFlowHost
 from tffrun.engines.tensorflow.engine import TensorFlowEngine
-from tffrun.engines.tensorflow.feeding import Use
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST
+from tffrun.execution.feeding import Use
+from tffrun.execution.residents import Residents
 from tffrun.launch.local import local
 from tffrun.plan.blob import Blob
 from tffrun.plan.clients import Shared

@@ -12,10 +12,10 @@ from tests import models
 from tests.computations import on_each_client
 from tests.in_process import first_assignment, work
 from tests.workers import FALLBACK
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.devices import HOST
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST
 from tffrun.graphs import pipeline
 
 WORKER_WITH_A_BROKEN_REWRITE = """

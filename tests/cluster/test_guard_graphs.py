@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun import errors
-from tffrun.engines.cache import Cache
+from tffrun.execution.cache import Cache
 from tffrun.graphs import effects, importing
 from tffrun.graphs.ir import nodes
 from tffrun.plan.blob import Blob

@@ -10,8 +10,9 @@ import tffrun
 from tests import models
 from tests.in_process import first_assignment, run_shard
 from tffrun.engines import host
-from tffrun.engines.devices import Device
-from tffrun.engines.tensorflow import eager, trace
+from tffrun.engines.tensorflow import trace
+from tffrun.execution import eager
+from tffrun.execution.devices import Device
 from tffrun.launch import startup
 from tffrun_worker import hardware
 

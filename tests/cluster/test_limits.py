@@ -19,8 +19,8 @@ import tffrun
 from tests.computations import INTEGERS, integers, on_each_client, total
 from tests.in_process import first_assignment, work
 from tests.workers import wait_until
-from tffrun.engines.cache import Cache
 from tffrun.errors import Malformed
+from tffrun.execution.cache import Cache
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Options, Pass, Routine
 from tffrun.transport import framing, passes, service, values

@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 from tests.computations import Dataset, on_each_client, type_of
 from tests.in_process import finished_shard, first_assignment
 from tffrun.engines.compiled.program import Program
-from tffrun.engines.devices import Device
+from tffrun.execution.devices import Device
 from tffrun.plan.passes import PLAIN, Choice, Options
 from tffrun_worker.worker import Worker
 

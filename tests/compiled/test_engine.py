@@ -24,8 +24,8 @@ from tffrun.engines.compiled import payoff, placing, prepared
 from tffrun.engines.compiled.compiler import Compiler
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Refused
-from tffrun.engines.devices import Device
 from tffrun.engines.shard_loop import ClientFailed
+from tffrun.execution.devices import Device
 from tffrun.plan.passes import Choice, Options
 
 AUTO = Options(engine=Choice.AUTO)

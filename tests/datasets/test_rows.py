@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tests.computations import Dataset, type_of
 from tests.in_process import FAST, KEY
 from tffrun.driver import handles
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import datasets, recipes
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.feeding import Use
+from tffrun.execution import datasets, recipes
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.feeding import Use
 from tffrun.graphs.pipeline import Keying, Target
 from tffrun.plan import orders
 from tffrun.plan.blob import Blob

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tffrun.engines.cache import Cache
+from tffrun.execution.cache import Cache
 from tffrun_worker import broadcasts
 from tffrun_worker.broadcasts import Broadcasts
 

@@ -8,11 +8,12 @@ import pytest
 
 from tffrun import errors
 from tffrun.engines import host
-from tffrun.engines.contract import COMPILED, Declined, OutOfMemory, Passed
-from tffrun.engines.devices import Device
+from tffrun.engines.contract import COMPILED, Declined, Passed
 from tffrun.engines.fallbacks import Fallbacks
 from tffrun.engines.shard_loop import ClientFailed, ShardLoop
 from tffrun.engines.slots import Slots
+from tffrun.errors import OutOfMemory
+from tffrun.execution.devices import Device
 from tffrun.plan.blob import Blob
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass, Routine

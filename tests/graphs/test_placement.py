@@ -11,9 +11,9 @@ from tests import models
 from tests.computations import INTEGERS, integers, on_each_client
 from tests.in_process import call, first_assignment, work
 from tests.models import Loop
-from tffrun.engines.devices import Device
 from tffrun.engines.tensorflow import broadcast, trace
-from tffrun.engines.tensorflow.executable import Executable
+from tffrun.execution.devices import Device
+from tffrun.execution.executable import Executable
 from tffrun.graphs import importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library, to_graph

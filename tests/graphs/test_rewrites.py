@@ -9,8 +9,8 @@ import tensorflow_federated as tff
 
 from tests.computations import INTEGERS, Dataset, integers, total
 from tests.in_process import call, graph_of
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import eager
+from tffrun.execution import eager
+from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import (
     batches,

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 from tffrun.compiler import structs, tff_private
 from tffrun.compiler.planner import Computation
 from tffrun.driver.handles import DatasetHandle
-from tffrun.engines.tensorflow import datasets
+from tffrun.execution import datasets
 from tffrun.plan.values import Dataset, ResidentDataset
 
 _TENSORS = (bool, int, float, complex, str, bytes, np.generic, np.ndarray)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tffrun.engines.cancellation import Cancellation
+from tffrun.execution.cancellation import Cancellation
 from tffrun.plan.clients import Client
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value

@@ -21,7 +21,7 @@ from tffrun.compiler import tff_private
 from tffrun.driver import handles
 from tffrun.driver.handles import DatasetHandle, Preprocess
 from tffrun.driver.records import RecordReader
-from tffrun.engines.tensorflow import datasets, recipes
+from tffrun.execution import datasets, recipes
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
 from tffrun.graphs.rewrites import shuffle_seeds

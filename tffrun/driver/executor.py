@@ -20,8 +20,8 @@ from tffrun.driver.seeds import KeySource
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Gaps, Timing, measure
 from tffrun.driver.typed import Typed
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
 from tffrun.plan.passes import Choice
 from tffrun.transport.links import Link
 

@@ -15,11 +15,11 @@ from tffrun.compiler.plans import ClientWork, Plan, RecipeWork, ServerWork
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.merging import MergeTree, add_up
 from tffrun.driver.timing import Timing, measure
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.devices import HOST
-from tffrun.engines.tensorflow import donation, failures, recipes
-from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
+from tffrun.execution import donation, failures, recipes
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller, Operand, to_value
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
 from tffrun.plan.passes import Routine

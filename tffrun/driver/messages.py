@@ -13,8 +13,8 @@ from tffrun.compiler.tff_private import (
 )
 from tffrun.driver import arguments, results
 from tffrun.driver.typed import Typed
-from tffrun.engines.tensorflow import datasets
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.execution import datasets
+from tffrun.execution.caller import Caller
 
 
 def read(message: Any, num_clients: int) -> Typed:

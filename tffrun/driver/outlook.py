@@ -4,7 +4,7 @@ It looks at the whole cohort, so that all shards choose alike, whoever runs them
 """
 
 from tffrun.driver.assignment import Assignment
-from tffrun.engines.tensorflow import recipes
+from tffrun.execution import recipes
 from tffrun.plan.passes import Outlook
 from tffrun.plan.values import Dataset, ResidentDataset
 

@@ -13,8 +13,8 @@ import tensorflow_federated as tff
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler import tff_private
-from tffrun.engines.cache import Cache
-from tffrun.engines.tensorflow import datasets, eager, recipes
+from tffrun.execution import datasets, eager, recipes
+from tffrun.execution.cache import Cache
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
 from tffrun.plan.values import Dataset

@@ -8,8 +8,8 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.compiler import structs, tff_private
 from tffrun.driver.handles import DatasetHandle
-from tffrun.engines.tensorflow import datasets, donation
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.execution import datasets, donation
+from tffrun.execution.caller import Caller
 from tffrun.plan.values import ResidentDataset
 
 

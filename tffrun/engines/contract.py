@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tffrun import errors
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.devices import Device
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import Device
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
@@ -22,10 +22,6 @@ Work = Any
 """What a group of clients has computed, in a form that only its engine reads."""
 Totals = Any
 """The accumulators, likewise. An engine also takes them as another's `export`."""
-
-
-class OutOfMemory(errors.Error):
-    """It might succeed with fewer clients under way."""
 
 
 class Passed(errors.Error):

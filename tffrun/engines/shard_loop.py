@@ -10,21 +10,20 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 from tffrun import errors
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.contract import (
     COMPILED,
     Engine,
-    OutOfMemory,
     Passed,
     PreparedPass,
     Refused,
     Totals,
 )
-from tffrun.engines.devices import HOST, Device
 from tffrun.engines.fallbacks import Fallbacks, Ladder
 from tffrun.engines.slots import Slots
-from tffrun.engines.stopwatch import COMPILING, Stopwatch
 from tffrun.engines.turns import History, Turn, Turns, Worked
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST, Device
+from tffrun.execution.stopwatch import COMPILING, Stopwatch
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
@@ -233,7 +232,7 @@ class ShardLoop:
         self, turn: Turn, engine: Engine, device: Device, error: Exception
     ) -> None:
         message = errors.describe(error)
-        lacks_memory = isinstance(error, OutOfMemory | MemoryError)
+        lacks_memory = isinstance(error, errors.OutOfMemory | MemoryError)
         error.__traceback__ = None  # Its frames hold tensors.
         if self._cancel.is_cancelled:
             return None

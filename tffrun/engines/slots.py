@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import cachetools
 
 from tffrun.engines import host
-from tffrun.engines.devices import Device
+from tffrun.execution.devices import Device
 
 _COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
 _NARROWED_SECONDS = 1800  # What took the memory may be gone by then.

@@ -10,7 +10,7 @@ import collections
 import threading
 from collections.abc import Hashable, Iterable
 
-from tffrun.engines.cache import Cache
+from tffrun.execution.cache import Cache
 
 _SERIES_KEPT = 256
 _BROADCASTS_REMEMBERED = 16

@@ -8,15 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled.engine import CompiledEngine
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Declined
-from tffrun.engines.devices import HOST, Device
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import datasets, eager, trace
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow import trace
+from tffrun.execution import datasets, eager
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST, Device
+from tffrun.execution.residents import Residents
 from tffrun.graphs import importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import placement

@@ -8,9 +8,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.engines.cache import Cache
-from tffrun.engines.residents import SECRET
 from tffrun.errors import Malformed
+from tffrun.execution.cache import Cache
+from tffrun.execution.residents import SECRET
 from tffrun.graphs.ir import outline
 from tffrun.plan import keys
 from tffrun.plan.blob import Blob

@@ -7,7 +7,7 @@ shard.
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
-from tffrun.engines.devices import Device
+from tffrun.execution.devices import Device
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
 

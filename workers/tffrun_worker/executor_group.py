@@ -22,9 +22,9 @@ from tffrun.driver.assignment import Assignment
 from tffrun.driver.interpreter import Interpreter
 from tffrun.driver.timing import Timing
 from tffrun.driver.typed import Typed, WrongArgument
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.shard_loop import ClientFailed
-from tffrun.engines.tensorflow import failures
+from tffrun.execution import failures
+from tffrun.execution.cancellation import Cancellation
 from tffrun.plan import keys
 from tffrun.plan.clients import ShardOutput, Shared
 from tffrun.plan.passes import Choice, Options

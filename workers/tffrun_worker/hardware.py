@@ -16,7 +16,7 @@ from tffrun.engines import host
 from tffrun.launch import startup
 
 if TYPE_CHECKING:
-    from tffrun.engines.devices import Device
+    from tffrun.execution.devices import Device
 
 # TensorFlow runs a GPU's kernels on one stream, one after another. A second client
 # does its host's work meanwhile, and each further one takes more of the GPU's memory.
@@ -86,8 +86,8 @@ def claim(request: Request) -> list["Device"]:
         startup.import_tensorflow(with_keras=False)
         import tensorflow as tf
 
-        from tffrun.engines.devices import Device
-        from tffrun.engines.tensorflow import eager
+        from tffrun.execution import eager
+        from tffrun.execution.devices import Device
         from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
         gpus = tf.config.list_physical_devices("GPU")

@@ -10,17 +10,17 @@ import tensorflow as tf
 
 import tffrun
 from tffrun import errors
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled.engine import CompiledEngine
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Engine
-from tffrun.engines.devices import Device
 from tffrun.engines.fallbacks import Fallbacks
-from tffrun.engines.residents import Columns, Residents
 from tffrun.engines.shard_loop import ShardLoop
 from tffrun.engines.slots import Slots
 from tffrun.engines.tensorflow import engine
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import Device
+from tffrun.execution.residents import Columns, Residents
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import PLAIN, Choice, Options, Pass
 from tffrun.plan.values import Value

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tffrun import errors
 from tffrun.driver.scheduling.sharding import Shard
-from tffrun.engines.tensorflow import donation
 from tffrun.errors import Malformed
+from tffrun.execution import donation
 from tffrun.plan.clients import ShardOutput, Spent
 from tffrun.plan.values import Value
 from tffrun.transport import framing, network, service, values

@@ -16,10 +16,10 @@ import jax
 import jax.experimental
 from jax.experimental import serialize_executable
 
-from tffrun.engines import stopwatch
 from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
 from tffrun.engines.compiled.mapping import Function
 from tffrun.engines.compiled.store import Store
+from tffrun.execution import stopwatch
 from tffrun.plan.blob import Blob
 
 Lower = Callable[[Blob, Sequence[Array]], Computation]

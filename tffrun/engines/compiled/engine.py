@@ -3,16 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import payoff
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.program import Program
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import COMPILED, Declined, PreparedPass, Refused
-from tffrun.engines.devices import HOST, Device
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow.caller import Caller
+from tffrun.engines.tensorflow.engine import TensorFlowEngine
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST, Device
+from tffrun.execution.residents import Residents
 from tffrun.graphs.effects import Effect
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Choice, Options, Outlook, Pass
@@ -54,10 +55,16 @@ class CompiledEngine:
                 program.survey, self.outlook, program.model_bytes(shared), on_cpu=on_cpu
             )
         if not obstacle:
-            from tffrun.engines.compiled.prepared import Prepared
+            from tffrun.engines.compiled import prepared  # It loads JAX.
 
+            sizes = self.outlook.batch_sizes
+            shard = prepared.ShardConfig(
+                self.count, sizes, choice, self.devices, self.cache, cancel
+            )
+            tensorflow = TensorFlowEngine(self.cache, self.residents, Options())
+            plain = tensorflow.prepare(pass_, shared, home, cancel)
             try:
-                return Prepared(self, choice, program, caller, pass_, shared, cancel)
+                return prepared.Prepared(shard, program, caller, pass_, shared, plain)
             except Unsupported as error:
                 obstacle = str(error)
         if choice is Choice.COMPILED:

@@ -19,7 +19,7 @@ from tffrun.engines.compiled.hlo import (
     Type,
     Unsupported,
 )
-from tffrun.engines.tensorflow import eager
+from tffrun.execution import eager
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import identities, resources
 from tffrun.graphs.staging import list_bounds, markers, saved_values, substitutes

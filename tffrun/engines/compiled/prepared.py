@@ -4,33 +4,30 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import placing, sizing
 from tffrun.engines.compiled.compiler import lacks_memory, wide_types
-from tffrun.engines.compiled.feeding import Given, TensorFlowHost
 from tffrun.engines.compiled.group import Group, Held, Own, Uneven, Unsound
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.program import Program
-from tffrun.engines.contract import OutOfMemory, Passed, Refused
-from tffrun.engines.devices import HOST, Device
-from tffrun.engines.tensorflow import eager
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.engine import TensorFlowEngine
-from tffrun.engines.tensorflow.failures import in_plain_words
-from tffrun.engines.tensorflow.feeding import Use
+from tffrun.engines.compiled.tensorflow_host import Given, TensorFlowHost
+from tffrun.engines.contract import Passed, PreparedPass, Refused
+from tffrun.execution import eager
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST, Device
+from tffrun.execution.failures import in_plain_words
+from tffrun.execution.feeding import Use
 from tffrun.plan.clients import Client, Shared
-from tffrun.plan.passes import Choice, Options, Pass
+from tffrun.plan.passes import Choice, Pass
 from tffrun.plan.values import Value
-
-if TYPE_CHECKING:
-    from tffrun.engines.compiled.engine import CompiledEngine
 
 # What a group reads of its datasets at once, and the least that one client does.
 _GROUP_BYTES, _CLIENT_BYTES = 2**28, 2**22
@@ -42,30 +39,49 @@ class _Work:
     outputs: Sequence[Held]
 
 
-class Prepared:
-    """Raises `Unsupported` if JAX cannot use the devices.
+@dataclasses.dataclass(frozen=True)
+class ShardConfig:
+    """The clients that a pass is prepared for, and where they run.
 
-    It leaves the zero, and a fold that cannot be compiled, to TensorFlow's engine.
+    Attributes:
+        count: How many clients there are.
+        batch_sizes: Those that the clients' pipelines name.
+        choice: What happens to clients that cannot be compiled.
+    """
+
+    count: int
+    batch_sizes: Sequence[int]
+    choice: Choice
+    devices: Sequence[Device]
+    cache: Cache
+    cancel: Cancellation
+
+
+class Prepared:
+    """Runs groups of a shard's clients through a compiled program.
+
+    Args:
+        plain: The same pass on the TensorFlow engine. It computes the zero, and a fold
+            that cannot be compiled.
+
+    Raises:
+        Unsupported: If JAX cannot use the devices.
     """
 
     def __init__(
         self,
-        engine: "CompiledEngine",
-        choice: Choice,
+        shard: ShardConfig,
         program: Program,
         caller: Caller,
         pass_: Pass,
         shared: Shared,
-        cancel: Cancellation,
+        plain: PreparedPass,
     ) -> None:
-        self._engine, self._choice, self._program = engine, choice, program
-        self._caller, self._pass, self._cancel = caller, pass_, cancel
-        self._home = home = engine.devices[0]
-        cards = [each.card for each in engine.devices if each.card is not None]
-        self._places = {d: placing.find(cards, d.index) for d in engine.devices}
-        self._plain = TensorFlowEngine(
-            engine.cache, engine.residents, Options()
-        ).prepare(pass_, shared, home, cancel)
+        self._shard, self._program = shard, program
+        self._caller, self._pass, self._plain = caller, pass_, plain
+        self._home = home = shard.devices[0]
+        cards = [each.card for each in shard.devices if each.card is not None]
+        self._places = {d: placing.find(cards, d.index) for d in shard.devices}
         self._takes_key = caller.executable(
             pass_.work.graph, HOST, keyed=True
         ).draft.takes_key
@@ -75,11 +91,11 @@ class Prepared:
 
         nbytes, self._lanes = program.model_bytes(shared), None
         if home.is_host:
-            self._size, self._lanes = sizing.on_cpu(nbytes, engine.count, home.slots)
+            self._size, self._lanes = sizing.on_cpu(nbytes, shard.count, home.slots)
         else:
             rooms = [placing.free_bytes(place) for place in self._places.values()]
             free = min(filter(None, rooms), default=None)
-            self._size = sizing.vectorised(nbytes, engine.count, len(rooms), free)
+            self._size = sizing.vectorised(nbytes, shard.count, len(rooms), free)
 
     def group_size(self) -> int:
         return self._size
@@ -89,14 +105,14 @@ class Prepared:
 
     @in_plain_words
     def work(self, group: Sequence[Client], device: Device) -> _Work:
-        is_auto, place = self._choice is Choice.AUTO, self._places[device]
+        is_auto, place = self._shard.choice is Choice.AUTO, self._places[device]
         on_cpu = place.platform == "cpu"
         lanes = self._lanes or sizing.vectorised_lanes(len(group), on_cpu=on_cpu)
         host = TensorFlowHost(
             self._caller,
-            self._engine.cache,
-            self._cancel,
-            self._program.batch_sizes.union(self._engine.outlook.batch_sizes),
+            self._shard.cache,
+            self._shard.cancel,
+            self._program.batch_sizes.union(self._shard.batch_sizes),
             max(_CLIENT_BYTES, _GROUP_BYTES // lanes.width),
         )
         running = Group(self._program.compiler, host, place, lanes, len(group), is_auto)
@@ -108,7 +124,7 @@ class Prepared:
             clients = [group[lane].index for lane in error.lanes]
             raise Passed(error.reason, clients, needs_host=True) from None
         except Unsupported as error:
-            if self._choice is Choice.COMPILED:
+            if self._shard.choice is Choice.COMPILED:
                 raise Refused(str(error)) from None
             # Only these, and nothing is noted for later. Otherwise the engine that a
             # client gets would depend on who ran before it.
@@ -117,7 +133,7 @@ class Prepared:
         except (errors.Error, tf.errors.OpError, MemoryError, Uneven):
             raise
         except Exception as error:  # A fault of the engine's own.
-            if self._choice is Choice.COMPILED:
+            if self._shard.choice is Choice.COMPILED:
                 raise Refused(f"{errors.describe(error)}.") from error
             raise
 
@@ -198,5 +214,5 @@ def _on_jax() -> Iterator[None]:
             yield
     except (RuntimeError, ValueError) as error:
         if lacks_memory(error):
-            raise OutOfMemory(errors.describe(error)) from None
+            raise errors.OutOfMemory(errors.describe(error)) from None
         raise

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from tffrun.engines import stopwatch
 from tffrun.engines.compiled import payoff
 from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.store import Store
+from tffrun.execution import stopwatch
 from tffrun.graphs import batch_sizes
 from tffrun.graphs.pipeline import Draft
 from tffrun.graphs.staging import cutting

@@ -6,9 +6,9 @@ import weakref
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines.devices import Device
-from tffrun.engines.tensorflow import eager
-from tffrun.engines.tensorflow.caller import Operand
+from tffrun.execution import eager
+from tffrun.execution.caller import Operand
+from tffrun.execution.devices import Device
 from tffrun.plan.clients import Shared
 from tffrun.plan.values import Value
 

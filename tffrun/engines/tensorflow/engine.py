@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.contract import PreparedPass
-from tffrun.engines.devices import Device
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import broadcast, donation
-from tffrun.engines.tensorflow.caller import Caller, Operand, to_value
-from tffrun.engines.tensorflow.executable import Executable
-from tffrun.engines.tensorflow.failures import in_plain_words
+from tffrun.engines.tensorflow import broadcast
+from tffrun.execution import donation
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller, Operand, to_value
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import Device
+from tffrun.execution.executable import Executable
+from tffrun.execution.failures import in_plain_words
+from tffrun.execution.residents import Residents
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import PLAIN, Options, Pass, Routine

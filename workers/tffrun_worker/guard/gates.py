@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.engines.cache import Cache
+from tffrun.execution.cache import Cache
 from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
 from tffrun.plan.clients import Shared

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun import errors
-from tffrun.engines.cache import Cache
-from tffrun.engines.tensorflow import recipes
+from tffrun.execution import recipes
+from tffrun.execution.cache import Cache
 from tffrun.graphs.rewrites.blanks import with_blanks
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Pass, Routine

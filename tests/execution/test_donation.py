@@ -7,8 +7,8 @@ import tensorflow_federated as tff
 
 from tests.computations import at_clients
 from tests.in_process import call
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import donation, eager
+from tffrun.execution import donation, eager
+from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.rewrites import constants, divisors, donations
 

@@ -17,7 +17,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import ops
 
-from tffrun.engines.cancellation import Cancellation
+from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs.ir import library, nodes
 
 _HOST = "/job:localhost/replica:0/task:0" + nodes.HOST

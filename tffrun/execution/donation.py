@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import eager
+from tffrun.execution import eager
+from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder
 from tffrun.graphs.rewrites import donations

@@ -7,14 +7,13 @@ from collections.abc import Hashable
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines import stopwatch
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import datasets, eager, recipes
-from tffrun.engines.tensorflow.executable import Executable, Executables
-from tffrun.engines.tensorflow.recipes import Unpacked
-from tffrun.engines.tensorflow.rows import Elements, RowReader
+from tffrun.execution import datasets, eager, recipes, stopwatch
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.executable import Executable, Executables
+from tffrun.execution.recipes import Unpacked
+from tffrun.execution.residents import Residents
+from tffrun.execution.rows import Elements, RowReader
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
 from tffrun.graphs.pipeline import Form, Keying, Target

@@ -8,7 +8,6 @@ from typing import ParamSpec, TypeVar
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.contract import OutOfMemory
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -33,7 +32,8 @@ def in_plain_words(function: Callable[_P, _T]) -> Callable[_P, _T]:
         except tf.errors.OpError as error:
             exhausted = isinstance(error, tf.errors.ResourceExhaustedError)
             exhausted |= _NO_ROOM_FOR_A_COPY in error.message
-            failure = (OutOfMemory if exhausted else errors.Error)(describe(error))
+            kind = errors.OutOfMemory if exhausted else errors.Error
+            failure = kind(describe(error))
         raise failure  # Out here, it keeps none of the call's tensors alive.
 
     return wrapper

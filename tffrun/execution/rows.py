@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import datasets, eager
-from tffrun.engines.tensorflow.executable import Executables
+from tffrun.execution import datasets, eager
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.executable import Executables
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Form, Target
 from tffrun.graphs.rows.maps import Maps

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines import stopwatch
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
 from tffrun.engines.compiled import batches
 from tffrun.engines.compiled.batches import Run
 from tffrun.engines.compiled.group import Unsound
-from tffrun.engines.devices import HOST
-from tffrun.engines.tensorflow import eager, feeding
-from tffrun.engines.tensorflow.caller import Caller
-from tffrun.engines.tensorflow.feeding import Use
+from tffrun.execution import eager, feeding, stopwatch
+from tffrun.execution.cache import Cache
+from tffrun.execution.caller import Caller
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import HOST
+from tffrun.execution.feeding import Use
 from tffrun.graphs import effects
 from tffrun.graphs.effects import Effect
 from tffrun.graphs.rewrites import control_flow

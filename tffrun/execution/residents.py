@@ -7,7 +7,7 @@ import cachetools
 import numpy as np
 
 from tffrun import errors
-from tffrun.engines.cache import Cache
+from tffrun.execution.cache import Cache
 from tffrun.plan import keys
 from tffrun.plan.clients import Client
 from tffrun.plan.values import Dataset, ResidentDataset

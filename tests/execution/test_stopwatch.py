@@ -5,8 +5,8 @@ import types
 import pytest
 
 from tffrun.driver import timing
-from tffrun.engines import stopwatch
-from tffrun.engines.stopwatch import COMPILING, DATA, Stopwatch
+from tffrun.execution import stopwatch
+from tffrun.execution.stopwatch import COMPILING, DATA, Stopwatch
 from tffrun.plan.clients import Spent
 
 

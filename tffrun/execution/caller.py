@@ -6,14 +6,14 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.devices import Device
-from tffrun.engines.residents import Residents
-from tffrun.engines.tensorflow import datasets, eager, feeding
-from tffrun.engines.tensorflow.donation import Donation
-from tffrun.engines.tensorflow.executable import Executable, Executables
-from tffrun.engines.tensorflow.feeding import Batches, Feeder, Use
+from tffrun.execution import datasets, eager, feeding
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
+from tffrun.execution.devices import Device
+from tffrun.execution.donation import Donation
+from tffrun.execution.executable import Executable, Executables
+from tffrun.execution.feeding import Batches, Feeder, Use
+from tffrun.execution.residents import Residents
 from tffrun.graphs.pipeline import Draft, Form, Keying, Target
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import PLAIN, Options

@@ -17,7 +17,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.data.ops import from_tensor_slices_op
 
 from tffrun import errors
-from tffrun.engines.tensorflow import eager, recipes
+from tffrun.execution import eager, recipes
 from tffrun.graphs import batch_sizes, effects, importing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import resources

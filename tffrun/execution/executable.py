@@ -10,11 +10,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.engines import stopwatch
-from tffrun.engines.cache import Cache
-from tffrun.engines.cancellation import Cancellation
-from tffrun.engines.tensorflow import eager
 from tffrun.errors import Malformed
+from tffrun.execution import eager, stopwatch
+from tffrun.execution.cache import Cache
+from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Draft, Form, Target

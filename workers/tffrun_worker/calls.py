@@ -1,6 +1,5 @@
 """What a worker does with a call, whichever side opened the link."""
 
-import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tffrun.launch import tf_config
 from tffrun.transport import ports
 from tffrun_worker.guard.audit import AuditLog
+from tffrun_worker.threads import CallThreads
 
 MAX_CALLS = 128
 
@@ -20,10 +20,12 @@ Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
 class Calls:
     """Answers health checks from the start, and other calls once it has `serve`d.
 
-    Any thread may use it. Each call has a thread of its own.
+    Any thread may use it. Each call runs on one of `threads`.
     """
 
     def __init__(self, audit: AuditLog | None = None) -> None:
+        # The spare threads refuse calls over the limit, and answer health checks.
+        self.threads = CallThreads(2 * MAX_CALLS, "tffrun-call")
         self._audit = audit
         self._methods: Mapping[str, Method] = {}
         self._refusal: str | None = "the worker is still starting"
@@ -43,9 +45,7 @@ class Calls:
     ) -> int:
         """Serves health checks and `handlers` there, and returns the port."""
         check_can_bind(host, port)
-        # The spare threads refuse calls over the limit, and answer health checks.
-        threads = concurrent.futures.ThreadPoolExecutor(2 * MAX_CALLS, "tffrun-call")
-        server = grpc.server(threads, handlers, options=[*ports.OPTIONS, *options])
+        server = grpc.server(self.threads, handlers, options=[*ports.OPTIONS, *options])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         port = ports.bind(server, tf_config.join_address(host or "::", port), tls)
         server.start()

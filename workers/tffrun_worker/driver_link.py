@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,12 +60,7 @@ class DriverLink:
                         ring = framing.parse(pb.Ring, await self._read(self._rings))
                         if ring.method:
                             self._running.add(ring.ticket)
-                            threading.Thread(
-                                target=self._answer,
-                                args=[ring],
-                                name="tffrun-call",
-                                daemon=True,
-                            ).start()
+                            self._calls.threads.submit(self._answer, ring)
         finally:
             self._silence = None
 

@@ -13,7 +13,7 @@ from tests.computations import INTEGERS, at_clients
 from tests.gates import pass_gate
 from tests.workers import wait_until
 from tffrun.driver.scheduling import watchdog
-from tffrun.transport import channels, network, service
+from tffrun.transport import channels, network, relay, service
 
 ROWS = 600_000  # Of 8 bytes, so two clients do not fit in 8 MB.
 
@@ -79,12 +79,21 @@ def test_driver_waits_past_its_timeout_for_another_to_leave_room(
     assert "Lost" not in caplog.text
 
 
-def test_refusal_that_comes_while_the_driver_writes_keeps_its_reason(addresses):
+@pytest.mark.parametrize("route", ["port", "relay"])
+def test_refusal_that_comes_while_the_driver_writes_keeps_its_reason(request, route):
+    if route == "port":
+        address, token = request.getfixturevalue("addresses")[0], None
+    else:
+        cluster = request.getfixturevalue("sites").connect(["north"])
+        request.addfinalizer(cluster.close)
+        token, site = "a-long-secret", cluster.endpoints[0].site
+        address = network.start(relay.start(site, token)).result()
+
     async def refusal():
-        channel = channels.PortChannel(addresses[0], None, None)
+        channel = channels.PortChannel(address, token, None)
         stream = await channel.open(service.RUN)
-        while await stream.write(b"\xff" * 1000_000):
-            pass
+        for _ in range(20):  # The worker refuses the first, as too long a message.
+            await stream.write(b"\xff" * 1000_000)
         with pytest.raises(grpc.RpcError) as error:
             await stream.read()
         await channel.close()

@@ -22,7 +22,7 @@ from tests.computations import (
 )
 from tests.test_remote_executor import remote_context
 from tffrun.plan.blob import Blob
-from tffrun.transport import credentials, framing, service
+from tffrun.transport import credentials, framing, service, version
 from tffrun.transport import protocol_pb2 as pb
 
 TOKEN = "a token of the guard's tests"
@@ -198,7 +198,7 @@ def test_a_question_that_goes_wrong_is_logged_as_failed(site, data):
 
 def test_a_blob_is_asked_for_again_unless_the_same_driver_sent_it(site):
     blob = Blob(b"another driver's data")
-    metadata = [(service.VERSION_HEADER, "1"), credentials.authorization(TOKEN)]
+    metadata = [version.header(), credentials.authorization(TOKEN)]
 
     def is_asked_for(driver):
         graph = {"digest": blob.digest, "size": len(blob)}
@@ -234,7 +234,6 @@ def test_no_call_is_answered_while_the_log_cannot_be_written(site, data):
     assert summed(sum_of_x, handles(data)) == 15
 
 
-@pytest.mark.slow
 def test_tffs_own_service_is_guarded_too(start_worker, tmp_path):
     file, log = tmp_path / "file", tmp_path / "audit.jsonl"
     file.write_text("of the site")
@@ -254,7 +253,6 @@ def test_tffs_own_service_is_guarded_too(start_worker, tmp_path):
     assert log.read_text().count('"reason": "op"') >= 3
 
 
-@pytest.mark.slow
 def test_only_what_is_approved_reads_the_records(site, data, start_worker, tmp_path):
     def doubled(data, factor=2):
         return handles(

@@ -12,12 +12,20 @@ import pytest
 import tffrun
 from tests.cluster.proxy import Switch
 from tests.workers import wait_until
-from tffrun.transport import credentials, framing, links, listener, proofs, service
+from tffrun.transport import (
+    credentials,
+    framing,
+    links,
+    listener,
+    proofs,
+    service,
+    version,
+)
 from tffrun.transport import protocol_pb2 as pb
 from tffrun_worker import dialler
 
 TOKEN = "a-long-secret"
-HEADERS = [(service.VERSION_HEADER, service.VERSION)]
+HEADERS = [version.header()]
 
 
 @pytest.fixture

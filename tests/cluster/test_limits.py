@@ -4,6 +4,7 @@ import contextlib
 import gc
 import random
 import threading
+from concurrent import futures
 
 import grpc
 import hypothesis
@@ -18,18 +19,17 @@ from tensorflow.python.eager import context
 import tffrun
 from tests.computations import INTEGERS, integers, on_each_client, total
 from tests.in_process import first_assignment, work
-from tests.workers import wait_until
 from tffrun.errors import Malformed
 from tffrun.execution.cache import Cache
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Options, Pass, Routine
-from tffrun.transport import framing, passes, service, values
+from tffrun.transport import framing, passes, service, values, version
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
 from tffrun_worker import calls as worker_calls
 
 Code = grpc.StatusCode
-METADATA = [(service.VERSION_HEADER, service.VERSION)]
+METADATA = [version.header()]
 add_up = on_each_client(tff.tensorflow.computation(total, INTEGERS))
 quick = hypothesis.settings(
     max_examples=300, derandomize=True, deadline=None, database=None
@@ -132,28 +132,26 @@ def test_more_bytes_than_a_worker_may_hold_are_refused_with_the_flag(limited):
 
 
 def test_calls_past_the_limit_are_refused_and_health_still_answers(limited, run):
-    done = threading.Event()
-    with grpc.insecure_channel(limited.address) as channel:
-        start = channel.stream_stream(service.RUN)
-        calls = [
-            start((b"" for _ in iter(done.wait, True)), metadata=METADATA)
-            for _ in range(worker_calls.MAX_CALLS + 1)
-        ]
-        (refused,) = wait_until(lambda: [call for call in calls if call.done()])
-
-        assert refused.code() is Code.RESOURCE_EXHAUSTED
-        assert limited.health() == "SERVING"
-        done.set()
-
-
-def test_different_protocol_versions_are_both_named(limited, monkeypatch):
-    ours = service.VERSION
-    monkeypatch.setattr(service, "VERSION", "77")
-
-    with pytest.raises(
-        tffrun.Error, match=f"version 77, and this worker version {ours}"
+    closings = [threading.Event() for _ in range(worker_calls.MAX_CALLS + 1)]
+    with (
+        futures.ThreadPoolExecutor(len(closings)) as readers,
+        grpc.insecure_channel(limited.address) as channel,
     ):
-        tffrun.connect(limited.address)
+        start, first_replies = channel.stream_stream(service.RUN), {}
+        for closing in closings:
+            call = start((b"" for _ in iter(closing.wait, True)), metadata=METADATA)
+            first_replies[readers.submit(next, call)] = call, closing
+        try:
+            first = next(futures.as_completed(first_replies, timeout=60))
+            refused, closing = first_replies[first]
+
+            assert first.result() == service.REFUSING
+            assert limited.health() == "SERVING"
+            closing.set()
+            assert refused.code() is Code.RESOURCE_EXHAUSTED
+        finally:
+            for closing in closings:
+                closing.set()
 
 
 def test_damaged_requests_all_get_an_answer(run):

@@ -14,7 +14,6 @@ import tensorflow_federated as tff
 import tffrun
 from tffrun.apps.training import preparing
 from tffrun.apps.training.settings import Settings
-from tffrun.driver import asking
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 
@@ -37,7 +36,6 @@ def ages(data, clients):
     return fetch(clients.for_evaluation().datasets)[-1].round(1).tolist()
 
 
-@pytest.mark.slow
 def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     start_worker, federate, on_visits, visits, tmp_path, caplog
 ):
@@ -77,7 +75,6 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     )
 
 
-@pytest.mark.slow
 def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
     start_worker, visits, tmp_path, caplog
 ):
@@ -121,7 +118,6 @@ def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
             train(guarded, "refused", eval_fraction=0.2, **own)
 
 
-@pytest.mark.slow
 def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
     start_worker, tmp_path, caplog, monkeypatch
 ):
@@ -154,13 +150,8 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
         with pytest.raises(tffrun.Error, match="guarded, and 1 of the values"):
             tffrun.train(cluster, **tags)
     with tffrun.connect(workers[1].address) as cluster:
-        preparing.survey(None, Settings(**tags), cluster)
-        monkeypatch.setattr(asking, "REVISION", 99)  # The worker is then outdated.
         _, fitted = preparing.survey(None, Settings(**tags), cluster)
         assert fitted.encoding.target.class_counts == [5, 1]
-        assert "died" in fitted.encoding.times
-        assert "--min_count does not hold at" in caplog.text
-        monkeypatch.undo()
     with (
         tffrun.connect(workers[2].address) as cluster,
         pytest.raises(tffrun.Error, match="No site has as many"),
@@ -181,7 +172,6 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
     assert "1 of the values of the label 'flu,hiv' are in fewer than 5" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_rehearsal_on_other_values_approves_a_whole_run(start_worker, tmp_path):
     def table(seed, wards, labels, shares):
         rng, count = np.random.default_rng(seed), 100 * seed
@@ -213,7 +203,6 @@ def test_a_rehearsal_on_other_values_approves_a_whole_run(start_worker, tmp_path
     assert train(site, "compiled", 3) == "compiled"
 
 
-@pytest.mark.slow
 def test_the_example_learns_from_three_guarded_sites(
     start_worker, tmp_path, monkeypatch, capsys
 ):

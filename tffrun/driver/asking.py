@@ -13,7 +13,6 @@ from tffrun.transport.channels import Channel
 from tffrun.transport.connection import Unreachable, diagnose
 from tffrun.transport.links import Link
 
-REVISION = 6  # The first in which a worker answers every question.
 _RETRY_SECONDS = 0.2
 
 
@@ -22,11 +21,6 @@ def ask(link: Link, question: pb.Question, settings: Settings) -> pb.Answer:
     while not link.closed.is_set():
         problem = link.problem
         if connection := link.connection:
-            if connection.description.revision < REVISION:
-                raise errors.Error(
-                    f"The worker {link.endpoint} is too old to keep rare values to "
-                    "itself. Install this release of tffrun there."
-                )
             asking = network.start(
                 _converse(connection.channel, question, settings.heartbeat_timeout)
             )

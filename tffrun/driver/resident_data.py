@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun import errors
-from tffrun.driver import asking, handles
+from tffrun.driver import handles
 from tffrun.driver.handles import DatasetHandle, Preprocess
 from tffrun.graphs import effects
 from tffrun.plan.blob import Blob
@@ -25,13 +25,10 @@ class Holders:
     """The workers that hold clients, by their addresses. It is for the trainer.
 
     Attributes:
-        addresses: Of those that answer questions.
-        outdated: The others, which are of an earlier release.
         new_context: Makes one for a survey of the records, which cannot be compiled.
     """
 
     addresses: list[str]
-    outdated: list[str]
     guarded: list[str]
     _ask: Ask
     new_context: Callable[[], Any]
@@ -121,9 +118,7 @@ def gather(
                 )
             clients[client.id] = ResidentDataset(client.id, (), address, client.size)
     guarded = [address for address, offer in offers.items() if offer.is_guarded]
-    outdated = [at for at, offer in offers.items() if offer.revision < asking.REVISION]
-    answering = [at for at in offers if at not in outdated]
-    holders = Holders(answering, outdated, guarded, ask, new_context)
+    holders = Holders(list(offers), guarded, ask, new_context)
     return WorkerClientData(clients, element_type, holders)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import secrets
 import sys
 import weakref
@@ -20,8 +19,6 @@ from tffrun.launch import discovery, startup
 from tffrun.transport import links, network, relay
 from tffrun.transport.credentials import TOKEN_VARIABLE, find_token
 from tffrun.transport.endpoint import Endpoint
-
-_log = logging.getLogger(__name__)
 
 # By the id of their context. Being here keeps no workers running.
 _clusters: weakref.WeakValueDictionary[int, Cluster] = weakref.WeakValueDictionary()
@@ -88,21 +85,10 @@ def open_cluster(
         for link in opened:
             resources.callback(link.close)
         links.wait_for_all(opened, settings.timeout)
-        if settings.seed is not None:
-            _warn_of_unseeded(opened)
         startup.load_driver()
         cluster = Cluster(opened, settings, resources, has_workers=owned is not None)
         _clusters[id(cluster.context)] = cluster
         return cluster
-
-
-def _warn_of_unseeded(workers: Sequence[links.Link]) -> None:
-    for link in workers:
-        if (connection := link.connection) and not connection.description.revision:
-            _log.warning(
-                "The worker %s ignores the seed, as its tffrun is older. Upgrade it.",
-                link.endpoint,
-            )
 
 
 def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]:

@@ -63,8 +63,6 @@ class Options:
             why = "The driver did not ask for the compiled engine."
         elif 0 < compiled < clients:
             why = f"{clients - compiled} of {clients} clients ran on TensorFlow. {why}"
-        elif not (compiled or why):
-            why = "The worker's tffrun is too old to have the compiled engine."
         return "compiled" if 2 * compiled > clients else "tensorflow", why
 
 

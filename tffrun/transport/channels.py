@@ -1,13 +1,12 @@
 """Calls on a worker, as streams of chunks. Only the network's thread uses these."""
 
 import asyncio
-import contextlib
 import weakref
 from typing import Protocol
 
 import grpc
 
-from tffrun.transport import credentials, service
+from tffrun.transport import credentials, service, version
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -61,7 +60,7 @@ class PortChannel:
         else:
             self._channel = grpc.aio.secure_channel(address, tls, _OPTIONS)
         self._calls: weakref.WeakSet[grpc.aio.StreamStreamCall] = weakref.WeakSet()
-        self._metadata = [(service.VERSION_HEADER, service.VERSION)]
+        self._metadata = [version.header()]
         if token is not None:
             self._metadata.append(credentials.authorization(token))
 
@@ -71,7 +70,7 @@ class PortChannel:
         except grpc.aio.UsageError:
             raise closed() from None
         self._calls.add(call)
-        return _PortStream(call)
+        return _WorkerStream(call) if method in service.METHODS else _PortStream(call)
 
     async def close(self, *, is_lost: bool = False) -> None:
         for call in list(self._calls):  # Not every release of gRPC finds them all.
@@ -82,15 +81,14 @@ class PortChannel:
 class _PortStream:
     def __init__(self, call: grpc.aio.StreamStreamCall) -> None:
         self._call = call
+        self._has_failed_to_write = False
 
     async def write(self, chunk: bytes) -> bool:
         try:
-            with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError):
-                await self._call.wait_for_connection()
-                # If the worker refuses the call meanwhile, the public `write` puts
-                # INTERNAL in place of its status. A full worker would count as lost.
-                await self._call._cython_call.send_serialized_message(chunk)
-                return True
+            await self._call.write(chunk)
+            return True
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            self._has_failed_to_write = True
         except asyncio.CancelledError:
             _raise_if_the_task_is_cancelled()
         return False
@@ -101,6 +99,11 @@ class _PortStream:
         except asyncio.CancelledError:
             _raise_if_the_task_is_cancelled()
             raise closed() from None
+        except grpc.RpcError as error:
+            # A write that is cut short leaves this in place of the call's status.
+            if self._has_failed_to_write and error.code() is grpc.StatusCode.INTERNAL:
+                raise closed() from None
+            raise
         return None if chunk is grpc.aio.EOF else chunk
 
     def cancel(self) -> None:
@@ -108,6 +111,21 @@ class _PortStream:
 
     def finish(self) -> None:
         """The call ends by itself, which is less work than to cancel it."""
+
+
+class _WorkerStream(_PortStream):
+    """A call on a worker, which says why it refuses once this side has closed."""
+
+    async def read(self) -> bytes | None:
+        if (chunk := await super().read()) != service.REFUSING:
+            return chunk
+        try:
+            await self._call.done_writing()
+        except grpc.aio.InternalError:
+            pass  # The call has ended already.
+        except asyncio.CancelledError:
+            _raise_if_the_task_is_cancelled()
+        return await super().read()
 
 
 def _raise_if_the_task_is_cancelled() -> None:

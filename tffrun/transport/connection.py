@@ -7,7 +7,7 @@ import grpc
 
 from tffrun import errors
 from tffrun.errors import Malformed
-from tffrun.transport import channels, framing, network, service
+from tffrun.transport import channels, framing, network, service, version
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.endpoint import Endpoint
 from tffrun.transport.sites import SiteChannel
@@ -81,10 +81,11 @@ async def describe(channel: channels.Channel, timeout: float) -> pb.Description:
         raise Unreachable(f"its reply was damaged ({error})") from None
 
 
-def diagnose(error: grpc.RpcError, expected: str = "tffrun-worker") -> Unreachable:
+def diagnose(error: grpc.RpcError, peer: version.Role = "worker") -> Unreachable:
     code, details = error.code(), error.details() or ""
+    expected = "tffrun-worker" if peer == "worker" else "tffrun driver"
     if code in _REFUSALS:
-        return Unreachable(details, is_final=True)
+        return Unreachable(version.explain(details, peer), is_final=True)
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
         return Unreachable(details, is_full=True)
     if code is grpc.StatusCode.UNIMPLEMENTED:

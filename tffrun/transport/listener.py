@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import Message
 
 from tffrun.errors import Malformed
-from tffrun.transport import framing, ports, proofs, service
+from tffrun.transport import framing, ports, proofs, service, version
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.roster import Refused, Roster
 from tffrun.transport.sites import Line
@@ -92,13 +92,8 @@ class Listener:
                 "The driver has no token, so takes only workers on its own host. Set "
                 "TFFRUN_TOKEN to the same secret on the driver and on each worker",
             )
-        headers = dict(context.invocation_metadata() or ())
-        if headers.get(service.VERSION_HEADER) != service.VERSION:
-            await self._refuse(
-                context,
-                "The worker speaks another version of the protocol. Install the same "
-                "release of tffrun on both",
-            )
+        if objection := version.objection(context, "worker"):
+            await self._refuse(context, objection)
         challenge = pb.Challenge(nonce=proofs.nonce())
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await _send(context, challenge)

@@ -23,7 +23,6 @@ def encode(pass_: Pass, options: Options, blobs: Blobs) -> pb.Shard:
         num_results=pass_.num_results,
         kept=pass_.kept,
         rewrites=options.rewrites,
-        xla=options.engine is Choice.IF_POSSIBLE,
         engine=options.engine.name,
         outlook=dataclasses.asdict(options.outlook),
     )
@@ -38,12 +37,9 @@ def decode(shard: pb.Shard, blobs: Blobs) -> tuple[Pass, Options]:
     pass_ = Pass(routines[0], shard.num_results, zero, fold, tuple(shard.kept))
     if shard.engine not in list(Choice):
         raise Malformed("A shard asks for an unknown engine.")
-    engine = (
-        Choice.IF_POSSIBLE if shard.xla and shard.rewrites else Choice(shard.engine)
-    )
     ahead = shard.outlook
     outlook = Outlook(ahead.clients, ahead.steps, tuple(ahead.batch_sizes))
-    return pass_, Options(shard.rewrites, engine, outlook)
+    return pass_, Options(shard.rewrites, Choice(shard.engine), outlook)
 
 
 def routines_of(shard: pb.Shard) -> list[pb.Routine]:

@@ -2,7 +2,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -93,7 +94,7 @@ class Outlook(_message.Message):
     def __init__(self, clients: _Optional[int] = ..., steps: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "xla", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "takes_crc32", "driver")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "driver")
     class Engine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSORFLOW: _ClassVar[Shard.Engine]
@@ -111,14 +112,12 @@ class Shard(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     REWRITES_FIELD_NUMBER: _ClassVar[int]
-    XLA_FIELD_NUMBER: _ClassVar[int]
     ONE_AT_A_TIME_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     OUTLOOK_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
-    TAKES_CRC32_FIELD_NUMBER: _ClassVar[int]
     DRIVER_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
@@ -127,16 +126,14 @@ class Shard(_message.Message):
     shared: _containers.RepeatedCompositeFieldContainer[Value]
     clients: _containers.RepeatedCompositeFieldContainer[Client]
     rewrites: bool
-    xla: bool
     one_at_a_time: bool
     key: bytes
     kept: _containers.RepeatedScalarFieldContainer[int]
     engine: Shard.Engine
     outlook: Outlook
     enclosed: _containers.RepeatedScalarFieldContainer[bytes]
-    takes_crc32: bool
     driver: bytes
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., xla: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., takes_crc32: bool = ..., driver: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., driver: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")
@@ -194,7 +191,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "revision", "engine", "why", "is_guarded")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -223,7 +220,6 @@ class Description(_message.Message):
     CACHE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_CLIENTS_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     WHY_FIELD_NUMBER: _ClassVar[int]
     IS_GUARDED_FIELD_NUMBER: _ClassVar[int]
@@ -239,11 +235,10 @@ class Description(_message.Message):
     cache_budget: int
     columns: _containers.RepeatedCompositeFieldContainer[Description.Column]
     resident_clients: _containers.RepeatedCompositeFieldContainer[Description.ResidentClient]
-    revision: int
     engine: str
     why: str
     is_guarded: bool
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., revision: _Optional[int] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ...) -> None: ...
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ...) -> None: ...
 
 class Question(_message.Message):
     __slots__ = ("label", "piece_length", "tokens", "fraction", "seed", "held_out", "columns", "as_tokens", "are_labels", "one_hot", "label_shape", "padded_by", "are_tags")

@@ -48,6 +48,10 @@ async def _pass_on(stream: channels.Stream, context: grpc.aio.ServicerContext) -
     try:
         while (chunk := await stream.read()) is not None:
             await context.write(chunk)
+    except grpc.RpcError:  # As a worker does, it waits until the caller has written.
+        await context.write(service.REFUSING)
+        await sending
+        raise
     finally:
         sending.cancel()
         stream.cancel()

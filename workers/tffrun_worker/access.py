@@ -6,12 +6,14 @@ import hmac
 import grpc
 
 from tffrun.launch import tf_config
-from tffrun.transport import credentials, ports, service
+from tffrun.transport import credentials, ports
 
 HOW_TO_OPEN = (
     "To serve other hosts, set TFFRUN_TOKEN to the same secret on each worker and on "
     "the driver."
 )
+
+Refusal = tuple[grpc.StatusCode, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,26 +27,27 @@ class Access:
     def is_loopback_only(self) -> bool:
         return self.token is None and not self.any_host
 
-    def check(self, context: grpc.ServicerContext) -> None:
-        """Ends the call unless its caller is welcome. Reads no message."""
+    def objection(self, context: grpc.ServicerContext) -> Refusal | None:
+        """Returns how to end the call, unless its caller is welcome."""
         if self.token is not None:
             key, expected = credentials.authorization(self.token)
             presented = dict(context.invocation_metadata()).get(key, "")
             if not presented:
-                context.abort(
+                return (
                     grpc.StatusCode.UNAUTHENTICATED,
                     "this worker needs a token. Set TFFRUN_TOKEN on the driver.",
                 )
             if not hmac.compare_digest(presented.encode(), expected.encode()):
-                context.abort(
+                return (
                     grpc.StatusCode.UNAUTHENTICATED,
                     "the token is wrong. Give the driver the worker's TFFRUN_TOKEN.",
                 )
         elif self.is_loopback_only and not ports.is_loopback(context.peer()):
-            context.abort(
+            return (
                 grpc.StatusCode.PERMISSION_DENIED,
                 f"this worker has no token, so serves only its own host. {HOW_TO_OPEN}",
             )
+        return None
 
 
 def caller(context: grpc.ServicerContext) -> str:
@@ -53,13 +56,3 @@ def caller(context: grpc.ServicerContext) -> str:
     address = tf_config.join_address(host, int(port))
     name = ports.certified_name(context.auth_context())
     return address if name is None else f"{address} (certified as {name!r})"
-
-
-def check_version(context: grpc.ServicerContext) -> None:
-    theirs = dict(context.invocation_metadata()).get(service.VERSION_HEADER, "none")
-    if theirs != service.VERSION:
-        context.abort(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            f"the driver speaks protocol version {theirs[:16]}, and this worker "
-            f"version {service.VERSION}. Install the same release of tffrun on both.",
-        )

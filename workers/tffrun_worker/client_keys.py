@@ -30,8 +30,7 @@ class ClientKeys:
     """
 
     def __init__(self, key: bytes, pass_: Pass, shared: Shared, cache: Cache) -> None:
-        self._key = key or keys.random()  # An earlier release's driver sends none.
-        self._pass, self._shared, self._cache = pass_, shared, cache
+        self._key, self._pass, self._shared, self._cache = key, pass_, shared, cache
 
     def client(self, index: int, own: Sequence[Value]) -> Client:
         key = keys.derive(self._key, index)

@@ -34,7 +34,7 @@ def references(messages: Iterable[pb.Value]) -> dict[bytes, pb.BlobRef]:
 def cut(shard: pb.Shard, devices: Sequence[Device], room: int) -> Iterator[Delivery]:
     """Gives every slot a client, unless that takes over half of `room` bytes."""
     slots, nbytes, clients = sum(each.slots for each in devices), _BYTES, _CLIENTS
-    if not devices[0].is_host and (shard.engine or shard.xla):
+    if not devices[0].is_host and shard.engine != pb.Shard.TENSORFLOW:
         nbytes, clients = _GPU_BYTES, _GPU_CLIENTS * len(devices)
     if len(shard.clients) > 1:  # What all need, such as a graph, comes only once.
         first, last = (references(shard.clients[at].values) for at in (0, -1))

@@ -137,7 +137,7 @@ def _explain(error: Exception) -> str:
         return "no answer: the host is down, frozen or behind a firewall"
     if not isinstance(error, grpc.RpcError):
         return str(error).rstrip(".")
-    return _printable(str(connection.diagnose(error, "tffrun driver")))
+    return _printable(str(connection.diagnose(error, "driver")))
 
 
 def _printable(text: str) -> str:

@@ -1,14 +1,17 @@
 """The port on which a worker takes drivers' calls."""
 
 import functools
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health
 
-from tffrun.transport import service
+from tffrun.transport import service, version
 from tffrun_worker import access
 from tffrun_worker.calls import Calls
 from tffrun_worker.guard.audit import AuditLog
+from tffrun_worker.stand_in import Aborted, Deferred
 from tffrun_worker.visits import Visits
 
 
@@ -38,13 +41,36 @@ class Server(Calls, grpc.GenericRpcHandler):
         name = details.method
         if name.startswith(f"/{health.SERVICE_NAME}/"):
             return None
-        return grpc.stream_stream_rpc_method_handler(
-            functools.partial(self.answer, name)
-        )
+        answer = self._answer_driver if name in service.METHODS else self.answer
+        return grpc.stream_stream_rpc_method_handler(functools.partial(answer, name))
 
     def check_caller(self, name: str, context: grpc.ServicerContext) -> None:
-        self._policy.check(context)
-        if name in service.METHODS:
-            access.check_version(context)
+        if refusal := self._objection(name, context):
+            context.abort(*refusal)
         if self._visits and self.is_serving:  # A waiting driver calls again and again.
             self._visits.note(context)
+
+    def _objection(
+        self, name: str, context: grpc.ServicerContext
+    ) -> access.Refusal | None:
+        if refusal := self._policy.objection(context):
+            return refusal
+        if name in service.METHODS and (reason := version.objection(context, "driver")):
+            return grpc.StatusCode.FAILED_PRECONDITION, f"{reason}."
+        return None
+
+    def _answer_driver(
+        self, name: str, requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Generator[bytes, None, None]:
+        """Holds a refusal back until the driver has written all. See protocol.proto."""
+        deferred: Any = Deferred(context)
+        try:
+            yield from self.answer(name, requests, deferred)
+            return
+        except Aborted as aborted:
+            refusal = aborted.args
+        if self._objection(name, context) is None:
+            yield service.REFUSING
+            for _ in requests:
+                pass
+        context.abort(*refusal)

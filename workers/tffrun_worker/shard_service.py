@@ -176,7 +176,7 @@ class _Call:
 
     def _send(self, kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
         self._gate.check_leaving(sent)
-        blobs = ChecksummedBlobs() if self._shard.takes_crc32 else Blobs()
+        blobs = ChecksummedBlobs()
         reply = pb.Reply(**{kind: fields})
         message = getattr(reply, kind)
         message.SetInParent()

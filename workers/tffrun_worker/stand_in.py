@@ -1,6 +1,6 @@
 """Lets a method end a call as gRPC does, where someone else sends the status."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 
@@ -14,3 +14,13 @@ class StandIn:
 
     def abort(self, code: grpc.StatusCode, details: str) -> NoReturn:
         raise Aborted(code, details)
+
+
+class Deferred(StandIn):
+    """A call's own context, except that `abort` only raises `Aborted`."""
+
+    def __init__(self, context: grpc.ServicerContext) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)

@@ -25,7 +25,7 @@ from tffrun.plan.clients import Shared
 from tffrun.plan.passes import PLAIN, Choice, Options, Pass
 from tffrun.plan.values import Value
 from tffrun.transport import protocol_pb2 as pb
-from tffrun.transport import service, values
+from tffrun.transport import values
 from tffrun.transport.blobs import Blobs
 from tffrun_worker.broadcasts import Broadcasts
 from tffrun_worker.guard.rules import Rules
@@ -163,7 +163,6 @@ class Worker:
             finished_clients=self.slots.finished,
             cache_bytes=self.cache.nbytes,
             cache_budget=self.cache.budget,
-            revision=service.REVISION,
             engine=self._last_ran[0],
             why=self._last_ran[1],
             is_guarded=self.rules.is_guarded,

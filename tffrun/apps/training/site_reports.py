@@ -29,7 +29,7 @@ class Reports:
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """By client, of the workers that answer."""
+        """The number of records, by client."""
         return {c: n for each in self._sized.values() for c, n in each.sizes.items()}
 
     def withheld(self, columns: Collection[str]) -> list[Withheld]:
@@ -57,11 +57,8 @@ class Reports:
                 withheld.append(Withheld(sorted(answer.sizes), sparse))
         return withheld
 
-    def counts(
-        self, values: counting.Values, others: counting.Counts
-    ) -> counting.Counts:
-        """`others` are those at the workers that do not answer."""
-        totals = {n: collections.Counter(others.get(n, {})) for n in values.columns}
+    def counts(self, values: counting.Values) -> counting.Counts:
+        totals: counting.Counts = {n: collections.Counter() for n in values.columns}
         for site, answer in self._ask(self.question.about(values)).items():
             for name, column in zip(values.columns, answer.columns, strict=True):
                 told = map(survey.plain, [*column.texts, *column.numbers])

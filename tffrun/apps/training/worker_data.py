@@ -30,12 +30,6 @@ _log = logging.getLogger(__name__)
 def find(data: Any, settings: Settings, host: feeding.Host) -> Found:
     """Takes what `Cluster.client_data` returns. `host` is for --eval_data."""
     _refuse_own_results(settings, data.holders.guarded)
-    if outdated := data.holders.outdated:
-        _log.warning(
-            "--min_count does not hold at %s, so rare values will leave there. Install "
-            "this release of tffrun to keep them back.",
-            listing(outdated),
-        )
     sources.read_options(settings).check(data.element_type_structure, "Workers' data")
     ignored = set(map(column_name, settings.ignore_columns))
     offered = {n: s for n, s in data.element_type_structure.items() if n not in ignored}

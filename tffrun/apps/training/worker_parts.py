@@ -58,19 +58,10 @@ class Part:
 
     def sizes(self) -> dict[str, int]:
         """Of the clients that have any records, by sorted id."""
-        sizes = dict(self.reports.sizes)
-        if (rest := self._unreported).homes:
-            size = self._at_client(
-                lambda batch: tf.shape(next(iter(batch.values())))[0]
-            )
-            found = rest._run(lambda datasets: tff.federated_map(size, datasets))
-            sizes.update(zip(rest.homes, map(int, found), strict=True))
-        return {client: size for client, size in sorted(sizes.items()) if size}
+        return {c: size for c, size in sorted(self.reports.sizes.items()) if size}
 
     def counts(self, values: counting.Values) -> counting.Counts:
-        rest = self._unreported
-        others = counting.folded(rest, values) if rest.homes else {}
-        return self.reports.counts(values, others)
+        return self.reports.counts(values)
 
     def __call__(
         self, measure: Callable[[survey.Batch], Any], merge: Callable[[Any, Any], Any]
@@ -109,11 +100,6 @@ class Part:
             return Cohort({client: sizes[client] for client in ids}, datasets)
 
         return Clients(list(sizes), sizes, fetch)
-
-    @property
-    def _unreported(self) -> "Part":
-        """The clients of workers that are too old to count for themselves."""
-        return self.among(self.homes.keys() - self.reports.sizes.keys())
 
     @property
     def _dataset_type(self) -> tff.SequenceType:

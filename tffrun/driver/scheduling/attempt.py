@@ -1,11 +1,9 @@
 """One attempt to have one worker run one shard."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 
 import grpc
-import tensorflow as tf
 
 from tffrun import errors
 from tffrun.driver.scheduling.sharding import Shard
@@ -20,9 +18,6 @@ from tffrun.transport.channels import Stream
 from tffrun.transport.connection import Connection, Unreachable, diagnose
 from tffrun.transport.links import Link
 
-_NOT_IN_THIS_VERSION = re.compile(
-    r"TensorFlow \S+ has no |No (registered .* )?OpKernel|not in the list of allowed"
-)
 _REJECTIONS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.OUT_OF_RANGE)
 
 
@@ -141,17 +136,7 @@ class Attempt:
                     raise errors.ComputationError(
                         f"The computation failed at client {reply.failure.client}, on "
                         f"the worker {self.link.endpoint}: {reply.failure.message}"
-                        f"{self._version_advice(reply.failure.message)}"
                     )
-
-    def _version_advice(self, failure: str) -> str:
-        ours, theirs = tf.__version__, self.connection.description.tensorflow_version
-        if ours == theirs or not _NOT_IN_THIS_VERSION.search(failure):
-            return ""
-        return (
-            f"\nThis driver has TensorFlow {ours}, and that worker {theirs}. Give the "
-            "worker the driver's version: Python 3.12 and later install the newer one."
-        )
 
     def _note_progress(self, finished: int) -> None:
         if finished > self.finished or not self.begun:

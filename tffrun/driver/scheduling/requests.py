@@ -9,8 +9,7 @@ from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling.sharding import Shard
 from tffrun.plan import keys
 from tffrun.plan.blob import Blob
-from tffrun.plan.passes import Choice, Options
-from tffrun.plan.values import ResidentDataset
+from tffrun.plan.passes import Options
 from tffrun.transport import framing, passes, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
@@ -52,10 +51,9 @@ class Requests:
     """
 
     def __init__(self, assignment: Assignment, options: Options, named: Named) -> None:
-        self.blobs, self._assignment = Blobs(), assignment
+        self.blobs = Blobs()
         self._common = passes.encode(assignment.pass_, options, self.blobs)
-        self._common.key, self._common.takes_crc32 = assignment.key, True
-        self._common.driver = named.secret
+        self._common.key, self._common.driver = assignment.key, named.secret
         for value in assignment.shared:
             values.encode(value, self.blobs, self._common.shared.add())
         # What has changed since an earlier round is on no worker, so it goes unasked.
@@ -65,21 +63,8 @@ class Requests:
         self._enclosed = [] if is_first or is_large else new
         self._served: set[Link] = set()
 
-    def objection(self, shard: Shard, revision: int) -> str:
-        """Says what a worker with this revision of the protocol would do wrong."""
-        if revision < 2 and self._common.engine == Choice.COMPILED:
-            return "It has no compiled engine."
-        if revision or not shard.owner:
-            return ""
-        own = (value for client in shard.clients for value in client.values)
-        given = (*self._assignment.shared, *own)
-        named = any(isinstance(v, ResidentDataset) and v.name for v in given)
-        if named or self._assignment.pass_.kept:
-            return "It would make anew, with other draws, a dataset that must stay."
-        return ""
-
     def write(
-        self, shard: Shard, link: Link, revision: int, *, one_at_a_time: bool
+        self, shard: Shard, link: Link, *, one_at_a_time: bool
     ) -> Iterator[bytes]:
         """Returns the chunks that open a call to that worker."""
         message = pb.Shard(one_at_a_time=one_at_a_time)
@@ -88,7 +73,7 @@ class Requests:
             add = message.clients.add(index=client.index).values.add
             for value in client.values:
                 values.encode(value, self.blobs, add())
-        enclosed = [] if revision < 3 or link in self._served else self._enclosed
+        enclosed = [] if link in self._served else self._enclosed
         self._served.add(link)
         message.enclosed.extend(blob.digest for blob in enclosed)
         return framing.chunks(message, enclosed)

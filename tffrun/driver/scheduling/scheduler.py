@@ -129,15 +129,10 @@ class _Dispatcher:
     def _launch(self, deals: Iterable[Deal]) -> bool:
         launched = False
         for task, link, connection in deals:
-            revision = connection.description.revision
-            if problem := self._requests.objection(task.shard, revision):
-                raise errors.Error(
-                    f"Upgrade tffrun on the worker {link.endpoint}. {problem}"
-                )
             with measure(self._timing, "sending"):
                 shard, blobs = task.shard, self._requests.blobs
                 request = self._requests.write(
-                    shard, link, revision, one_at_a_time=task.is_suspect
+                    shard, link, one_at_a_time=task.is_suspect
                 )
                 attempt = Attempt(
                     link, connection, shard, request, blobs, self._news.put

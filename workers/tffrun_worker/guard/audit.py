@@ -18,7 +18,7 @@ from tffrun import errors
 from tffrun.transport import framing, service
 from tffrun_worker import access
 from tffrun_worker.guard.rules import Forbidden
-from tffrun_worker.stand_in import Aborted, StandIn
+from tffrun_worker.stand_in import Aborted, Deferred
 
 _FAILURES = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
@@ -184,9 +184,7 @@ def _notices(
             held.append(chunk)
 
 
-class _Audited(StandIn):
+class _Audited(Deferred):
     def __init__(self, context: grpc.ServicerContext, entry: Entry) -> None:
-        self._context, self.entry = context, entry
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+        super().__init__(context)
+        self.entry = entry

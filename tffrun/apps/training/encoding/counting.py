@@ -55,11 +55,6 @@ def counts(fold: survey.Fold, values: Values) -> Counts:
     """By column, how often each value comes, in sorted order."""
     if values.columns and isinstance(fold, CountsItself):
         return fold.counts(values)
-    return folded(fold, values)
-
-
-def folded(fold: survey.Fold, values: Values) -> Counts:
-    """The same from the batches themselves, so that nothing is left out."""
     present = survey.derived(
         fold, lambda batch: {n: v for n, (v, _) in values.in_batch(batch).items()}
     )

@@ -8,6 +8,7 @@ RUN is the folder of a run, or of a search for its best trial. No worker is need
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from absl import flags
 
@@ -58,5 +59,7 @@ def _predict(paths: list[str], values: flags.FlagValues) -> None:
         )
     from tffrun.apps.predicting import job
 
-    given = {name: values[name].value for _, name, _ in _FLAGS if values[name].present}
+    given: dict[str, Any] = {
+        name: values[name].value for _, name, _ in _FLAGS if values[name].present
+    }
     print(job.predict(paths[0], **given))

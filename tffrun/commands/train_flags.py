@@ -1,11 +1,14 @@
 """The flags that describe a training job, one for each field of `Settings`."""
 
+from collections.abc import Callable
+from typing import Any
+
 from absl import flags
 
 from tffrun.apps.training.settings import FIELDS, RULES, Settings
 from tffrun.commands import entry
 
-_DEFINERS = {
+_DEFINERS: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
@@ -25,4 +28,5 @@ def define(flag_values: flags.FlagValues) -> None:
 
 
 def settings(flag_values: flags.FlagValues) -> Settings:
-    return Settings(**{name: flag_values[name].value for name in RULES})
+    given: dict[str, Any] = {name: flag_values[name].value for name in RULES}
+    return Settings(**given)

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
@@ -112,5 +113,6 @@ def _open_pool(values: flags.FlagValues) -> Iterator[pool.Pool]:
         with cluster_flags.open_cluster(values) as cluster:
             yield pool.of(cluster)
     else:
-        copy = types.SimpleNamespace(**values.flag_values_dict())
+        # Tuners get the flags by pickle, which `FlagValues` refuses.
+        copy: Any = types.SimpleNamespace(**values.flag_values_dict())
         yield pool.Pool(functools.partial(cluster_flags.open_cluster, copy))

@@ -45,8 +45,14 @@ def define_flags() -> flags.FlagValues:
     def text(name: str, default: str | None, about: str) -> None:
         flags.DEFINE_string(name, default, about, flag_values=values)
 
-    def number(name: str, default: int | None, about: str, *bounds: int) -> None:
-        flags.DEFINE_integer(name, default, about, *bounds, flag_values=values)
+    def number(
+        name: str,
+        default: int | None,
+        about: str,
+        least: int | None = None,
+        most: int | None = None,
+    ) -> None:
+        flags.DEFINE_integer(name, default, about, least, most, flag_values=values)
 
     def names(name: str, about: str) -> None:
         flags.DEFINE_list(name, [], about, flag_values=values)

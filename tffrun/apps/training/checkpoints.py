@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -80,11 +81,12 @@ class Series:
     def save(self, checkpoint: Checkpoint) -> None:
         self._folder.mkdir(exist_ok=True)
         logged = self._extend_log(checkpoint.history)
-        state = {f"state_{i}": _plain(leaf) for i, leaf in enumerate(checkpoint.leaves)}
+        state: dict[str, Any] = {"history": dataclasses.astuple(logged)}
+        state |= {f"state_{i}": _plain(x) for i, x in enumerate(checkpoint.leaves)}
         state |= {f"best_{i}": leaf for i, leaf in enumerate(checkpoint.best)}
         path = self._folder / f"round-{logged.rows:08}.npz"
         archive = io.BytesIO()  # `savez` does not clean up after a failed write.
-        np.savez(archive, history=dataclasses.astuple(logged), **state)
+        np.savez(archive, **state)
         with atomic.replacing(path) as draft:
             draft.write_bytes(archive.getvalue())
         self._logged = logged

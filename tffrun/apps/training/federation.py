@@ -158,7 +158,7 @@ class Federation:
             chosen = np.flatnonzero(rng.random(len(ids)) < wanted / len(ids))
         else:
             chosen = np.sort(rng.choice(len(ids), wanted, replace=False))
-        return [ids[index] for index in chosen]
+        return [ids[index] for index in chosen.tolist()]
 
     def for_training(self, round_: int) -> Cohort:
         """That round's clients, with their records shuffled."""

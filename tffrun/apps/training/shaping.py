@@ -124,7 +124,7 @@ def kinds(columns: Columns) -> dict[str, bool]:
 
 
 def lack_label(labels: np.ndarray) -> np.ndarray:
-    return is_missing(labels).all(tuple(range(1, labels.ndim)))
+    return np.asarray(is_missing(labels).all(tuple(range(1, labels.ndim))))
 
 
 def of(settings: Settings, columns: Mapping[str, bool]) -> Shaping:

@@ -151,7 +151,7 @@ def _row_by_row(op: _Op, rows: Sequence[bool]) -> _Op:
 
 
 def _reshape(op: str, skipped: int, x: np.ndarray, value: np.ndarray) -> np.ndarray:
-    row = np.empty(x.shape[skipped:], [])  # It has a shape, and takes no memory.
+    row: np.ndarray = np.empty(x.shape[skipped:], [])  # A shape that takes no memory.
     if op == "ExpandDims":
         row = np.expand_dims(row, value.item())
     elif value.ndim == 1 and value.min(initial=0) >= -1:  # NumPy would take more.

@@ -96,19 +96,6 @@ def stand_in_address(start_lasting_worker):
 
 
 @pytest.fixture(scope="session")
-def other_python():
-    """A Python that has tffrun on the other TensorFlow: 2.14, or a current one."""
-    if not (python := os.environ.get("TFFRUN_TEST_OTHER_PYTHON")):
-        pytest.skip("Set TFFRUN_TEST_OTHER_PYTHON to another Python that has tffrun.")
-    return python
-
-
-@pytest.fixture(scope="session")
-def other_tensorflow_address(start_lasting_worker, other_python):
-    return start_lasting_worker("--device=cpu", python=other_python).address
-
-
-@pytest.fixture(scope="session")
 def gpu_address(start_lasting_worker):
     if not tf.config.list_physical_devices("GPU"):
         pytest.skip("There is no GPU.")
@@ -122,7 +109,6 @@ def gpu_address(start_lasting_worker):
         "two",
         "plain",
         "stand_in",
-        "other_tensorflow",
         pytest.param("gpu", marks=pytest.mark.gpu),
     ]
 )

@@ -4,7 +4,6 @@ The workers run under glibc's checker, which aborts on a write past an allocatio
 """
 
 import ctypes.util
-import sys
 
 import numpy as np
 import pytest
@@ -21,13 +20,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module", params=["this_tensorflow", "other_tensorflow"])
-def address(request):
-    python = sys.executable
-    if request.param == "other_tensorflow":
-        python = request.getfixturevalue("other_python")
+@pytest.fixture(scope="module")
+def address():
     flags = "--port=0", "--device=cpu", "--max_concurrent_computation_calls=4"
-    worker = Worker(*flags, env=CHECKED, python=python)
+    worker = Worker(*flags, env=CHECKED)
     try:
         yield worker.address
     finally:

@@ -44,8 +44,7 @@ def test_fast_and_plain_paths_and_stock_agree(addresses, stock, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(QUICK_SEEDS_ELSEWHERE))
-@pytest.mark.parametrize("kind", ["stand_in", "other_tensorflow"])
-def test_other_workers_agree(request, addresses, kind, seed):
-    other = request.getfixturevalue(f"{kind}_address")
-    with connected(fast=addresses[:1], other=[other], plain=[other]) as clusters:
+def test_the_stand_in_device_agrees(addresses, stand_in_address, seed):
+    other = [stand_in_address]
+    with connected(fast=addresses[:1], other=other, plain=other) as clusters:
         check(seed, Checker(clusters, stock=None))

@@ -26,7 +26,6 @@ print(tff.__file__, add_up([1, 2, 3]))
 """
 
 
-@pytest.mark.slow
 def test_bundled_tff_runs_a_program_that_sets_no_context():
     result = subprocess.run(
         [sys.executable, "-c", PROGRAM],
@@ -58,9 +57,7 @@ def test_driver_does_without_the_slow_imports():
         "import sys, tffrun.launch.startup as startup; startup.load_driver(); "
         "print(*sys.modules)"
     )
-    slow = {"jax", "vizier"}
-    if sys.version_info >= (3, 12):  # Before, tensorflow-privacy is installed whole.
-        slow.add("tensorflow_probability")
+    slow = {"jax", "tensorflow_probability", "vizier"}
 
     imported = subprocess.check_output([sys.executable, "-c", script], text=True)
 

@@ -14,8 +14,6 @@ import tffrun
 from tests import models
 from tffrun.commands import hints
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="It has no Keras 3.")
-
 
 def run(script, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
@@ -46,7 +44,6 @@ def test_keras_3_that_the_user_asked_for_is_named_with_its_variable():
         ("import tensorflow as tf; tf.keras.Model", "Restart Python"),
     ],
 )
-@pytest.mark.slow
 def test_notebook_that_was_running_during_the_install(tmp_path, earlier_cell, expected):
     installed = Path(sysconfig.get_path("purelib"))
     for name in "_tffrun.pth", "_tffrun_bundled":

@@ -105,9 +105,8 @@ def test_seed_fixes_every_draw_whoever_runs_it_and_however(
     np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("other", ["stand_in_address", "other_tensorflow_address"])
-def test_other_devices_and_versions_draw_the_same(request, expected, other):
-    actual = two_rounds(request.getfixturevalue(other), seed=7)
+def test_another_device_draws_the_same(stand_in_address, expected):
+    actual = two_rounds(stand_in_address, seed=7)
 
     np.testing.assert_array_equal(actual, expected)
 

@@ -89,7 +89,7 @@ def for_error(error: BaseException) -> str | None:
 
     if isinstance(error, AttributeError | ImportError) and (old := _old_name(text)):
         return f"tff.{old} is from an older TFF. Use {old_names.SUCCESSORS[old]}."
-    if sys.version_info >= (3, 12) and re.search(r"\bkeras\.src\.", message):
+    if re.search(r"\bkeras\.src\.", message):
         return f"This looks like Keras 3, and TFF needs Keras 2. {keras_2.ADVICE}"
     if isinstance(error, AttributeError | NotImplementedError | TypeError):
         for advice, patterns in HABITS.items():

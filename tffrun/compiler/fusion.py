@@ -7,7 +7,6 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.compiler import flow
 from tffrun.compiler.flow import Symbol
-from tffrun.graphs import versions
 from tffrun.graphs.ir.builder import Builder
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Routine
@@ -56,7 +55,6 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
         if not only_builds(call):
             tensors.update((s, tensor) for s, tensor in run(call).items() if inside(s))
     graph = builder.finish([read(symbol) for symbol in outputs])
-    versions.shed_later_attributes(graph)  # Those of the nodes that we built.
     return Fused(graph, tuple(inputs))
 
 

@@ -4,7 +4,6 @@ This goes under `tf.function`, whose own work on each call takes longer than a s
 client does, and which never frees a function by name.
 """
 
-import inspect
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -83,15 +82,13 @@ class Function:
         self, specs: Sequence[tf.TensorSpec], variables: Sequence[tf.Tensor]
     ) -> bytes:
         """Returns the `HloModuleProto` for arguments like `specs`, then `variables`."""
-        # Later versions can also be asked for a platform, in place of a device.
-        names = inspect.signature(self._context.get_compiler_ir).parameters
         return self._context.get_compiler_ir(
             device_name=_HOST,
             function_name=self._name,
             flat_args=list(specs),
             captured_inputs=list(variables),
             stage="hlo_serialized",
-            **dict.fromkeys({"platform_name"} & names.keys()),
+            platform_name=None,
         )
 
 

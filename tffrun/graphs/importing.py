@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.graphs import initializers, versions
+from tffrun.graphs import initializers
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Shape
 from tffrun.graphs.ir.library import Library, to_graph
@@ -18,6 +18,7 @@ _TRACING_ATTRIBUTES = (
     "backward_function_name",
     "_gradient_op_type",
     "_class",
+    "debug_name",
 )
 
 
@@ -32,7 +33,6 @@ def close_traced(graph: GraphDef) -> GraphDef:
         for name in _TRACING_ATTRIBUTES:
             if name in owner.attr:
                 del owner.attr[name]
-    versions.shed_later_attributes(graph)
     return resources.with_private_resources(generators.one_for_each_name(graph))
 
 

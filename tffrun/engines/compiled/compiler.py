@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import hashlib
-import inspect
 import os
 import platform
 import threading
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.experimental
 from jax.experimental import serialize_executable
 
 from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
@@ -31,7 +29,7 @@ _T = TypeVar("_T")
 
 def wide_types() -> contextlib.AbstractContextManager[Any]:
     """Lets this thread's JAX have 64-bit types, which TFF's graphs hold."""
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
+    return jax.enable_x64(True)
 
 
 def lacks_memory(error: Exception) -> bool:
@@ -119,10 +117,9 @@ class Compiler:
 
 
 def _load(kept: Any, device: jax.Device) -> Function:
-    load = serialize_executable.deserialize_and_load
-    if "execution_devices" in inspect.signature(load).parameters:
-        return load(*kept, device.client, execution_devices=[device])
-    return load(*kept, device.client)
+    return serialize_executable.deserialize_and_load(
+        *kept, device.client, execution_devices=[device]
+    )
 
 
 def _digest(module: Computation) -> str:

@@ -5,7 +5,6 @@ compiled already, or on how many rounds have run, or a run would not repeat to t
 """
 
 import dataclasses
-import importlib.metadata
 import math
 from collections.abc import Iterable
 
@@ -24,11 +23,9 @@ ROUNDS = 100  # Within which compiling must be paid back.
 _TO_COMPILE, _TO_COMPILE_AN_OP = 2.0, 0.012
 _SAVED_ON_A_CLIENT = {"CPU": 2.5e-4, "GPU": 2e-3}
 _SAVED_ON_AN_OP = {"CPU": 5e-7, "GPU": 1e-5}
-# XLA's matrix products are slower on a CPU than oneDNN's, and JAX 0.4's much slower.
-_HAS_OLD_JAX = importlib.metadata.version("jax").startswith("0.4.")
-_LOST_ON_A_BYTE = (
-    2e-10 if _HAS_OLD_JAX else 4e-11
-)  # Of the model, each time it is used.
+# For a byte of the model, each time it is used: on a CPU, XLA's matrix products are
+# slower than oneDNN's.
+_LOST_ON_A_BYTE = 4e-11
 _USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's.
 
 _FREE = frozenset({"Const", "NoOp", "Identity"})

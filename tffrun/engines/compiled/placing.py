@@ -37,10 +37,7 @@ def _devices(cards: tuple[int, ...]) -> list[jax.Device] | str:
         return jax.local_devices(backend="cuda")
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        return (
-            f"JAX cannot use the GPU. That takes Python 3.12 or later, and tffrun's "
-            f"`cuda` extra. {cause}"
-        )
+        return f"JAX cannot use the GPU. That takes tffrun's `cuda` extra. {cause}"
 
 
 def free_bytes(device: jax.Device) -> int | None:

@@ -32,13 +32,6 @@ def _size(site: Site, _: jax.Array, dimensions: Axes) -> jax.Array:
     return site.length(site.types[0], dimensions[0])
 
 
-@rule("set-dimension-size", "dimensions")
-def _resize(site: Site, x: jax.Array, size: jax.Array, dimensions: Axes) -> jax.Array:
-    """TensorFlow 2.14 tells a list the size that it has already."""
-    site.require(size == site.length(site.types[0], dimensions[0]))
-    return x
-
-
 @rule("tuple")
 def _tuple(_: Site, *elements: Traced) -> Traced:
     return elements

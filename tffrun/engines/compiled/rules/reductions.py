@@ -73,12 +73,12 @@ def _dot(
     left = site.mask(left, site.types[0], summed[0], 0)
     right = site.mask(right, site.types[1], summed[1], 0)
     is_matrices = left.ndim == right.ndim == 2 and len(summed[0]) == 1 and not paired[0]
-    if site.setting.on_cpu and is_matrices and hasattr(lax, "optimization_barrier"):
+    if site.setting.on_cpu and is_matrices:
         rows = list(map(jnp.moveaxis, (left, right), summed, (0, 0)))
         if 0 < len(rows[0]) <= _FEW_ROWS < min(site.result.dims):
             # Such as a layer's gradient. As a sum of products it fuses with the update
             # of the weights, which are then passed over once and not three times. The
-            # barrier, which JAX 0.4 lacks, keeps the factors from being fused in too.
+            # barrier keeps the factors from being fused in too.
             rows = lax.optimization_barrier(rows)
             return functools.reduce(lax.add, map(jnp.outer, *rows))
     dtype = site.result.dtype

@@ -199,7 +199,6 @@ def test_connecting_to_our_own_local_workers_needs_no_token(set_up_twice):
     assert set_up_twice["total"] == 3
 
 
-@pytest.mark.slow
 def test_running_a_notebook_cell_again_ends_the_workers_it_displayed(
     tmp_path, monkeypatch
 ):

@@ -205,7 +205,6 @@ def job_id_with_a_free_port():
     pytest.fail("No port is free.")
 
 
-@pytest.mark.slow
 def test_a_slurm_job_runs_a_tff_script_on_its_nodes_and_then_ends_them(
     sbatch, tmp_path
 ):

@@ -40,7 +40,6 @@ def test_fed_avg_learns_digits_that_no_client_has(run, addresses):
     assert accuracy_in(output) > 0.85
 
 
-@pytest.mark.slow
 def test_the_cnn_learns_on_the_workers_in_tf_config(run, addresses, monkeypatch):
     config = {
         "cluster": {"chief": ["127.0.0.1:7000"], "worker": addresses},
@@ -119,7 +118,6 @@ def test_the_notebook_is_stored_without_outputs():
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
-@pytest.mark.slow
 def test_the_notebook_trains_and_plots_in_a_real_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)

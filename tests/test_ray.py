@@ -51,17 +51,14 @@ def seen():
 
 
 @pytest.mark.parametrize("victim", ["worker", "actor"])
-@pytest.mark.slow
 def test_a_death_mid_run_loses_no_client_and_the_worker_comes_back(seen, victim):
     assert seen[victim] == {"total": sum(n * n for n in range(8)), "workers": 2}
 
 
-@pytest.mark.slow
 def test_workers_on_ray_need_a_token(seen):
     assert "needs a token" in seen["stranger"]
 
 
-@pytest.mark.slow
 def test_closing_the_cluster_ends_its_workers(seen):
     assert seen["left"] == 0
 

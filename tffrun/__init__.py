@@ -20,7 +20,7 @@ from tffrun.launch.listen import listen
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cluster",
     "Error",

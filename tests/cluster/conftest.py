@@ -44,7 +44,7 @@ def ports(addresses, start_worker):
         yield opened
 
 
-@pytest.fixture(params=["ports", pytest.param("sites", marks=pytest.mark.slow)])
+@pytest.fixture(params=["ports", "sites"])
 def links(request):
     """Each kind of link in turn."""
     return request.getfixturevalue(request.param)

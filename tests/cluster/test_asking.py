@@ -17,7 +17,6 @@ from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Unreachable
 
 
-@pytest.mark.slow
 def test_a_question_outlasts_its_link_and_passes_a_relay(
     start_worker, tmp_path, monkeypatch, caplog
 ):

@@ -73,7 +73,6 @@ def test_no_call_begins_while_the_log_cannot_be_opened_or_owes_a_line(tmp_path):
     assert outcomes(path) == [("refused", "audit_log", 1), ("ok", None, 9)]
 
 
-@pytest.mark.slow
 def test_a_worker_that_is_stopped_logs_the_call_under_way(start_worker, tmp_path):
     path, gated = tmp_path / "log", GatedRound(tmp_path)
     worker = start_worker(f"--audit_log={path}", "--drain_seconds=0")

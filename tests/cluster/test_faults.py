@@ -247,7 +247,6 @@ def test_client_that_kills_workers_is_named_and_local_workers_come_back(gated):
         assert len(gated.attempts(9)) == 4
 
 
-@pytest.mark.slow
 def test_client_that_kills_a_site_is_named(sites, gated):
     worker = sites.start()
     with sites.connect([worker.address]) as cluster:
@@ -324,7 +323,6 @@ GatedRound(pathlib.Path({str(tmp_path)!r})).run()
     wait_until(lambda: is_idle(cluster) and not is_running(child))
 
 
-@pytest.mark.slow
 def test_killed_driver_leaves_no_work_on_a_site(sites, gated, tmp_path):
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     script = f"""

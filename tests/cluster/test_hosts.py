@@ -82,7 +82,6 @@ def tf_config(kind, index):
     return json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})
 
 
-@pytest.mark.slow
 def test_three_hosts_train_with_nothing_but_tf_config_and_a_token(
     on, start_worker, tmp_path
 ):
@@ -162,7 +161,6 @@ def firewalls(on):
             nft(host, "flush ruleset")
 
 
-@pytest.mark.slow
 def test_sites_behind_firewalls_train_and_are_found_by_a_resumed_run(
     on, firewalls, start_worker, tmp_path
 ):
@@ -216,7 +214,6 @@ def listens(pid):
     return any(row[3] == "0A" and f"socket:[{row[9]}]" in own for row in rows)
 
 
-@pytest.mark.slow
 def test_listener_without_credentials_takes_only_its_own_host(on, start_worker):
     address = f"{HOSTS['driver']}:9001"
     wary = start_worker(f"--connect={address}", prefix=on("first"))

@@ -60,7 +60,6 @@ def test_failure_names_the_site(sites):
         assert on_each_client(divide)([2, 3]) == [3, 2]
 
 
-@pytest.mark.slow
 def test_refusal_reaches_a_driver_that_is_still_writing(sites, caplog):
     worker = sites.start("--max_held_megabytes=8")
     total = tff.tensorflow.computation(

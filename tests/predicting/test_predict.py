@@ -212,7 +212,6 @@ def test_a_search_of_format_1_predicts_whichever_keras_wrote_it(writer):
     }
 
 
-@pytest.mark.slow
 def test_the_command_prints_the_metrics_and_loads_no_tff(trained):
     script = (
         "import sys; sys.modules['tensorflow_federated'] = None;"

@@ -171,7 +171,6 @@ def test_pooled_training_is_descent_on_all_records(train):
     assert weights == pytest.approx([slope], rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e6, 1e30])
 def test_robust_training_outlasts_a_faulty_client(cluster, tmp_path, size):
     x, site = np.tile([-1.0, 1.0], 50), np.arange(100) // 10
@@ -189,7 +188,6 @@ def test_robust_training_outlasts_a_faulty_client(cluster, tmp_path, size):
     assert result.model.get_weights()[0].item() == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"algorithm": "fedsgd"}, {"algorithm": "fedprox", "compression": True}]
 )

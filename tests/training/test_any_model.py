@@ -160,13 +160,9 @@ CASES = {
         {"loss": "compiled"},
     ),
 }
-QUICK = list(CASES)[1:3]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in CASES],
-)
+@pytest.mark.parametrize("name", CASES)
 def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
     cluster, tmp_path, name
 ):

@@ -220,7 +220,6 @@ def test_an_encoding_comes_back_from_its_file(federate, table):
     assert encoding.input_shape == {"note": (5,), "table": (13,)}
 
 
-@pytest.mark.slow
 def test_text_and_dates_are_learned_and_the_saved_model_reads_them(
     cluster, table, tmp_path
 ):

@@ -105,7 +105,6 @@ def test_fine_tuning_helps_clients_that_one_model_cannot_serve(cluster, opposed)
     assert (result.out / "clients.png").exists()
 
 
-@pytest.mark.slow
 def test_clients_alone_keep_their_own_models_and_resume(cluster, opposed, tmp_path):
     settings = opposed | {"algorithm": "local", "client_momentum": 0.5}
     unbroken = tffrun.train(cluster, **settings | {"out": tmp_path / "other"}, rounds=2)

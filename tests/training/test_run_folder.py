@@ -194,7 +194,6 @@ def test_the_default_folder_is_the_same_for_a_run_that_can_resume():
 
 
 @pytest.mark.parametrize("data", ["driver's", "worker's"])
-@pytest.mark.slow
 def test_seed_repeats_and_resumes_a_model_that_draws_to_the_bit(
     addresses, start_worker, on_visits, tmp_path, data
 ):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 
 import tffrun
 from tests.workers import wait_until
@@ -13,7 +12,6 @@ from tests.workers import wait_until
 COMMAND = str(Path(sys.executable).with_name("tffrun-train"))
 
 
-@pytest.mark.slow
 def test_no_flags_learn_the_digits_and_print_no_noise(tmp_path):
     done = subprocess.run([COMMAND], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -37,7 +35,6 @@ def test_a_bad_file_gets_one_line_and_never_loads_tensorflow(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_end_of_an_unbroken_one(cluster, tmp_path):
     settings = {
         "model": "cnn",

@@ -20,7 +20,6 @@ from tffrun.commands import train_flags
 SMALL = {"rounds": 2, "clients": 2, "batch_size": 200}
 
 
-@pytest.mark.slow
 def test_best_flags_train_the_best_model_again_after_two_failures(
     lead, make_search, cluster, tmp_path
 ):

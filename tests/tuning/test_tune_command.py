@@ -40,7 +40,6 @@ def test_without_keras_tuner_it_says_what_to_install(monkeypatch):
         tffrun.Tuner(search={"epochs": [1, 2]}).search(tffrun.connect)
 
 
-@pytest.mark.slow
 def test_a_chief_two_tuners_and_two_workers_run_four_trials(
     addresses, free_port, tmp_path
 ):
@@ -89,7 +88,6 @@ def test_a_chief_two_tuners_and_two_workers_run_four_trials(
         assert settings["client_lr"] == pytest.approx(row.client_lr)
 
 
-@pytest.mark.slow
 def test_the_example_searches_an_architecture_on_local_workers(tmp_path):
     command = [sys.executable, EXAMPLE, "--trials=2", "--rounds=2", f"--out={tmp_path}"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -15,7 +15,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: driver
-          image: registry.example/tffrun-driver:0.1.0
+          image: registry.example/tffrun-driver:0.2.0
           command: [tffrun, /script/train.py]
           env:
             - name: TFFRUN_WORKERS # One for each replica in workers.yaml.

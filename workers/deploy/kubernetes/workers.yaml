@@ -47,7 +47,7 @@ spec:
           effect: NoSchedule
       containers:
         - name: worker
-          image: registry.example/tffrun-worker:0.1.0
+          image: registry.example/tffrun-worker:0.2.0
           command: [tffrun-worker]
           args:
             - --host=0.0.0.0

@@ -146,6 +146,15 @@ def test_check_compares_the_device_with_the_cpu():
     assert "compiled engine: ok" in compiled
 
 
+def test_a_cpu_worker_has_jax_open_no_other_platform():
+    result = command(
+        "tffrun_worker.command", "--check", "--device=cpu", JAX_PLATFORMS="cuda"
+    )
+
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "compiled engine: ok" in result.stdout
+
+
 def test_status_shows_workers_and_why_one_does_not_answer(addresses):
     closed = f"127.0.0.1:{portpicker.pick_unused_port()}"
 

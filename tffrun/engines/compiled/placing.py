@@ -29,6 +29,8 @@ def _devices(cards: tuple[int, ...]) -> list[jax.Device] | str:
     # Each slot's thread then runs its own calls, and keeps a core busy.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if not cards:
+        # Or the `cuda` extra's plug-in would open the GPUs, or print a traceback.
+        jax.config.update("jax_platforms", "cpu")
         return jax.local_devices(backend="cpu")
     # TensorFlow has the same GPUs, and both take memory only as they need it.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -65,6 +65,20 @@ def test_driver_does_without_the_slow_imports():
     assert not slow & set(imported.split())
 
 
+def test_an_installed_package_that_hides_the_bundled_one_is_named(tmp_path):
+    (tmp_path / "tensorflow_privacy.py").write_text("import tensorflow_estimator")
+    (record := tmp_path / "tensorflow_privacy-0.9.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: tensorflow-privacy\nVersion: 0.9.0\n")
+    script = "import tffrun.launch.startup as startup; startup.load_driver()"
+
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert "No module named 'tensorflow_estimator'" in result.stderr
+    assert result.stderr.endswith("Run: pip uninstall tensorflow-privacy\n")
+
+
 def test_change_that_no_longer_applies_fails_the_build(tmp_path):
     apply = runpy.run_path(str(PACKAGING / "bundle.py"))["apply"]
 

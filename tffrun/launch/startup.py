@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import importlib.metadata
 import logging
 import os
 import re
@@ -20,6 +21,12 @@ from tffrun.launch import keras_2
 _log = logging.getLogger(__name__)
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+_BUNDLED = (
+    "tensorflow-federated",
+    "tensorflow-privacy",
+    "tensorflow-model-optimization",
+)
 
 _NOISE = re.compile(
     "Unable to register cu[A-Za-z]+ factory"
@@ -141,7 +148,26 @@ def load_driver() -> None:
                 file=sys.stderr,
             )
         keras_2.check_tensorflow()
+        _import_tff()
+
+
+def _import_tff() -> None:
+    """Imports TFF, and says what to remove if a package hides the bundled copy."""
+    try:
         import tensorflow_federated  # noqa: F401
+    except ImportError as error:
+        installed = [
+            name
+            for name in _BUNDLED
+            if any(importlib.metadata.distributions(name=name))
+        ]
+        if not installed:
+            raise
+        raise errors.Error(
+            f"TFF cannot be imported: {error}\ntffrun has its own copies of TFF and of "
+            "what TFF needs, and installed ones hide them. Run: "
+            f"pip uninstall {' '.join(installed)}"
+        ) from error
 
 
 def parse_device(text: str) -> tuple[str, int | None]:

@@ -33,7 +33,7 @@ _ALWAYS_KEEP_IT = frozenset(
     {*elementwise.PLAIN, "divide", "remainder", "compare", "convert", "bitcast-convert"}
     | {"parameter", "constant", "iota", "get-dimension-size", "broadcast", "transpose"}
     | {"tuple", "get-tuple-element", "call", "while", "conditional", "custom-call"}
-    | {"slice", "dynamic-slice", "gather", "dot"}
+    | {"slice", "dynamic-slice", "gather", "dot", "set-dimension-size"}
     | {"batch-norm-inference", "batch-norm-training", "batch-norm-grad"}
 )
 

@@ -32,6 +32,13 @@ def _size(site: Site, _: jax.Array, dimensions: Axes) -> jax.Array:
     return site.length(site.types[0], dimensions[0])
 
 
+@rule("set-dimension-size", "dimensions")
+def _resize(site: Site, x: jax.Array, size: jax.Array, dimensions: Axes) -> jax.Array:
+    """Only to the size that an axis has already, which is what `EnsureShape` asks."""
+    site.require(size == site.length(site.types[0], dimensions[0]))
+    return x
+
+
 @rule("tuple")
 def _tuple(_: Site, *elements: Traced) -> Traced:
     return elements

@@ -18,12 +18,12 @@ FALLBACK = "A computation runs without"
 class Worker:
     """A `tffrun-worker`. It starts at once, and `address` waits until it serves."""
 
-    def __init__(self, *flags, env=None, python=sys.executable, prefix=()):
+    def __init__(self, *flags, env=None, prefix=()):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._ready = None
         self._names = [f.partition("=")[2] for f in flags if f.startswith("--name=")]
         self.process = subprocess.Popen(
-            [*prefix, python, "-m", "tffrun_worker", *flags],
+            [*prefix, sys.executable, "-m", "tffrun_worker", *flags],
             stdout=subprocess.PIPE,
             stderr=self._log,
             env={**os.environ, **(env or {})},

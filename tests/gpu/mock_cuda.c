@@ -1,7 +1,8 @@
 /* Stands in for NVIDIA's libraries, so that TensorFlow takes its GPU code path.
  *
  * Memory and copies are real, and are counted. Kernels do nothing. Every function
- * that is not here is a stub that reports success. mock_cuda.py sets the variables.
+ * that is neither here nor in mock_cudnn.c is a stub that reports success.
+ * mock_cuda.py sets the variables.
  */
 #include <driver_types.h>
 #include <fcntl.h>
@@ -13,22 +14,21 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_GPUS = 8, PAGE = 4096 };
+#include "mock_cuda.h"
+
+enum { MAX_GPUS = 8, PAGE = 4096, GRANULE = 2 << 20 };
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, DRIVER_MISMATCH = 803 };
 enum { CONTEXT_OF = 1, DEVICE_OF = 9 }; /* Attributes of a pointer. */
 
-/* As `Counts` in mock_cuda.py, which reads them from a file named after the process. */
-static struct {
-  _Atomic int64_t contexts, allocated, uploads, uploaded, downloads, downloaded,
-      peer_copies, kernels, streams;
-} *counts;
-
+static Counts *counts; /* By card, in a file that is named after the process. */
 static int cards[MAX_GPUS], visible; /* The card behind each of TensorFlow's numbers. */
 static _Thread_local intptr_t context; /* The current device's number, plus one. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 #define DEVICE (context ? context - 1 : 0)
-#define CURRENT counts[cards[DEVICE]]
+
+Counts *current_counts(void) { return &counts[cards[DEVICE]]; }
+#define CURRENT (*current_counts())
 
 static int64_t setting(const char *name) { return atoll(getenv(name)); }
 static int64_t capacity(void) { return setting("MOCK_CUDA_MEGABYTES") << 20; }
@@ -95,16 +95,13 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   return cuDeviceGetAttribute(value, attribute, device);
 }
-int cudaGetDeviceProperties(struct cudaDeviceProp *found, int device) {
+int cudaGetDeviceProperties_v2(struct cudaDeviceProp *found, int device) {
   *found = (struct cudaDeviceProp){
       .name = "Mock GPU", .major = 7, .totalGlobalMem = capacity(), .warpSize = 32,
       .multiProcessorCount = 80, .maxThreadsPerBlock = 1024, .sharedMemPerBlock = 49152,
       .maxThreadsPerMultiProcessor = 2048, .maxThreadsDim = {1024, 1024, 64},
       .maxGridSize = {INT32_MAX, 65535, 65535}, .clockRate = 1000000};
   return 0;
-}
-int cudaGetDeviceProperties_v2(struct cudaDeviceProp *found, int device) {
-  return cudaGetDeviceProperties(found, device);
 }
 
 /* Contexts, streams and events. Work is done by the time that its call returns. */
@@ -127,6 +124,7 @@ static int make(Handle **made) { return *made = calloc(1, sizeof(Handle)), 0; }
 int cuStreamCreate(Handle **made) { return make(made); }
 int cuStreamCreateWithPriority(Handle **made) { return make(made); }
 int cuEventCreate(void **made) { return *made = &lock, 0; }
+int cuEventElapsedTime(float *milliseconds) { return *milliseconds = 1, 0; }
 int cublasCreate_v2(Handle **made) { return make(made); }
 int cublasLtCreate(Handle **made) { return make(made); }
 int cuModuleLoadFatBinary(Handle **made) { return make(made); }
@@ -137,41 +135,57 @@ int cuLaunchHostFunc(Handle *stream, void (*call)(void *), void *data) {
   return call(data), 0;
 }
 
-/* Memory. Pages that nobody touches cost nothing. */
+/* Memory. TensorFlow creates a block, reserves addresses and maps the one to the other.
+ * Pages that nobody touches cost nothing. */
 
-static struct Block { char *start; size_t size; int device; struct Block *next; } *blocks;
+typedef struct Block {
+  size_t size;
+  int device;
+  char *start; /* Null while it is not mapped. */
+  struct Block *next;
+} Block;
+static Block *blocks;
 
-static struct Block *block_at(char *address) {
-  struct Block *block = blocks;
-  while (block && (size_t)(address - block->start) >= block->size) block = block->next;
+static Block *block_at(char *address) {
+  pthread_mutex_lock(&lock);
+  Block *block = blocks;
+  while (block && !(block->start && (size_t)(address - block->start) < block->size))
+    block = block->next;
+  pthread_mutex_unlock(&lock);
   return block;
 }
 int cuDeviceTotalMem_v2(size_t *total, int device) { return *total = capacity(), 0; }
 int cuMemGetInfo_v2(size_t *unused, size_t *total) {
   return *unused = capacity() - CURRENT.allocated, *total = capacity(), 0;
 }
-int cuMemAlloc_v2(char **start, size_t size) {
+int cuMemGetAllocationGranularity(size_t *size) { return *size = GRANULE, 0; }
+int cuMemCreate(Block **made, size_t size) {
   pthread_mutex_lock(&lock);
   int fits = CURRENT.allocated + size <= capacity();
   if (fits) {
-    *start = mmap(0, size, PROT_READ | PROT_WRITE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    struct Block *block = malloc(sizeof *block);
-    *block = (struct Block){*start, size, DEVICE, blocks};
-    blocks = block;
+    *made = malloc(sizeof(Block));
+    **made = (Block){.size = size, .device = DEVICE, .next = blocks};
+    blocks = *made;
     CURRENT.allocated += size;
   }
   pthread_mutex_unlock(&lock);
   return fits ? 0 : OUT_OF_MEMORY;
 }
-int cuMemFree_v2(char *start) {
-  struct Block *block = block_at(start);
-  size_t size = block->size;
-  block->size = 0;
-  return CURRENT.allocated -= size, munmap(start, size);
+int cuMemRelease(Block *block) {
+  return counts[cards[block->device]].allocated -= block->size, 0;
 }
+int cuMemAddressReserve(char **start, size_t size) {
+  *start = mmap(0, size, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *start == MAP_FAILED ? OUT_OF_MEMORY : 0;
+}
+int cuMemAddressFree(char *start, size_t size) { return munmap(start, size); }
+int cuMemMap(char *start, size_t size, size_t offset, Block *block) {
+  return block->start = start, 0;
+}
+int cuMemUnmap(char *start) { return block_at(start)->start = 0, 0; }
 int cuPointerGetAttribute(void *value, int attribute, char *address) {
-  struct Block *block = block_at(address);
+  Block *block = block_at(address);
   if (!block) return INVALID_VALUE;
   if (attribute == CONTEXT_OF) *(intptr_t *)value = block->device + 1;
   if (attribute == DEVICE_OF) *(int *)value = block->device;
@@ -224,3 +238,13 @@ int cudaFuncGetAttributes(struct cudaFuncAttributes *found) {
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) {
   return *blocks = 2, 0;
 }
+
+/* Products of matrices. TensorFlow picks one of these by the shapes and the dtype. */
+
+static int multiply(void) { return CURRENT.products++, 0; }
+int cublasSgemm_v2(void) { return multiply(); }
+int cublasSgemv_v2(void) { return multiply(); }
+int cublasGemmEx(void) { return multiply(); }
+int cublasSgemmStridedBatched(void) { return multiply(); }
+int cublasGemmStridedBatchedEx(void) { return multiply(); }
+int cublasLtMatmul(void) { return multiply(); }

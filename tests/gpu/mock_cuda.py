@@ -1,4 +1,4 @@
-"""Builds `mock_cuda.c` for a TensorFlow, and reads what it counted."""
+"""Builds the mock of CUDA and cuDNN, and reads what it counted."""
 
 import dataclasses
 import re
@@ -6,24 +6,24 @@ import struct
 import subprocess
 from pathlib import Path
 
+from tests import models
 from tests.workers import Worker
 
 MEGABYTE = 2**20
 OUT_OF_MEMORY, DRIVER_MISMATCH = 2, 803  # CUDA's error codes.
 
-# The sonames of CUDA 11, then of CUDA 12.
-_LIBRARIES = {
-    "cuda": ["1"],
-    "cudart": ["11.0", "12"],
-    "cublas": ["11", "12"],
-    "cublasLt": ["11", "12"],
-    "cudnn": ["8", "9"],
-    "cufft": ["10", "11"],
-    "curand": ["10"],
-    "cusolver": ["11"],
-    "cusparse": ["11", "12"],
-    "nvidia-ml": ["1"],
-}
+_LIBRARIES = [
+    "libcuda.so.1",
+    "libcudart.so.12",
+    "libcublas.so.12",
+    "libcublasLt.so.12",
+    "libcudnn.so.9",
+    "libcufft.so.11",
+    "libcurand.so.10",
+    "libcusolver.so.11",
+    "libcusparse.so.12",
+    "libnvidia-ml.so.1",
+]
 _FUNCTION = re.compile(r" T ((?:__cuda|cu|cuda|cublas|cudnn|nvml)[A-Z]\w+)")
 
 
@@ -40,6 +40,10 @@ class Counts:
     peer_copies: int = 0
     kernels: int = 0  # TensorFlow's own, and not those of cuBLAS or cuDNN.
     streams: int = 0  # Those that have run a kernel.
+    products: int = 0  # Of matrices, by cuBLAS.
+    convolutions: int = 0  # Forward ones, by cuDNN.
+    input_gradients: int = 0  # Of convolutions.
+    filter_gradients: int = 0
 
     def __sub__(self, earlier):
         pairs = zip(*map(dataclasses.astuple, (self, earlier)), strict=True)
@@ -61,14 +65,14 @@ class MockCuda:
         stubs = [f'int {n}() __attribute__((weak, alias("succeed")));' for n in names]
         stubs.insert(0, "static int succeed() { return 0; }")
         (folder / "stubs.c").write_text("\n".join(stubs))
-        headers = tensorflow / "include/third_party/gpus/cuda/include"
+        headers = tensorflow / "include/third_party/gpus"
+        includes = [f"-I{headers}/cuda/include", f"-I{headers}/cudnn/include"]
         # -Bsymbolic, as TensorFlow exports the same names, to forward them here.
-        flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{headers}", "-o", "mock.so"]
-        sources = [Path(__file__).with_suffix(".c"), "stubs.c"]
+        flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", *includes, "-o", "mock.so"]
+        sources = [*Path(__file__).parent.glob("mock_*.c"), "stubs.c"]
         subprocess.run(["gcc", *flags, *sources], cwd=folder, check=True)
-        for name, versions in _LIBRARIES.items():
-            for version in versions:
-                (folder / f"lib{name}.so.{version}").symlink_to("mock.so")
+        for library in _LIBRARIES:
+            (folder / library).symlink_to("mock.so")
         (folder / "counts").mkdir()
         return cls(folder)
 
@@ -82,8 +86,8 @@ class MockCuda:
             "MOCK_CUDA_MEGABYTES": str(megabytes),
             "MOCK_CUDA_INIT": str(init_error),
             "MOCK_CUDA_CONTEXT": str(context_error),
-            "TF_CUDNN_USE_FRONTEND": "0",
-            "TF_CUDNN_USE_AUTOTUNE": "0",
+            # TensorFlow has a kernel check the memory around a convolution's operands.
+            "TF_DISABLE_RZ_CHECK": "1",
         }
 
     def counts(self, pid, gpu=0):
@@ -117,3 +121,15 @@ class GpuWorker:
         before = [self.counts(gpu) for gpu in gpus]
         function(*arguments)
         return [self.counts(gpu) - before[gpu] for gpu in gpus]
+
+    def measure_steps(self, process, steps):
+        """Returns what `steps` more steps of a client add to a round, on a lone GPU."""
+        state = process.initialize()
+
+        def measure_round(batches):
+            clients = models.clients([4 * batches], batch_size=4)
+            (counts,) = self.measure(process.next, state, clients)
+            return counts
+
+        measure_round(2)  # The first round also loads graphs and tunes convolutions.
+        return measure_round(2 + steps) - measure_round(2)

@@ -19,6 +19,7 @@ BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
     "kind, rewrites, uploads, downloads",
     [
         ("dense", True, 7, 0),
+        ("convolutional", True, 7, 0),
         ("recurrent", True, 7, 0),
         ("dropout", True, 7, 0),  # Its keys stay on the host.
         ("dense", False, 10, 2),  # A reduce's own state returns to the host.
@@ -27,15 +28,9 @@ BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
 def test_only_the_batch_and_scalars_cross_on_each_step(
     gpu_worker, kind, rewrites, uploads, downloads
 ):
-    process = models.fed_avg(kind)
     with tffrun.connect([gpu_worker.address], rewrites=rewrites):
-        state = process.initialize()
-        _, short, long = (
-            gpu_worker.measure(process.next, state, models.clients([4 * steps]))[0]
-            for steps in (2, 2, 2 + STEPS)
-        )
+        more = gpu_worker.measure_steps(models.fed_avg(kind), STEPS)
 
-    more = long - short
     assert more.kernels > 10 * STEPS
     assert more.uploads <= uploads * STEPS
     assert more.downloads <= downloads * STEPS
@@ -70,7 +65,7 @@ def within_a_map(_):
     return Dataset.range(1).map(prepare).reduce(0, lambda n, x: n + tf.size(x))
 
 
-def measure_two_at_once(gpu_worker, folder, work, rewrites):
+def measure_two_at_once(worker, folder, work, rewrites):
     """Each of two clients waits until the other has begun, so they take a GPU each."""
 
     @tff.tensorflow.computation(np.str_)
@@ -89,23 +84,23 @@ def measure_two_at_once(gpu_worker, folder, work, rewrites):
         return meet_and_work(name)
 
     names = [str(folder / name) for name in "ab"]
-    with tffrun.connect([gpu_worker.address], rewrites=rewrites):
-        return gpu_worker.measure(on_each_client(client), names)
+    with tffrun.connect([worker.address], rewrites=rewrites):
+        return worker.measure(on_each_client(client), names)
 
 
 @pytest.mark.parametrize("rewrites", [True, False])
 @pytest.mark.parametrize("work", [once, with_a_seeded_draw, nested])
 def test_reduce_runs_on_its_clients_gpu_and_leaves_the_weights_there(
-    gpu_worker, tmp_path, work, rewrites
+    two_gpu_worker, tmp_path, work, rewrites
 ):
-    for counts in measure_two_at_once(gpu_worker, tmp_path, work, rewrites):
+    for counts in measure_two_at_once(two_gpu_worker, tmp_path, work, rewrites):
         assert counts.kernels >= STEPS
         assert counts.uploaded + counts.downloaded < 3 * WEIGHTS.nbytes
         assert counts.peer_copies == 0
 
 
-def test_reduce_within_a_pipeline_stays_on_the_host(gpu_worker, tmp_path):
-    for counts in measure_two_at_once(gpu_worker, tmp_path, within_a_map, True):
+def test_reduce_within_a_pipeline_stays_on_the_host(two_gpu_worker, tmp_path):
+    for counts in measure_two_at_once(two_gpu_worker, tmp_path, within_a_map, True):
         assert counts.kernels < STEPS
 
 
@@ -116,10 +111,17 @@ def test_clients_on_a_gpu_share_one_stream(gpu_worker):
         (status,) = cluster.status()
 
     assert gpu_worker.counts().streams == 1
-    assert (status.devices, status.slots) == (("GPU:0", "GPU:1"), 2 * 2)
+    assert (status.devices, status.slots) == (("GPU:0",), 2)
 
 
-def test_graph_with_seeded_dropout_is_loaded_once(gpu_worker):
+def test_status_lists_each_gpu_and_adds_up_their_slots(two_gpu_worker):
+    with tffrun.connect([two_gpu_worker.address]) as cluster:
+        (status,) = cluster.status()
+
+    assert (status.devices, status.slots) == (("GPU:0", "GPU:1"), 2)
+
+
+def test_graph_with_seeded_dropout_is_loaded_once(two_gpu_worker):
     """Each load uploads the graph's constants, so a later client would show it."""
 
     @tff.tensorflow.computation(tff.SequenceType(np.int64))
@@ -130,9 +132,9 @@ def test_graph_with_seeded_dropout_is_loaded_once(gpu_worker):
         )
 
     cohort, one_round = [Dataset.range(2)] * 8, on_each_client(drop)
-    with tffrun.connect([gpu_worker.address]):
+    with tffrun.connect([two_gpu_worker.address]):
         first, later = (
-            sum(gpu.uploaded for gpu in gpu_worker.measure(one_round, cohort))
+            sum(gpu.uploaded for gpu in two_gpu_worker.measure(one_round, cohort))
             for _ in range(2)
         )
 

@@ -35,7 +35,6 @@ def test_fewer_clients_are_under_way_when_the_fold_does_not_fit(small):
     assert "GPU:0 ran out of memory: now 1 at once." in small.log()
 
 
-@pytest.mark.slow
 def test_broadcast_that_does_not_fit_gets_a_clear_error(small):
     length = tff.tensorflow.computation(lambda v, _: tf.size(v), VECTOR, np.int32)
 

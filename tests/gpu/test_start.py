@@ -42,12 +42,10 @@ def test_worker_knows_its_gpus_memory_and_opens_no_other(mock_cuda):
     ],
     ids=["driver", "context"],
 )
-def test_cuda_error_ends_the_worker_with_its_name(
-    mock_cuda_for, any_python, fault, reason
-):
+def test_cuda_error_ends_the_worker_with_its_name(mock_cuda, fault, reason):
     done = subprocess.run(
-        [any_python, "-m", "tffrun_worker", "--device=gpu", "--check"],
-        env=os.environ | mock_cuda_for(any_python).environment(**fault),
+        [sys.executable, "-m", "tffrun_worker", "--device=gpu", "--check"],
+        env=os.environ | mock_cuda.environment(**fault),
         capture_output=True,
         text=True,
     )

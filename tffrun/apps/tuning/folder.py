@@ -142,7 +142,9 @@ class SearchFolder:
                 )
             if version == 1:
                 content["survey_clients"] = 0
-            return Record(**{"predates_format_3": version < 3} | content)
+            # Runs got their format 3 after searches did, and this field came with it.
+            content.setdefault("predates_format_3", True)
+            return Record(**content)
         except (OSError, ValueError, KeyError, TypeError):
             raise errors.Error(
                 f"{self.path} is not empty, and has no readable {_RECORD} of a search. "

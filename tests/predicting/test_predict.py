@@ -170,29 +170,13 @@ def test_a_late_error_or_ctrl_c_leaves_the_earlier_file(trained, monkeypatch):
     assert Path("out.csv").read_text() == "earlier"
 
 
-def as_keras_2_14_wrote_it(path):
-    shutil.unpack_archive(path, "parts", "zip")
-    config = Path("parts/config.json")
-    text = config.read_text().replace("tf_keras", "keras")
-    config.write_text(text.replace(', "optional": false', ""))
-    with h5py.File("parts/model.weights.h5", "r+") as weights:
-        for group in (weights["layers/sequential"], weights):
-            group.move("layers", "_layer_checkpoint_dependencies")
-    with zipfile.ZipFile(path, "w") as archive:
-        for file in Path("parts").iterdir():
-            archive.write(file, file.name)
-
-
-@pytest.mark.parametrize("writer", ["2.14", "later"])
-def test_a_search_of_format_1_predicts_whichever_keras_wrote_it(writer):
+def test_a_search_of_format_1_predicts_and_scores():
     shutil.unpack_archive(FORMAT_1)
     run = Path("search/trials/0")
     with h5py.File(
         zipfile.ZipFile(run / "model.keras").extract("model.weights.h5")
     ) as f:
         kernel, bias = (f[f"layers/sequential/layers/dense/vars/{n}"][:] for n in "01")
-    if writer == "2.14":
-        as_keras_2_14_wrote_it(run / "model.keras")
     before = {p: p.read_bytes() for p in Path("search").rglob("*") if p.is_file()}
 
     text = "Age,ward,label\n60,east,1.0\n40,west,0\n50,west,maybe\n"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import textwrap
+import zipfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,8 @@ def restore(run: Trained, encoding: Encoding, model: Any) -> Predictor:
     if model_file.weights_beside(run.model).exists():
         return _rebuilt(run, encoding, model)
     saved = _loaded(run, model)
+    if saved is None:
+        return _rebuilt(run, encoding, model)
     (network,) = (layer for layer in saved.layers if isinstance(layer, keras.Model))
     loss = run.settings.get("loss")
     if loss == losses.COMPILED:
@@ -47,7 +50,8 @@ def restore(run: Trained, encoding: Encoding, model: Any) -> Predictor:
     return built
 
 
-def _loaded(run: Trained, model: Any) -> keras.Model:
+def _loaded(run: Trained, model: Any) -> keras.Model | None:
+    """None if only the code can build it, as for a Lambda layer before format 3."""
     try:
         try:
             return keras_file.load(run.model)
@@ -55,7 +59,12 @@ def _loaded(run: Trained, model: Any) -> keras.Model:
             if not user_code.is_function(model):
                 raise
         _function(run, model)  # Its module may register layers with Keras.
-        return keras_file.load(run.model)
+        try:
+            return keras_file.load(run.model)
+        except (TypeError, ValueError):
+            if run.settings["predates_format_3"]:
+                return None
+            raise
     except errors.Error:
         raise
     except Exception as error:  # A damaged file may raise anything.
@@ -89,15 +98,20 @@ def _function(run: Trained, model: Any) -> Any:
 def _rebuilt(run: Trained, encoding: Encoding, model: Any) -> Predictor:
     _function(run, model)
     built = _built(run, encoding, model, run.settings.get("loss"))
-    if federation.digest(built.identity) != run.digest:
+    identities = built.identity, built.identity_in_2_14
+    if run.digest not in map(federation.digest, identities):
         raise errors.Error(
             f"{user_code.describe(model)} does not build the network that was trained: "
             "its layers or their settings differ. Name that one with --model."
         )
     weights = model_file.weights_beside(run.model)
     try:
-        built.wired.network.load_weights(str(weights))
-    except (OSError, ValueError, KeyError) as error:
+        if weights.exists():
+            keras_file.load_weights(built.wired.network, weights)
+        else:
+            weights = run.model
+            keras_file.load_inner_weights(built.wired.network, weights)
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise errors.Error(f"Cannot load {weights}. {_short(error)}") from None
     return built
 

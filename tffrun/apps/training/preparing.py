@@ -55,6 +55,9 @@ def recipe(
     digests = found.digests(fitted.encoding) | {
         "model": federation.digest(model.identity)
     }
+    began_with = run_folder.stored_model_digest(out) if out else None
+    if began_with and began_with == federation.digest(model.identity_in_2_14):
+        digests["model"] = began_with
     if out and (stored := run_folder.stored_encoding(out, settings, digests)):
         encoding = Encoding.from_json(stored)
         if "inputs" not in stored:  # It has the scales, the categories and the classes.

@@ -72,6 +72,12 @@ def as_begun(path: Path, settings: Settings) -> Settings:
     return dataclasses.replace(settings.filled(**samples), **kept)
 
 
+def stored_model_digest(path: Path) -> str | None:
+    """That of a run that can go on."""
+    record = _under_way(path)
+    return record["digests"].get("model") if record else None
+
+
 def stored_encoding(
     path: Path, settings: Settings, digests: dict[str, str]
 ) -> dict[str, Any] | None:

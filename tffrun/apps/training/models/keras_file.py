@@ -1,76 +1,147 @@
-"""Writes and reads `.keras` files across the versions of Keras 2."""
+"""Writes `.keras` files, and reads those of any Keras 2.
 
+Keras stores a layer's weights under the first path of attributes by which it reaches
+the layer. Keras 2.14, which earlier releases used, tried the attributes in another
+order than today's does, so today's does not find its weights or its vocabularies.
+"""
+
+import contextlib
 import json
+import posixpath
 import re
-import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 from tensorflow import keras
+from tf_keras.src.saving import saving_lib, serialization_lib
+from tf_keras.src.utils.generic_utils import to_snake_case
 
 from tffrun.apps.training import atomic
 
-_CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
-# Where Keras 2.14 and later ones look for the weights of a model's layers.
-_LAYERS = ("_layer_checkpoint_dependencies", "layers")
-# Keras 2.14 has no such settings.
-LATER_DEFAULTS = [
-    ("optional", False),
-    ("rng_type", "stateful"),
-    ("softmax_robust_masking", False),
-]
+_CONFIG = "config.json"
+_WEIGHTS = "model.weights.h5"
+_LAYERS_IN_2_14 = "_layer_checkpoint_dependencies"
+_SKIPPED_IN_2_14 = saving_lib.ATTR_SKIPLIST - {_LAYERS_IN_2_14}
+_STORED_TYPES = (keras.layers.Layer, keras.losses.Loss, keras.optimizers.Optimizer)
 
 
 def save(model: keras.Model, path: Path) -> None:
-    """A later Keras 2 can read it as it is, even from Keras 2.14."""
-    with tempfile.TemporaryDirectory() as folder, atomic.replacing(path) as draft:
+    with atomic.replacing(path) as draft:
         model.save(draft)
-        shutil.unpack_archive(draft, folder, "zip")
-        with h5py.File(Path(folder, _WEIGHTS), "r+") as weights:
-            _link(weights)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                archive.write(file, file.relative_to(folder))
 
 
 def load(path: Path, *, compiled: bool = False) -> keras.Model:
-    """Whichever Keras 2 wrote the file. It is left as it is."""
+    """Loads a model, whichever Keras 2 wrote the file. The file is left as it is."""
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
-        weights = stored.extract(_WEIGHTS, folder)
-        with h5py.File(weights, "r+") as file:
-            _link(file)
-        config = json.loads(stored.read(_CONFIG), object_hook=_for_this_keras)
+        config = json.loads(stored.read(_CONFIG), object_hook=_with_todays_module)
+        if _is_from_2_14_or_earlier(stored):
+            if not compiled:
+                config["compile_config"] = None
+            with serialization_lib.ObjectSharingScope():
+                model = keras.saving.deserialize_keras_object(config, safe_mode=True)
+            stored.extractall(folder)
+            _load_as_2_14(model, Path(folder, _WEIGHTS), Path(folder, "assets"))
+            return model
         copy = Path(folder, "model.keras")
         with zipfile.ZipFile(copy, "w") as archive:
-            archive.write(weights, _WEIGHTS)
             archive.writestr(_CONFIG, json.dumps(config))
-            for name in set(stored.namelist()) - {_CONFIG, _WEIGHTS}:
-                for spelling in _spellings(name):
-                    archive.writestr(spelling, stored.read(name))
+            for name in set(stored.namelist()) - {_CONFIG}:
+                archive.writestr(name, stored.read(name))
         return keras.models.load_model(copy, compile=compiled)
 
 
-def _link(group: h5py.Group) -> None:
-    for name, child in list(group.items()):
-        if isinstance(child, h5py.Group):
-            _link(child)
-            for other in _LAYERS if name in _LAYERS else ():
-                if other not in group:
-                    group[other] = child  # A link, and not a copy.
+def load_weights(network: keras.Model, path: Path) -> None:
+    """Loads a `.weights.h5` file, whichever Keras 2 wrote it."""
+    # Such a file names no version, so its paths have to tell.
+    with h5py.File(path) as file:
+        has_paths_of_2_14 = all(
+            where in file
+            for where, part in _paths_in_2_14(network)
+            if where and getattr(part, "weights", None)
+        )
+    if has_paths_of_2_14:
+        _load_as_2_14(network, path, assets=None)
+    else:
+        network.load_weights(str(path))
 
 
-def _spellings(name: str) -> set[str]:
-    """Of the path of an asset, such as a vocabulary."""
-    return {re.sub(f"(?<=/)({'|'.join(_LAYERS)})(?=/)", new, name) for new in _LAYERS}
+def load_inner_weights(network: keras.Model, path: Path) -> None:
+    """Loads the weights of the one network inside the model of a `.keras` file."""
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
+        layers = _LAYERS_IN_2_14 if _is_from_2_14_or_earlier(stored) else "layers"
+        inner = Path(folder, "inner.weights.h5")
+        with (
+            h5py.File(stored.extract(_WEIGHTS, folder)) as whole,
+            h5py.File(inner, "w") as file,
+        ):
+            group = whole[layers][to_snake_case(type(network).__name__)]
+            for name in group:
+                group.copy(name, file)
+        load_weights(network, inner)
 
 
-def _for_this_keras(part: dict[str, Any]) -> dict[str, Any]:
-    package = keras.Model.__module__.partition(".")[0]
+def _is_from_2_14_or_earlier(stored: zipfile.ZipFile) -> bool:
+    version = json.loads(stored.read("metadata.json"))["keras_version"]
+    major, minor = version.split(".")[:2]
+    return (int(major), int(minor)) <= (2, 14)
+
+
+def _with_todays_module(part: dict[str, Any]) -> dict[str, Any]:
+    """Keras 2 was the package `keras` before it was `tf_keras`."""
     if isinstance(part.get("module"), str):
-        part["module"] = re.sub(r"^(tf_)?keras(?=\.src\.)", package, part["module"])
-    if package == "keras":
-        return {key: v for key, v in part.items() if (key, v) not in LATER_DEFAULTS}
+        part["module"] = re.sub(r"^keras(?=\.src\.)", "tf_keras", part["module"])
     return part
+
+
+def _load_as_2_14(model: keras.Model, weights: Path, assets: Path | None) -> None:
+    with contextlib.closing(saving_lib.H5IOStore(str(weights), mode="r")) as store:
+        for where, part in _paths_in_2_14(model):
+            if hasattr(part, "load_own_variables"):
+                part.load_own_variables(store.get(where))
+            if assets and hasattr(part, "load_assets"):
+                part.load_assets(str(assets / where))
+
+
+def _paths_in_2_14(model: keras.Model) -> Iterator[tuple[str, Any]]:
+    """Yields the model and each of its parts, with the path that Keras 2.14 used."""
+    seen = {}  # It holds the parts, so that no id is used twice.
+
+    def is_new(value: Any) -> bool:
+        return isinstance(value, _STORED_TYPES) and id(value) not in seen
+
+    def visit(part: Any, where: str) -> Iterator[tuple[str, Any]]:
+        seen[id(part)] = part
+        yield where, part
+        for name, value in _attributes_in_2_14(part):
+            if is_new(value):
+                yield from visit(value, posixpath.join(where, name))
+            elif isinstance(value, list | tuple | set | dict):
+                yield from visit_items(value, posixpath.join(where, name))
+
+    def visit_items(items: Any, where: str) -> Iterator[tuple[str, Any]]:
+        """Items are named for their classes: `dense`, `dense_1` and so on."""
+        counts: dict[str, int] = {}
+        for item in items.values() if isinstance(items, dict) else items:
+            if is_new(item):
+                kind = to_snake_case(type(item).__name__)
+                earlier = counts.get(kind, 0)
+                counts[kind] = earlier + 1
+                name = f"{kind}_{earlier}" if earlier else kind
+                yield from visit(item, posixpath.join(where, name))
+
+    return visit(model, "")
+
+
+def _attributes_in_2_14(part: Any) -> Iterator[tuple[str, Any]]:
+    for name in dir(part):
+        if name.startswith("__") or name in _SKIPPED_IN_2_14:
+            continue
+        try:
+            value = getattr(part, name)
+        except Exception:  # A property may raise anything, and Keras passed over it.
+            continue
+        yield name, value

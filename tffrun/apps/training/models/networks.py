@@ -19,6 +19,12 @@ from tffrun.launch import keras_2
 
 _SUFFIXES = (".keras", ".h5", ".hdf5")
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile)
+# Keras 2.14 had no such settings, so the digests that runs have stored leave them out.
+_LATER_DEFAULTS = [
+    ("optional", False),
+    ("rng_type", "stateful"),
+    ("softmax_robust_masking", False),
+]
 
 
 def load(model: Any, encoding: Encoding, *, compiled: bool = False) -> keras.Model:
@@ -69,14 +75,19 @@ def layers(network: keras.Model) -> list[keras.layers.Layer]:
     ]
 
 
-def identity(model: Any, network: keras.Model) -> list[Any]:
-    """The architecture without the names that Keras numbers, and a file's weights."""
+def identity(
+    model: Any, network: keras.Model, *, as_in_2_14: bool = False
+) -> list[Any]:
+    """The architecture without the names that Keras numbers, and a file's weights.
+
+    `as_in_2_14` gives what a run on TensorFlow 2.14 had for the same network.
+    """
     from_file = not user_code.is_function(model) and not is_built_in(model)
     leaves = layers(network)
     adapted = {id(w) for layer in leaves if _is_adapted(layer) for w in layer.weights}
     values = zip(network.weights, network.get_weights(), strict=False)
     parts = [value for w, value in values if id(w) not in adapted] if from_file else []
-    parts += map(_described, leaves)
+    parts += [_described(layer, as_in_2_14) for layer in leaves]
     in_layers = {id(weight) for layer in leaves for weight in layer.weights}
     return parts + [list(w.shape) for w in network.weights if id(w) not in in_layers]
 
@@ -85,10 +96,12 @@ def _is_adapted(layer: keras.layers.Layer) -> bool:
     return isinstance(layer, keras.layers.Normalization) and bool(layer.weights)
 
 
-def _described(layer: keras.layers.Layer) -> list[Any]:
+def _described(layer: keras.layers.Layer, as_in_2_14: bool) -> list[Any]:
     weights, config = layer.weights, {}
     with contextlib.suppress(NotImplementedError):
         config = layer.get_config()
+    if as_in_2_14:
+        config = _config_in_2_14(layer, config)
     if _is_adapted(layer):  # It computes with constants, as if it had been given them.
         mean, variance = (np.asarray(w).tolist() for w in layer.get_weights()[:2])
         weights, config = [], config | {"mean": mean, "variance": variance}
@@ -97,10 +110,23 @@ def _described(layer: keras.layers.Layer) -> list[Any]:
         for key, value in config.items()
         if isinstance(value, str | int | float)
         and key != "name"
-        and (key, value) not in keras_file.LATER_DEFAULTS
+        and (key, value) not in _LATER_DEFAULTS
     ]
     shapes = [list(getattr(weight, "shape", ())) for weight in weights]
     return [type(layer).__name__, shapes, sorted(settings)]
+
+
+def _config_in_2_14(
+    layer: keras.layers.Layer, config: dict[str, Any]
+) -> dict[str, Any]:
+    if isinstance(layer, keras.layers.UnitNormalization):  # Its axis became a list.
+        return {key: value for key, value in config.items() if key != "axis"}
+    if config.get("function") == "__operators__.add":
+        node = layer.inbound_nodes[0]
+        right = [*node.call_args, *node.call_kwargs.values()][1]
+        if not any(right is each for each in node.keras_inputs):  # As in `x + 1`.
+            return config | {"function": "math.add"}
+    return config
 
 
 def _create(model: Any, encoding: Encoding, compiled: bool) -> Any:

@@ -35,6 +35,7 @@ class Predictor:
         gives: The range of that output.
         lookups: Where the network looks up rows by id.
         identity: What tells it from another network, when a run is resumed.
+        identity_in_2_14: The same, as a run that began on TensorFlow 2.14 had it.
         example: Made-up raw records.
     """
 
@@ -45,6 +46,7 @@ class Predictor:
     loss: losses.Choice | None
     lookups: lookups.Lookups
     identity: list[Any]
+    identity_in_2_14: list[Any]
     gives_in_training: Range = Range.ANY
     example: Batch | None = None
 
@@ -144,9 +146,17 @@ def build(
             _log.info("The model predicts the label as it is, and not standardised.")
             target = dataclasses.replace(target, label_scale=Scale(0.0, 1.0))
     encoding = dataclasses.replace(encoding, target=target)
-    identity = networks.identity(settings.model, network)
     built = Predictor(
-        wired, encoding, inference, range_, loss, found, identity, in_training, example
+        wired,
+        encoding,
+        inference,
+        range_,
+        loss,
+        found,
+        identity=networks.identity(settings.model, network),
+        identity_in_2_14=networks.identity(settings.model, network, as_in_2_14=True),
+        gives_in_training=in_training,
+        example=example,
     )
     if target.task == "classification" and built.objective().is_binary:
         _log.info("The model's one output stands for %r.", (target.classes or [])[1])

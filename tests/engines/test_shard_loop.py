@@ -245,3 +245,21 @@ def test_window_follows_a_gpus_memory_and_not_the_hosts(monkeypatch):
     assert Slots([Device(slots=4)]).window(model) == 2
     assert Slots([Device("GPU", 0, 4, memory=1600)]).window(model) == 4
     assert Slots([Device("GPU", 0, 4, memory=10**6)]).window(model) == 8
+
+
+def test_client_that_is_put_back_starts_again_only_once_its_slot_is_free():
+    """Otherwise it finds its own device busy, and two clients can share another."""
+    busy_at_each_start = []
+
+    class Watched(Slots):
+        def submit(self, *task):
+            busy_at_each_start.append(self.running)
+            super().submit(*task)
+
+    slots = Watched([Device(slots=4)])
+    loop = ShardLoop([Listing("plain")], slots, Fallbacks(), PASS, Shared([]), 1)
+    with contextlib.closing(loop):
+        loop.add([Client(0, [])])  # It is put back once the size of a group is known.
+        loop.wait(1, timeout=60)
+
+    assert busy_at_each_start == [0, 0]

@@ -141,6 +141,9 @@ class ShardLoop:
         try:
             with self._slots.occupy(self._computation) as device:
                 self._work(turn, HOST if turn.history.needs_host else device)
+            # Not sooner, or a turn that was put back would find its own device busy.
+            with self._changed:
+                self._start_more()
             self._fold_in_turn()
         except BaseException as error:  # A bug of ours, which the pool would hide.
             self._fail(ClientFailed(turn.group[0].index, errors.describe(error)))
@@ -164,8 +167,6 @@ class ShardLoop:
             return self._recover(turn, engine, device, error)
         with self._changed:
             self._turns.hand_in(Worked(turn, engine, work))
-            if self._slots.narrowed(self._computation):
-                self._start_more()
 
     def _regroup(self, turn: Turn, prepared: PreparedPass) -> bool:
         """Puts a turn back if it was formed for groups of another size."""
@@ -200,6 +201,8 @@ class ShardLoop:
         except Exception as error:
             del worked
             self._recover(turn, engine, self._slots.devices[0], error)
+            with self._changed:
+                self._start_more()
             return True
         del worked  # Before the next clients start, and need its memory.
         for name, reason in turn.history.failures.items():
@@ -275,7 +278,6 @@ class ShardLoop:
         with self._changed:
             self._turns.put_back(turn, histories)
             self._is_asking = False
-            self._start_more()
 
     def _fail(self, failure: Exception) -> None:
         with self._changed:

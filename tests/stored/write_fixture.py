@@ -22,10 +22,13 @@ import pandas as pd
 
 import tffrun
 
+# Plots are large, and TensorBoard's files are named for the host.
+NEVER_READ = shutil.ignore_patterns("*.png", "tensorboard")
+
 
 def write_run(cluster, keywords, fixture):
     tffrun.train(cluster, **keywords | {"rounds": keywords["rounds"] // 2})
-    shutil.copytree("run", fixture / "run")
+    shutil.copytree("run", fixture / "run", ignore=NEVER_READ)
     predict("run", fixture / "expected/predictions.csv")
     result = tffrun.train(cluster, **keywords)
     shutil.copy("run/metrics.csv", fixture / "expected")
@@ -39,7 +42,7 @@ def write_search(cluster, keywords, fixture):
         hypermodel = importlib.import_module("network").build
     all_but_one = keywords | {"trials": keywords["trials"] - 1}
     tffrun.Tuner(hypermodel, **all_but_one).search(cluster)
-    shutil.copytree("search", fixture / "search")
+    shutil.copytree("search", fixture / "search", ignore=NEVER_READ)
     predict("search", fixture / "expected/predictions.csv")
     tffrun.Tuner(hypermodel, **keywords).search(cluster)
     shutil.copy("search/trials.csv", fixture / "expected")

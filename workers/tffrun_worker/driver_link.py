@@ -77,6 +77,8 @@ class DriverLink:
                 stream = network.start(self._pick_up(ring.ticket)).result()
                 ending = self._run(ring.method, stream)
                 network.start(self._end(stream, ending)).result()
+        except Exception:  # Nobody reads this task's future.
+            _log.exception("A call failed.")
         finally:
             self._running.discard(ring.ticket)
 

@@ -1,18 +1,26 @@
 """The port on which a worker takes drivers' calls."""
 
 import functools
+import logging
+import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health
 
+from tffrun import errors
 from tffrun.transport import service, version
 from tffrun_worker import access
-from tffrun_worker.calls import Calls
+from tffrun_worker.calls import MAX_CALLS, Calls
 from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.stand_in import Aborted, Deferred
 from tffrun_worker.visits import Visits
+
+# Each holds one of the spare threads, and health checks need some too.
+_MAX_WAITING_REFUSALS = MAX_CALLS * 3 // 4
+
+_log = logging.getLogger(__name__)
 
 
 class Server(Calls, grpc.GenericRpcHandler):
@@ -33,6 +41,7 @@ class Server(Calls, grpc.GenericRpcHandler):
         audit: AuditLog | None = None,
     ) -> None:
         super().__init__(audit)
+        self._waiting_refusals = threading.Semaphore(_MAX_WAITING_REFUSALS)
         self._policy, self._visits = policy, visits
         limit = "grpc.max_receive_message_length", max_message_bytes
         self.port = self.open_port(host, port, tls, [self], [limit])
@@ -69,8 +78,17 @@ class Server(Calls, grpc.GenericRpcHandler):
             return
         except Aborted as aborted:
             refusal = aborted.args
-        if self._objection(name, context) is None:
-            yield service.REFUSING
-            for _ in requests:
-                pass
+        except grpc.RpcError:  # The driver has gone.
+            raise
+        except Exception as error:
+            _log.exception("A call failed.")
+            refusal = grpc.StatusCode.UNKNOWN, errors.describe(error)
+        is_welcome = self._objection(name, context) is None
+        if is_welcome and self._waiting_refusals.acquire(blocking=False):
+            try:
+                yield service.REFUSING
+                for _ in requests:
+                    pass
+            finally:
+                self._waiting_refusals.release()
         context.abort(*refusal)

@@ -105,6 +105,7 @@ class _Guarded(Gate):
     def __init__(self, worker: Worker, shard: pb.Shard, entry: Entry | None) -> None:
         super().__init__(worker, shard, entry)
         self._has_records = bool(self._residents)
+        # Callers that name no secret must not share a part of the cache.
         self._scope = keys.derive(shard.driver or keys.random(), self._has_records)
         self.cache = worker.cache.part(self._scope)
         self._screen = Screen(self.cache, numbers_nodes=self._has_records)

@@ -1,4 +1,4 @@
-"""Writes `.keras` files, and reads those of any Keras 2.
+"""Writes `.keras` files, and reads those of Keras 2.14 and of later Keras 2.
 
 Keras stores a layer's weights under the first path of attributes by which it reaches
 the layer. Keras 2.14, which earlier releases used, tried the attributes in another
@@ -23,6 +23,7 @@ from tf_keras.src.utils.generic_utils import to_snake_case
 from tffrun.apps.training import atomic
 
 _CONFIG = "config.json"
+_METADATA = "metadata.json"
 _WEIGHTS = "model.weights.h5"
 _LAYERS_IN_2_14 = "_layer_checkpoint_dependencies"
 _SKIPPED_IN_2_14 = saving_lib.ATTR_SKIPLIST - {_LAYERS_IN_2_14}
@@ -35,7 +36,7 @@ def save(model: keras.Model, path: Path) -> None:
 
 
 def load(path: Path, *, compiled: bool = False) -> keras.Model:
-    """Loads a model, whichever Keras 2 wrote the file. The file is left as it is."""
+    """Loads a model from either Keras. The file is left as it is."""
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
         config = json.loads(stored.read(_CONFIG), object_hook=_with_todays_module)
         if _is_from_2_14_or_earlier(stored):
@@ -55,7 +56,7 @@ def load(path: Path, *, compiled: bool = False) -> keras.Model:
 
 
 def load_weights(network: keras.Model, path: Path) -> None:
-    """Loads a `.weights.h5` file, whichever Keras 2 wrote it."""
+    """Loads a `.weights.h5` file from either Keras."""
     # Such a file names no version, so its paths have to tell.
     with h5py.File(path) as file:
         has_paths_of_2_14 = all(
@@ -72,20 +73,21 @@ def load_weights(network: keras.Model, path: Path) -> None:
 def load_inner_weights(network: keras.Model, path: Path) -> None:
     """Loads the weights of the one network inside the model of a `.keras` file."""
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
-        layers = _LAYERS_IN_2_14 if _is_from_2_14_or_earlier(stored) else "layers"
-        inner = Path(folder, "inner.weights.h5")
-        with (
-            h5py.File(stored.extract(_WEIGHTS, folder)) as whole,
-            h5py.File(inner, "w") as file,
-        ):
-            group = whole[layers][to_snake_case(type(network).__name__)]
-            for name in group:
-                group.copy(name, file)
-        load_weights(network, inner)
+        weights = Path(stored.extract(_WEIGHTS, folder))
+        name = to_snake_case(type(network).__name__)
+        if _is_from_2_14_or_earlier(stored):
+            _load_as_2_14(network, weights, None, f"{_LAYERS_IN_2_14}/{name}")
+            return
+        with contextlib.closing(saving_lib.H5IOStore(str(weights))) as store:
+            saving_lib._load_state(
+                network, store, None, f"layers/{name}", visited_trackables=set()
+            )
 
 
 def _is_from_2_14_or_earlier(stored: zipfile.ZipFile) -> bool:
-    version = json.loads(stored.read("metadata.json"))["keras_version"]
+    if _METADATA not in stored.namelist():  # Keras loads a file without it.
+        return False
+    version = json.loads(stored.read(_METADATA))["keras_version"]
     major, minor = version.split(".")[:2]
     return (int(major), int(minor)) <= (2, 14)
 
@@ -97,16 +99,18 @@ def _with_todays_module(part: dict[str, Any]) -> dict[str, Any]:
     return part
 
 
-def _load_as_2_14(model: keras.Model, weights: Path, assets: Path | None) -> None:
+def _load_as_2_14(
+    model: keras.Model, weights: Path, assets: Path | None, root: str = ""
+) -> None:
     with contextlib.closing(saving_lib.H5IOStore(str(weights), mode="r")) as store:
-        for where, part in _paths_in_2_14(model):
+        for where, part in _paths_in_2_14(model, root):
             if hasattr(part, "load_own_variables"):
                 part.load_own_variables(store.get(where))
             if assets and hasattr(part, "load_assets"):
                 part.load_assets(str(assets / where))
 
 
-def _paths_in_2_14(model: keras.Model) -> Iterator[tuple[str, Any]]:
+def _paths_in_2_14(model: keras.Model, root: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the model and each of its parts, with the path that Keras 2.14 used."""
     seen = {}  # It holds the parts, so that no id is used twice.
 
@@ -133,7 +137,7 @@ def _paths_in_2_14(model: keras.Model) -> Iterator[tuple[str, Any]]:
                 name = f"{kind}_{earlier}" if earlier else kind
                 yield from visit(item, posixpath.join(where, name))
 
-    return visit(model, "")
+    return visit(model, root)
 
 
 def _attributes_in_2_14(part: Any) -> Iterator[tuple[str, Any]]:

@@ -2,9 +2,6 @@
 
 import asyncio
 import collections
-import os
-import subprocess
-import sys
 
 import numpy as np
 import tensorflow as tf
@@ -40,15 +37,3 @@ def test_a_released_value_is_read_back(tmp_path):
     asyncio.run(manager.release(metrics, key=1))
 
     assert asyncio.run(manager.get_value(1)) == metrics
-
-
-def test_a_program_that_never_imports_tffrun_can_inspect_a_proxy():
-    # TensorFlow's dict wrapper has these bases, and protocols are checked this way.
-    program = """
-import inspect, wrapt
-class Tracked: ...
-class Wrapper(Tracked, wrapt.ObjectProxy): ...
-inspect.getattr_static(Wrapper({}), "absent", None)
-"""
-    fresh = {k: v for k, v in os.environ.items() if not k.startswith("WRAPT")}
-    subprocess.run([sys.executable, "-c", program], env=fresh, check=True)

@@ -30,8 +30,6 @@ _BUNDLED = (
 
 _NOISE = re.compile(
     "Unable to register cu[A-Za-z]+ factory"
-    "|Could not find TensorRT"
-    "|computation placer already registered"
     "|All log messages before absl::InitializeLog"
     "|Could not find cuda drivers"
     "|Cannot dlopen some GPU libraries"

@@ -33,29 +33,37 @@ def fuse(outputs: Sequence[Symbol], inside: Callable[[Symbol], bool]) -> Fused:
     Each use of a dataset gets one of its own, as it does on TFF's runtime. A shared
     one would carry its shuffle's position from one call into the next.
     """
-    builder = Builder()
-    tensors: dict[Symbol, str] = {}
-    inputs: list[Symbol] = []
-
-    def run(call: flow.Call) -> dict[Symbol, str]:
-        results = builder.inline(call.graph, [read(symbol) for symbol in call.inputs])
-        return dict(zip(call.outputs, results.outputs, strict=True))
-
-    def read(symbol: Symbol) -> str:
-        if isinstance(symbol.producer, flow.Call) and inside(symbol):
-            if symbol.spec.is_dataset and only_builds(symbol.producer):
-                return run(symbol.producer)[symbol]
-        elif symbol.spec.is_dataset or symbol not in tensors:
-            tensors[symbol] = builder.argument(symbol.spec.dtype, symbol.spec.shape)
-            inputs.append(symbol)
-        return tensors[symbol]
-
+    fusing = _Fusing(inside)
     for call in flow.upstream(outputs, inside)[0]:
         assert isinstance(call, flow.Call)
         if not only_builds(call):
-            tensors.update((s, tensor) for s, tensor in run(call).items() if inside(s))
-    graph = builder.finish([read(symbol) for symbol in outputs])
-    return Fused(graph, tuple(inputs))
+            made = fusing.run(call).items()
+            fusing.tensors.update((s, tensor) for s, tensor in made if inside(s))
+    graph = fusing.builder.finish([fusing.read(symbol) for symbol in outputs])
+    return Fused(graph, tuple(fusing.inputs))
+
+
+class _Fusing:
+    """The graph so far, the tensor that each symbol has in it, and its arguments."""
+
+    def __init__(self, inside: Callable[[Symbol], bool]) -> None:
+        self.builder, self._inside = Builder(), inside
+        self.tensors: dict[Symbol, str] = {}
+        self.inputs: list[Symbol] = []
+
+    def run(self, call: flow.Call) -> dict[Symbol, str]:
+        results = self.builder.inline(call.graph, list(map(self.read, call.inputs)))
+        return dict(zip(call.outputs, results.outputs, strict=True))
+
+    def read(self, symbol: Symbol) -> str:
+        spec = symbol.spec
+        if isinstance(symbol.producer, flow.Call) and self._inside(symbol):
+            if spec.is_dataset and only_builds(symbol.producer):
+                return self.run(symbol.producer)[symbol]
+        elif spec.is_dataset or symbol not in self.tensors:
+            self.tensors[symbol] = self.builder.argument(spec.dtype, spec.shape)
+            self.inputs.append(symbol)
+        return self.tensors[symbol]
 
 
 def only_builds(call: flow.Call) -> bool:

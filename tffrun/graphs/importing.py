@@ -64,9 +64,9 @@ def close_session_graph(
 
     def rename(reference: str, run: str) -> str:
         name, port = nodes.split(reference)
-        if port == nodes.CONTROL:
-            return nodes.control(rename(name, run))
         scope = "shared" if name in shared else run
+        if port == nodes.CONTROL:
+            return nodes.control(fed.get((name, 0), f"{scope}/{name}"))
         return fed.get((name, port), f"{scope}/{reference}")
 
     initialized = [nodes.control(rename(initializer, "init"))] if initializer else []

@@ -55,16 +55,17 @@ class Library:
     def reachable(self, callers: Iterable[NodeDef]) -> list[FunctionDef]:
         """Returns the functions that `callers` need, callees first."""
         found: dict[str, FunctionDef] = {}
-
-        def visit(callers: Iterable[NodeDef]) -> None:
-            for node in callers:
-                for callee in nodes.functions_of(node):
-                    if callee.name not in found:
-                        visit(self[callee.name].node_def)
-                        found[callee.name] = self[callee.name]
-
-        visit(callers)
+        self._collect(callers, found)
         return list(found.values())
+
+    def _collect(
+        self, callers: Iterable[NodeDef], found: dict[str, FunctionDef]
+    ) -> None:
+        for node in callers:
+            for callee in nodes.functions_of(node):
+                if callee.name not in found:
+                    self._collect(self[callee.name].node_def, found)
+                    found[callee.name] = self[callee.name]
 
     def close(self, graph: GraphDef) -> GraphDef:
         """Returns the live part of `graph`, with the functions that it needs."""
@@ -101,16 +102,19 @@ def rewrite_scopes(
     The functions of dataset ops stay as they are: `tf.data` runs them on the host.
     """
     library = Library(graph.library.function)
+    return library.close(_rewrite_scope(graph, rewrite, library))
 
-    def visit(scope: GraphDef) -> GraphDef:
-        scope = GraphDef(node=nodes.live(rewrite(scope, library)))
-        for node in scope.node:
-            if node.op in nodes.LOOPS | nodes.BRANCHES:
-                for callee in nodes.functions_of(node):
-                    callee.name = library.add(visit(to_graph(library[callee.name])))
-        return scope
 
-    return library.close(visit(graph))
+def _rewrite_scope(
+    scope: GraphDef, rewrite: Callable[[GraphDef, Library], GraphDef], library: Library
+) -> GraphDef:
+    scope = GraphDef(node=nodes.live(rewrite(scope, library)))
+    for node in scope.node:
+        if node.op in nodes.LOOPS | nodes.BRANCHES:
+            for callee in nodes.functions_of(node):
+                inner = to_graph(library[callee.name])
+                callee.name = library.add(_rewrite_scope(inner, rewrite, library))
+    return scope
 
 
 def to_graph(function: FunctionDef) -> GraphDef:

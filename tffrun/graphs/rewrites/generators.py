@@ -67,21 +67,27 @@ def one_for_each_use(graph: GraphDef) -> GraphDef:
     if Effect.SEEDED not in analysis.of_scope(graph.node).all:
         return graph
 
-    def separate(scope: Iterable[NodeDef]) -> None:
-        for node in scope:
-            for callee in () if nodes.makes_dataset(node) else nodes.functions_of(node):
-                found = analysis.of_function(callee.name).all
-                if Effect.SEEDED in found and not is_shared(library[callee.name]):
-                    if node.op in nodes.LOOPS:  # Turns would race for its numbers.
-                        node.attr["parallel_iterations"].i = 1
-                    function = _copy(library[callee.name])
-                    function.attr[_NUMBER].i = next(numbers)
-                    separate(function.node_def)
-                    callee.name = library.insert(function)
-
     graph = nodes.copy(graph)
-    separate(graph.node)
+    _separate(graph.node, library, analysis, numbers)
     return library.close(graph)
+
+
+def _separate(
+    scope: Iterable[NodeDef],
+    library: Library,
+    analysis: effects.Analysis,
+    numbers: Iterator[int],
+) -> None:
+    for node in scope:
+        for callee in () if nodes.makes_dataset(node) else nodes.functions_of(node):
+            found = analysis.of_function(callee.name).all
+            if Effect.SEEDED in found and not is_shared(library[callee.name]):
+                if node.op in nodes.LOOPS:  # Turns would race for its numbers.
+                    node.attr["parallel_iterations"].i = 1
+                function = _copy(library[callee.name])
+                function.attr[_NUMBER].i = next(numbers)
+                _separate(function.node_def, library, analysis, numbers)
+                callee.name = library.insert(function)
 
 
 def _calls(function: FunctionDef, library: Library) -> Iterator[NameAttrList]:

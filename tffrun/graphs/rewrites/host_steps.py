@@ -20,17 +20,18 @@ def pin_unplaced_steps(graph: GraphDef) -> GraphDef:
         return graph
     library = Library(graph.library.function)
 
-    def visit(callers: Iterable[NodeDef], in_step: bool) -> None:
-        for node in callers:
-            if in_step and not node.device:
-                node.device = nodes.HOST
-            pins = node.op == "ReduceDataset" or (in_step and node.device == nodes.HOST)
-            for callee in nodes.functions_of(node):
-                function = FunctionDef()
-                function.CopyFrom(library[callee.name])
-                visit(function.node_def, pins)
-                callee.name = library.insert(function)
-
     pinned = GraphDef(node=graph.node)
-    visit(pinned.node, False)
+    _pin(pinned.node, library, in_step=False)
     return library.close(pinned)
+
+
+def _pin(callers: Iterable[NodeDef], library: Library, *, in_step: bool) -> None:
+    for node in callers:
+        if in_step and not node.device:
+            node.device = nodes.HOST
+        pins = node.op == "ReduceDataset" or (in_step and node.device == nodes.HOST)
+        for callee in nodes.functions_of(node):
+            function = FunctionDef()
+            function.CopyFrom(library[callee.name])
+            _pin(function.node_def, library, in_step=pins)
+            callee.name = library.insert(function)

@@ -1,7 +1,5 @@
 """Drops the `Identity` nodes that tracing and inlining leave between real ops."""
 
-import functools
-
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.graphs.ir import nodes
@@ -18,17 +16,7 @@ def bypass_identities(graph: GraphDef) -> GraphDef:
 
 
 def _bypass(scope: GraphDef, _: Library) -> GraphDef:
-    identities = {n.name: n for n in scope.node if n.op == "Identity" and not n.device}
-
-    @functools.cache
-    def resolve(reference: str) -> tuple[str, ...]:
-        """Returns what to use in place of `reference`, and then further waits."""
-        name, port = nodes.split(reference)
-        if name not in identities:
-            return (reference,)
-        source, *waits = (r for i in identities[name].input for r in resolve(i))
-        return (nodes.control(source) if port == nodes.CONTROL else source, *waits)
-
+    resolve = _Identities(scope).resolve
     rewritten = nodes.copy(scope)
     for node in rewritten.node:
         inputs = [found for reference in node.input for found in resolve(reference)]
@@ -37,3 +25,24 @@ def _bypass(scope: GraphDef, _: Library) -> GraphDef:
         if not (node.op == "_Retval" and waits):  # A result cannot wait.
             node.input[:] = [*data, *waits]
     return rewritten
+
+
+class _Identities:
+    """The identities of a scope that have no device."""
+
+    def __init__(self, scope: GraphDef) -> None:
+        self._nodes = {
+            n.name: n for n in scope.node if n.op == "Identity" and not n.device
+        }
+        self._inputs: dict[str, list[str]] = {}  # Of each, once they are resolved.
+
+    def resolve(self, reference: str) -> tuple[str, ...]:
+        """Returns what to use in place of `reference`, and then further waits."""
+        name, port = nodes.split(reference)
+        if name not in self._nodes:
+            return (reference,)
+        if name not in self._inputs:
+            own = self._nodes[name].input
+            self._inputs[name] = [found for i in own for found in self.resolve(i)]
+        source, *waits = self._inputs[name]
+        return (nodes.control(source) if port == nodes.CONTROL else source, *waits)

@@ -23,16 +23,9 @@ def drop_overwritten_assignments(graph: GraphDef) -> GraphDef:
         for reference in nodes.data_inputs(node):
             readers.setdefault(nodes.split(reference)[0], []).append(node)
 
-    def uses(name: str) -> list[NodeDef]:
-        return [
-            use
-            for reader in readers.get(name, [])
-            for use in (uses(reader.name) if reader.op == "Identity" else [reader])
-        ]
-
     for variable in graph.node:
         if variable.op == "VarHandleOp":
-            users = sorted(uses(variable.name), key=order.rank)
+            users = sorted(_uses(variable.name, readers), key=order.rank)
             if (
                 [user.op for user in users[:2]] == ["AssignVariableOp"] * 2
                 and order.precedes(users[0], users[1])
@@ -42,6 +35,14 @@ def drop_overwritten_assignments(graph: GraphDef) -> GraphDef:
                 users[0].input[:] = nodes.control_inputs(users[0])
                 users[0].ClearField("attr")
     return Library(graph.library.function).close(graph)
+
+
+def _uses(name: str, readers: dict[str, list[NodeDef]]) -> list[NodeDef]:
+    """Returns the nodes that read `name`, directly or through identities."""
+    found = []
+    for reader in readers.get(name, []):
+        found += _uses(reader.name, readers) if reader.op == "Identity" else [reader]
+    return found
 
 
 class _Order:

@@ -52,26 +52,38 @@ class _Unknown(Exception):
     pass
 
 
+class _Plan:
+    """The steps that compute a graph's tensors, in order.
+
+    A tensor's *place* is its position among the arguments and then the steps' results.
+    """
+
+    def __init__(self, graph: GraphDef, columns: int) -> None:
+        arguments = nodes.arguments(graph)
+        self.has_rows = [at < columns for at in range(len(arguments))]
+        self.steps: list[tuple[_Op, list[int]]] = []
+        self._by_name = {node.name: node for node in graph.node}
+        self._places = {(node.name, 0): at for at, node in enumerate(arguments)}
+
+    def place(self, tensor: str) -> int:
+        """Adds the steps that `tensor` still needs."""
+        if (key := nodes.origin(tensor, self._by_name)) not in self._places:
+            node = self._by_name[key[0]]
+            inputs = list(map(self.place, nodes.data_inputs(node)))
+            rows = [self.has_rows[at] for at in inputs]
+            self.steps.append((_rule(node, key[1], rows), inputs))
+            self._places[key] = len(self.has_rows)
+            self.has_rows.append(any(rows))
+        return self._places[key]
+
+
 def translate(graph: GraphDef, columns: int = 0) -> Function | None:
     """Returns None if it cannot. It makes no dataset, so the results must need none.
 
     The first `columns` arguments get an axis of rows in front, and so do all results.
     """
-    by_name, arguments = {n.name: n for n in graph.node}, nodes.arguments(graph)
-    places = {(node.name, 0): at for at, node in enumerate(arguments)}
-    has_rows = [at < columns for at in range(len(arguments))]
-    steps: list[tuple[_Op, list[int]]] = []
-
-    def place(tensor: str) -> int:
-        if (key := nodes.origin(tensor, by_name)) not in places:
-            node = by_name[key[0]]
-            inputs = list(map(place, nodes.data_inputs(node)))
-            rows = [has_rows[at] for at in inputs]
-            steps.append((_rule(node, key[1], rows), inputs))
-            places[key] = len(has_rows)
-            has_rows.append(any(rows))
-        return places[key]
-
+    plan = _Plan(graph, columns)
+    place, has_rows, steps = plan.place, plan.has_rows, plan.steps
     try:
         for node in graph.node:  # Also those that are only waited for, such as checks.
             if node.op not in _IDLE and not nodes.makes_dataset(node):

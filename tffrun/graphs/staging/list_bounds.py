@@ -23,28 +23,32 @@ def only_gradients_read_lists(graph: GraphDef) -> bool:
     """
     library = Library(graph.library.function)
 
-    def is_stack(scope: GraphDef, tensor: tuple[str, int]) -> bool:
-        for user in scope.node:
-            for at, reference in enumerate(nodes.data_inputs(user)):
-                if nodes.split(reference) != tensor or user.op == "_Retval":
-                    continue
-                if user.op in nodes.LOOPS:
-                    body = to_graph(library[user.attr["body"].func.name])
-                    inside = nodes.arguments(body)[at].name, 0
-                    if not (
-                        is_stack(body, inside) and is_stack(scope, (user.name, at))
-                    ):
-                        return False
-                elif user.op not in _STACKING or not is_stack(scope, (user.name, 0)):
-                    return False
-        return True
-
     return all(
-        is_stack(scope, (node.name, 0))
+        _is_stack(scope, (node.name, 0), library)
         for scope in (graph, *map(to_graph, graph.library.function))
         for node in scope.node
         if node.op == "EmptyTensorList"
     )
+
+
+def _is_stack(scope: GraphDef, tensor: tuple[str, int], library: Library) -> bool:
+    for user in scope.node:
+        for at, reference in enumerate(nodes.data_inputs(user)):
+            if nodes.split(reference) != tensor or user.op == "_Retval":
+                continue
+            if user.op in nodes.LOOPS:
+                body = to_graph(library[user.attr["body"].func.name])
+                inside = nodes.arguments(body)[at].name, 0
+                if not (
+                    _is_stack(body, inside, library)
+                    and _is_stack(scope, (user.name, at), library)
+                ):
+                    return False
+            elif user.op not in _STACKING or not _is_stack(
+                scope, (user.name, 0), library
+            ):
+                return False
+    return True
 
 
 def bound_lists(graph: GraphDef) -> GraphDef:

@@ -4,7 +4,6 @@ It covers each graph that a pass or its records' preprocessing runs, and how the
 wired. Of an input, which the driver chooses, it covers only the dtype and the rank.
 """
 
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -47,14 +46,23 @@ def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
 
 def of_graph(graph: GraphDef) -> str:
     """Takes a graph that `canonical.numbered` gave."""
-    library = Library(graph.library.function)
+    return of_json(_Describer(graph).of_scope(graph.node, ()))
 
-    @functools.cache
-    def of_function(name: str) -> str:
-        function, signature = library[name], OpDef()
-        signature.CopyFrom(library[name].signature)
+
+class _Describer:
+    """Describes the scopes of one graph, and each of its functions only once."""
+
+    def __init__(self, graph: GraphDef) -> None:
+        self._library = Library(graph.library.function)
+        self._known: dict[str, str] = {}
+
+    def of_function(self, name: str) -> str:
+        if name in self._known:
+            return self._known[name]
+        function, signature = self._library[name], OpDef()
+        signature.CopyFrom(function.signature)
         signature.name = ""
-        return of_json(
+        self._known[name] = of_json(
             [
                 signature.SerializeToString().hex(),
                 _attributes(function.attr),
@@ -62,11 +70,12 @@ def of_graph(graph: GraphDef) -> str:
                 dict(function.resource_arg_unique_id),
                 dict(function.ret),
                 dict(function.control_ret),
-                of_scope(function.node_def, function.ret.values()),
+                self.of_scope(function.node_def, function.ret.values()),
             ]
         )
+        return self._known[name]
 
-    def of_scope(scope: Iterable[NodeDef], results: Iterable[str]) -> list[Any]:
+    def of_scope(self, scope: Iterable[NodeDef], results: Iterable[str]) -> list[Any]:
         # An assertion's message quotes tensors' names, and stays at the site.
         read = {reference.partition(":")[0] for reference in results}
         for node in scope:
@@ -80,14 +89,12 @@ def of_graph(graph: GraphDef) -> str:
                 _attributes(node.attr, *_left_out(node, node.name in read)),
                 _type_of_input(node),
                 [
-                    (of_function(callee.name), _attributes(callee.attr))
+                    (self.of_function(callee.name), _attributes(callee.attr))
                     for callee in nodes.functions_of(node)
                 ],
             ]
             for node in scope
         ]
-
-    return of_json(of_scope(graph.node, ()))
 
 
 def _left_out(node: NodeDef, is_read: bool) -> tuple[str, ...]:

@@ -112,7 +112,7 @@ def _read(column: Column, options: ReadOptions) -> Dates | None:
     _refuse(column, filled & np.isnat(values), f"does not have the {order} first")
     if options.known_dates is None:
         _warn_of_century(column, values)
-    return Dates(_spelled(values, found.has_time[is_date].any()), order)
+    return Dates(_spelled(values, bool(found.has_time[is_date].any())), order)
 
 
 def _from_numbers(

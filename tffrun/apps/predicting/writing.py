@@ -91,7 +91,8 @@ class Table:
                     columns[name] = layout.as_written(cells)
                 for row in zip(*columns.values(), strict=True):
                     yield dict(zip(columns, row, strict=True))
-                self._blank += (~np.isfinite(values)).reshape(count, -1).all(1).sum()
+                is_blank = (~np.isfinite(values)).reshape(count, -1).all(1)
+                self._blank += int(is_blank.sum())
                 done += count
                 advance(count)
             self.rows += done

@@ -31,8 +31,10 @@ _STORED_TYPES = (keras.layers.Layer, keras.losses.Loss, keras.optimizers.Optimiz
 
 
 def save(model: keras.Model, path: Path) -> None:
-    with atomic.replacing(path) as draft:
-        model.save(draft)
+    with tempfile.TemporaryDirectory() as folder, atomic.replacing(path) as draft:
+        model.save(plain := Path(folder, "model.keras"))
+        with zipfile.ZipFile(plain) as stored:
+            _repack(stored, draft, stored.read(_CONFIG))
 
 
 def load(path: Path, *, compiled: bool = False) -> keras.Model:
@@ -48,11 +50,21 @@ def load(path: Path, *, compiled: bool = False) -> keras.Model:
             _load_as_2_14(model, Path(folder, _WEIGHTS), Path(folder, "assets"))
             return model
         copy = Path(folder, "model.keras")
-        with zipfile.ZipFile(copy, "w") as archive:
-            archive.writestr(_CONFIG, json.dumps(config))
-            for name in set(stored.namelist()) - {_CONFIG}:
-                archive.writestr(name, stored.read(name))
+        _repack(stored, copy, json.dumps(config).encode())
         return keras.models.load_model(copy, compile=compiled)
+
+
+def _repack(stored: zipfile.ZipFile, path: Path, config: bytes) -> None:
+    """Copies an archive with another config, in a form that every Python reads right.
+
+    Keras extracts a vocabulary while it has the weights open. Early releases of Python
+    3.12 and 3.13 then seek to the wrong place, unless the weights count as compressed.
+    """
+    has_assets = any(name.startswith("assets/") for name in stored.namelist())
+    method = zipfile.ZIP_DEFLATED if has_assets else zipfile.ZIP_STORED
+    with zipfile.ZipFile(path, "w", method, compresslevel=0) as archive:
+        for name in stored.namelist():
+            archive.writestr(name, config if name == _CONFIG else stored.read(name))
 
 
 def load_weights(network: keras.Model, path: Path) -> None:

@@ -37,7 +37,7 @@ class Saver:
         """Finds those forms out on raw records, and says so unless all is well."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
-            _, unwritable = _attempt(lambda: self.model.save(path))
+            _, unwritable = _attempt(lambda: keras_file.save(self.model, path))
             loaded, unreadable = _attempt(lambda: tf.keras.models.load_model(path))
         if not unreadable and example and not _agree(self.model, loaded, example):
             unwritable = (

@@ -40,6 +40,17 @@ def test_fed_avg_learns_digits_that_no_client_has(run, addresses):
     assert accuracy_in(output) > 0.85
 
 
+def test_flax_learns_the_same_on_both_engines(run, addresses):
+    workers = f"--workers={','.join(addresses)}"
+    plain, compiled = (
+        run("flax_fed_avg.py", workers, f"--engine={engine}")
+        for engine in ("tensorflow", "compiled")
+    )
+
+    assert float(re.search(r"accuracy ([\d.]+)", compiled)[1]) > 0.85
+    assert compiled == plain.replace("tensorflow", "compiled") != plain
+
+
 def test_the_cnn_learns_on_the_workers_in_tf_config(run, addresses, monkeypatch):
     config = {
         "cluster": {"chief": ["127.0.0.1:7000"], "worker": addresses},

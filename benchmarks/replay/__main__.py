@@ -1,8 +1,8 @@
 """Records each workload's lowered pass, and runs the recording on a GPU.
 
 `record` needs all of tffrun. `run` needs only JAX, NumPy and this repository. It checks
-the answer against the CPU's, and times rounds. Run only recordings that you trust: they
-are pickles.
+the answer against the CPU's, and times rounds, beside a plain loop in PyTorch if that
+is installed. Run only recordings that you trust: they are pickles.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import sys
 import types
 from pathlib import Path
 
-from benchmarks.speed.workloads import WORKLOADS
+from benchmarks.speed.workloads import ON_A_GPU, WORKLOADS
 
 
 def main() -> int:
@@ -33,7 +33,7 @@ def main() -> int:
         startup.load_driver()
         from benchmarks.replay import record
 
-        record.write(given.file, given.workloads or list(WORKLOADS), given.data)
+        record.write(given.file, given.workloads or ON_A_GPU, given.data)
         return 0
 
     if not given.file.is_file():

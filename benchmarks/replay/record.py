@@ -2,13 +2,12 @@
 
 import gzip
 import pickle
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import tensorflow_federated as tff
 
 from benchmarks import assignments
 from benchmarks.replay.recording import Recording
@@ -20,6 +19,7 @@ from tffrun.engines.compiled.compiler import Compiler
 from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.mapping import Lanes
 from tffrun.engines.compiled.program import Program
+from tffrun.engines.compiled.rehearsal import NotingLauncher
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.compiled.tensorflow_host import Given, TensorFlowHost
 from tffrun.engines.tensorflow.engine import TensorFlowEngine
@@ -39,27 +39,29 @@ _BYTES = 2**28
 
 
 def write(file: Path, names: Sequence[str], data: str | None) -> None:
+    file.write_bytes(gzip.compress(pickle.dumps(recordings(names, data)), 3))
+    print(f"Wrote {file}, of {file.stat().st_size / 2**20:.0f} MB.")
+
+
+def recordings(names: Sequence[str], data: str | None = None) -> dict[str, Recording]:
+    """`data` is Fashion-MNIST's folder. Without it, the images are noise."""
     random = np.random.default_rng(0)
     noise = (
         random.integers(0, n, s, np.uint8)
         for n, s in [(256, (8000, 28, 28)), (10, 8000)]
     )
-    examples = fashion_mnist.read(data) if data else Examples(*noise)
-    recordings = {}
+    examples, found = fashion_mnist.read(data) if data else Examples(*noise), {}
     with local(device="cpu"):  # To make each process's first state.
         for name in names:
-            print(f"Recording {name}.", flush=True)
-            recordings[name] = _record(WORKLOADS[name], examples)
-    file.write_bytes(gzip.compress(pickle.dumps(recordings), 3))
-    print(f"Wrote {file}, of {file.stat().st_size / 2**20:.0f} MB.")
+            print(f"Recording {name}.", file=sys.stderr, flush=True)
+            found[name] = _record(WORKLOADS[name], examples)
+    return found
 
 
 def _record(workload: Workload, examples: Examples) -> Recording:
     process = tff_program.fed_avg(workload)
-    weights = tff.learning.models.ModelWeights(
-        keras_models.initial_weights(workload.name), []
-    )
-    state = process.set_model_weights(process.initialize(), weights)
+    weights = keras_models.initial_weights(workload.name)
+    state = tff_program.first_state(process, weights)
     cohort = next(tff_program.same_cohorts(workload, examples))[:_CLIENTS]
     # Over many steps, a ReLU magnifies rounding until it would hide a fault.
     brief = [each.skip(len(each) - _CHECKED_BATCHES) for each in cohort]
@@ -99,6 +101,7 @@ def _record(workload: Workload, examples: Examples) -> Recording:
         call.graph,
         sources,
         *_zero_and_answer(given),
+        weights,
         {},
     )
 
@@ -108,10 +111,10 @@ def _record(workload: Workload, examples: Examples) -> Recording:
         )
         return module
 
-    lanes = Lanes(1, is_vectorised=False, on_cpu=True)
-    recording.play(
-        Compiler(lower, Store()), jax.devices("cpu")[0], lanes, range(2 * _CLIENTS)
-    )
+    # A rehearsal asks for all the modules that a real run would.
+    compiler = Compiler(lower, Store())
+    lanes = Lanes(2 * _CLIENTS, is_vectorised=True, on_cpu=True)
+    recording.play(compiler, NotingLauncher(compiler), lanes, range(2 * _CLIENTS))
     return recording
 
 

@@ -1,10 +1,13 @@
 """Checks and times a recording, on JAX's default device."""
 
+import functools
 import gzip
+import importlib.util
+import os
 import pickle
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -13,10 +16,11 @@ import numpy as np
 from benchmarks.replay.recording import Recording
 from tffrun.engines.compiled import placing, sizing
 from tffrun.engines.compiled.compiler import Compiler
-from tffrun.engines.compiled.mapping import Lanes
+from tffrun.engines.compiled.launcher import DeviceLauncher, to_host
 from tffrun.engines.compiled.store import Store
 
 _TOLERANCE = 1e-2  # Of a total's length. One ReLU that rounds the other way nears it.
+_MOST_FOR_TORCH = 100  # Its loop takes as long for each client, so more are scaled.
 
 
 def report(
@@ -26,9 +30,11 @@ def report(
     recordings = pickle.loads(gzip.decompress(file.read_bytes()))
     if missing := set(names or ()) - recordings.keys():
         raise SystemExit(f"{file} has no recording of {min(missing)}.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # For PyTorch.
+    placing.ask_for_exact_division()
     device, passed = jax.devices()[0], True
     print(f"JAX {jax.__version__} on {device.device_kind}. Seconds a round.\n")
-    print("| Workload | Off by | Clients | Group | Vectorised | One at a time | Gain |")
+    print("| Workload | Off by | Clients | Group | tffrun | PyTorch loop | Gain |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in names or recordings:
         recording = recordings[name]
@@ -36,60 +42,66 @@ def report(
         passed &= error < _TOLERANCE
         compiler = Compiler(recording.lower, Store())
         for clients in cohorts:
-            both = _lanes(recording, device, clients)
-            fast, slow = (
-                _seconds(recording, compiler, device, x, clients, rounds) for x in both
-            )
-            cells = (
-                name,
-                f"{error:.0e}",
-                clients,
-                both[0].width,
-                f"{fast:.3f}",
-                f"{slow:.3f}",
-            )
-            print("", *cells, f"{slow / fast:.1f}", "", sep=" | ", flush=True)
+            gpus = placing.gpus([device], slots=1)
+            size = recording.groups(compiler, device, gpus, clients).size
+            cohort = recording.cohort(clients)
+            play = functools.partial(_play, recording, compiler, device, cohort, size)
+            ours = _seconds(play, rounds)
+            cells = [name, f"{error:.0e}", clients, size, f"{ours:.3f}", "", ""]
+            if importlib.util.find_spec("torch"):
+                theirs = _torch_seconds(name, recording, device, cohort, rounds)
+                cells[-2:] = f"{theirs:.3f}", f"{theirs / ours:.1f}"
+            print("", *cells, "", sep=" | ", flush=True)
     print("\nAll answers agree with the CPU's." if passed else "\nAn answer is WRONG.")
     return int(not passed)
 
 
-def _lanes(recording: Recording, device: jax.Device, clients: int) -> list[Lanes]:
-    """Returns those that a worker would vectorise in, and a single one."""
-    on_cpu = device.platform == "cpu"
-    nbytes = sum(x.nbytes for x in recording.arguments if not isinstance(x, list))
-    size = sizing.vectorised(nbytes, clients, 1, placing.free_bytes(device))
-    return [sizing.vectorised_lanes(size, on_cpu=on_cpu), Lanes(1, False, on_cpu)]
-
-
-def _error(recording: Recording, device: jax.Device) -> float:
-    """Returns the largest relative error of a total, in either way of running."""
-    errors = []
-    with jax.default_matmul_precision("highest"):  # A GPU's default keeps 3 digits.
-        compiler = Compiler(recording.lower, Store())
-        for lanes in _lanes(recording, device, recording.clients):
-            totals = recording.play(compiler, device, lanes, range(recording.clients))
-            errors += [
-                np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1)
-                for found, wanted in zip(totals, recording.answer, strict=True)
-            ]
-    return float(np.max(errors))
-
-
-def _seconds(
+def _play(
     recording: Recording,
     compiler: Compiler,
     device: jax.Device,
-    lanes: Lanes,
-    clients: int,
+    cohort: Sequence[int],
+    size: int,
+) -> list[np.ndarray]:
+    lanes = sizing.vectorised_lanes(size, on_cpu=device.platform == "cpu")
+    launcher = DeviceLauncher(compiler, device)
+    return to_host(recording.play(compiler, launcher, lanes, cohort, size))
+
+
+def _error(recording: Recording, device: jax.Device) -> float:
+    """Returns the largest relative error of a total."""
+    compiler, count = Compiler(recording.lower, Store()), recording.clients
+    with jax.default_matmul_precision("highest"):  # A GPU's default keeps 3 digits.
+        totals = _play(recording, compiler, device, range(count), count)
+    # A total that should be 0, such as that of attention's key bias, is all rounding.
+    least = 1e-4 * max(np.linalg.norm(wanted) for wanted in recording.answer)
+    errors = [
+        np.linalg.norm(found - wanted) / max(np.linalg.norm(wanted), least)
+        for found, wanted in zip(totals, recording.answer, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def _torch_seconds(
+    name: str,
+    recording: Recording,
+    device: jax.Device,
+    cohort: Sequence[int],
     rounds: int,
 ) -> float:
-    cohort = recording.cohort(clients)
-    recording.play(
-        compiler, device, lanes, cohort[: max(lanes.width, recording.clients)]
-    )
+    from benchmarks.replay import torch_loop
+
+    some = cohort[:_MOST_FOR_TORCH]
+    where = "cpu" if device.platform == "cpu" else "cuda"
+    one_round = torch_loop.round_of(name, recording, some, where)
+    return _seconds(one_round, rounds) * len(cohort) / len(some)
+
+
+def _seconds(one_round: Callable[[], object], rounds: int) -> float:
+    """Returns the median, after a round to warm up."""
     times = []
-    for _ in range(rounds):
+    for _ in range(1 + rounds):
         start = time.perf_counter()
-        recording.play(compiler, device, lanes, cohort)
+        one_round()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[1:])

@@ -43,6 +43,15 @@ def fed_avg(
     )
 
 
+def first_state(
+    process: tff.learning.templates.LearningProcess, trainable: list[np.ndarray]
+) -> tff.learning.templates.LearningAlgorithmState:
+    state = process.initialize()
+    others = process.get_model_weights(state).non_trainable
+    weights = tff.learning.models.ModelWeights(trainable, others)
+    return process.set_model_weights(state, weights)
+
+
 def same_cohorts(workload: Workload, examples: Examples) -> Iterator[Cohort]:
     """Gives the same dataset objects for ever."""
     cohort = [
@@ -126,8 +135,7 @@ def measure(
 
     for workload, way in itertools.product(job.workloads, job.ways):
         process, cohorts = prepare(workload, job.examples(), way, loop, wrap)
-        weights = tff.learning.models.ModelWeights(job.initial_weights(workload), [])
-        state = process.set_model_weights(process.initialize(), weights)
+        state = first_state(process, job.initial_weights(workload))
         rounds = list(itertools.islice(_train(process, state, cohorts), job.rounds))
         yield Measurement(job.entry, workload.name, way, rounds)
 

@@ -67,5 +67,10 @@ WORKLOADS = {
         Workload("lstm", clients=10, examples_per_client=200, batch_size=20),
         # The CIFAR-10 recipe of pfl's paper, arXiv 2404.06430.
         Workload("cifar", 50, 50, 10, learning_rate=0.1, image_shape=(32, 32, 3)),
+        Workload("resnet20", 10, 50, 16, image_shape=(32, 32, 3)),
+        Workload("transformer", clients=10, examples_per_client=100, batch_size=16),
+        Workload("tabular", 50, 200, 32, image_shape=(30,)),
+        Workload("gru", 40, 40, 8, image_shape=(12, 6)),
     )
 }
+ON_A_GPU = ("logreg", "2nn", "cnn", "lstm", "cifar", "resnet20", "transformer")

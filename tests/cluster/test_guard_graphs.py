@@ -4,6 +4,7 @@ import re
 
 import pytest
 import tensorflow as tf
+from jax.experimental import jax2tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun import errors
@@ -60,6 +61,9 @@ UNLISTED = {
     "Abort": lambda x: after(raw.Abort(), x),
     "ParseTensor": lambda x: tf.io.parse_tensor(x, tf.string),
     "Empty": lambda x: tf.as_string(raw.Empty(shape=[], dtype=tf.float32)),
+    "XlaCallModule": lambda _: tf.as_string(
+        jax2tf.convert(lambda x: x + 1, with_gradient=False)(tf.ones([]))
+    ),
     "TextLineDataset": lambda x: first(tf.data.TextLineDataset(x)),
     "CacheDataset": lambda x: first(Dataset.from_tensors(x).cache(x)),
     "DatasetFromGraph": lambda x: first(

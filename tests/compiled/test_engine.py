@@ -20,8 +20,7 @@ from tests.compiled.both import (
 )
 from tests.computations import Dataset, at_clients, total
 from tests.in_process import finished_shard, first_assignment
-from tffrun.engines.compiled import payoff, placing, prepared
-from tffrun.engines.compiled.compiler import Compiler
+from tffrun.engines.compiled import payoff, prepared
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Refused
 from tffrun.engines.shard_loop import ClientFailed
@@ -51,6 +50,51 @@ def test_fed_avg_agrees_for_clients_of_any_size(cluster, device, kind, options):
     given = first_assignment(process.next, process.initialize(), models.clients(sizes))
 
     assert agree(given, new_worker(device), tolerance=1e-5).compiled == len(sizes)
+
+
+@pytest.mark.parametrize("device", [CPU, VECTORISED])
+@pytest.mark.parametrize(
+    "policy, tolerance", [("mixed_bfloat16", 2e-2), ("mixed_float16", 2e-3)]
+)
+def test_fed_avg_in_mixed_precision_agrees(cluster, device, policy, tolerance):
+    def model():
+        layers = [
+            models.layers.Conv1D(4, 3, activation="relu", dtype=policy),
+            models.layers.Dropout(0.25, dtype=policy),
+            models.layers.GRU(4, dtype=policy),
+            models.layers.Dense(3, dtype="float32"),
+        ]
+        network = tf.keras.Sequential([models.layers.InputLayer((6, 6)), *layers])
+        return tff.learning.models.from_keras_model(
+            network, models.loss(), models.BATCH
+        )
+
+    optimizer = tff.learning.optimizers.build_sgdm(0.1)
+    process = tff.learning.algorithms.build_weighted_fed_avg(model, optimizer)
+    given = first_assignment(process.next, process.initialize(), models.clients([7, 8]))
+
+    assert agree(given, new_worker(device), tolerance=tolerance).compiled == 2
+
+
+@pytest.mark.parametrize("device", [CPU, VECTORISED])
+def test_overflow_in_float16_shows_as_loss_scaling_needs(device):
+    def step(x, _):
+        scaled = tf.cast(x, tf.float16) * 60_000
+        return tf.math.is_finite(tf.cast(scaled, tf.float32) / 60_000)
+
+    assert agree(assigned(summing(step), clients()), new_worker(device)).compiled == 3
+
+
+@pytest.mark.parametrize("device", [CPU, VECTORISED])
+def test_missing_label_times_its_mask_is_nan_and_a_whole_quotient_is_whole(device):
+    def step(x, y):
+        mask = tf.cast(tf.math.is_finite(x), tf.float32)
+        return x * mask, (41 * tf.cast(y, tf.float32)) // 41
+
+    datasets = clients((7, 5))
+    datasets[1] = datasets[1].map(lambda x, y: (x * np.nan, y))
+
+    assert agree(assigned(summing(step), datasets), new_worker(device)).compiled == 2
 
 
 @pytest.mark.parametrize("device", [CPU, VECTORISED])
@@ -93,6 +137,11 @@ def within_a_loop(x, y):
         (lambda x, y: tf.scatter_nd(y[:, None], x, [3, 4]), CPU, "does not index"),
         (lambda x, y: tf.gather(x, y[0] // 2), CPU, r"is not in \[0, 3\)"),
         (lambda x, y: 1 // (y - 7), CPU, "division by zero"),
+        (
+            lambda x, y: tf.gather(x, y // 7 * 2**32, batch_dims=1),
+            CPU,
+            r"is not in \[0, 4\)",
+        ),
     ],
 )
 def test_what_xla_would_let_pass_names_its_client(step, device, message):
@@ -103,6 +152,15 @@ def test_what_xla_would_let_pass_names_its_client(step, device, message):
         finished_shard(assigned(summing(step), datasets), new_worker(device), COMPILED)
 
     assert failure.value.index == 2
+
+
+def test_more_of_the_largest_than_a_short_batch_has_names_its_client():
+    step = summing(lambda x, _: tf.math.top_k(x[:, 0], 3).values)
+
+    with pytest.raises(ClientFailed, match="at least k columns") as failure:
+        finished_shard(assigned(step, clients((8, 7))), new_worker(), COMPILED)
+
+    assert failure.value.index == 1
 
 
 def test_client_that_tensorflow_lets_pass_runs_there_and_the_rest_compiled():
@@ -270,7 +328,7 @@ def half_filled_list(x, _):
         ),
         (scaled_by_a_variable, "takes a variable"),
         (summing(half_filled_list), "list that grows"),
-        (summing(lambda x, _: tf.cast(x, tf.float16)), "float16"),
+        (summing(lambda x, _: tf.abs(tf.cast(x, tf.complex64))), "omplex"),
         (summing(lambda x, y: tf.range(y[0])), "cannot lower|depends on the data"),
         (
             lambda d: d.reduce(tf.zeros([1]), lambda s, b: tf.concat([s, b[0][0]], 0)),
@@ -302,28 +360,3 @@ def test_second_worker_compiles_nothing_that_the_first_has_kept(tmp_path):
         counts.append(compiler_of(worker, given).compilations)
 
     assert counts[0] > counts[1] == 0
-
-
-def test_groups_on_a_gpu_fit_its_free_memory_and_halve_when_it_runs_out(
-    monkeypatch, caplog
-):
-    """The GPU is a stand-in, and its lack of memory is made up."""
-    widths, compile_ = [], Compiler.function
-
-    def function(self, graph, types, module, recipe, *arguments):
-        widths.append(width := recipe.keywords["lanes"].width)
-        if width > 4:
-            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return compile_(self, graph, types, module, recipe, *arguments)
-
-    def work(dataset):
-        return mean(dataset) * tf.reduce_mean(tf.Variable(tf.ones(250)))
-
-    monkeypatch.setattr(Compiler, "function", function)
-    monkeypatch.setattr(placing, "free_bytes", lambda _: 16 * 1000 * 10)
-
-    assert (
-        agree(assigned(work, clients([7] * 32)), new_worker(VECTORISED)).compiled == 32
-    )
-    assert max(widths) == 8
-    assert caplog.messages[-1] == "XLA_CPU:0 ran out of memory: now groups of 4."

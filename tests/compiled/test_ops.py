@@ -1,13 +1,18 @@
 """Each op that may be compiled gives TensorFlow's answer, on padded batches."""
 
+import functools
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from jax.experimental import jax2tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tests.compiled.both import (
+    VECTORISED,
     agree,
     assigned,
     clients,
@@ -16,6 +21,7 @@ from tests.compiled.both import (
     new_worker,
     summing,
 )
+from tffrun.engines.compiled import sizing
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.staging import obstacles
 
@@ -219,11 +225,35 @@ def draws(x, _):
         for dtype in (tf.float32, tf.float64):
             found.append(tf.random.uniform(shape, dtype=dtype, seed=seed))
             found.append(tf.random.normal([shape[0], 3], dtype=dtype, seed=seed))
+        for dtype in (tf.float16, tf.bfloat16):
+            found.append(tf.random.uniform(shape, dtype=dtype, seed=seed))
+            found.append(tf.random.normal(shape, dtype=dtype, seed=seed))
         for dtype in (tf.int32, tf.int64):
             found.append(tf.random.uniform(shape, -5, 99, dtype, seed=seed))
     seed = [-7, tf.cast(x[0, 0] * 9, tf.int32)]
     bits = tf.random.stateless_uniform(shape, seed, None, None, tf.int64)
     return [*found, tf.random.stateless_normal(shape, seed), bits % 1000]
+
+
+def from_jax(x, y):
+    def picked(x, y):
+        return jnp.take_along_axis(jax.nn.log_softmax(x), y[:, None], 1).mean()
+
+    def function(x, y):
+        dropped = jax.random.bernoulli(jax.random.key(y[0]), 0.5, x.shape)
+        return [
+            *jax.value_and_grad(jax.checkpoint(picked))(x, y),
+            jnp.ones((x.shape[0], 3)).at[:, y[0]].add(x[:, 0]),
+            *(dropped, jax.nn.gelu(x), jnp.arctan2(x, 2), jnp.cbrt(x), jnp.tan(x / 9)),
+            *(jax.lax.round(4 * x), jax.lax.reduce_precision(x, 5, 3)),
+            jnp.dot(x, x.T, precision="highest"),
+            jnp.where(x < 1, x, np.nan) * (x < 1),  # XLA drops these NaNs.
+        ]
+
+    converted = jax2tf.convert(
+        function, polymorphic_shapes=["n, 4", "n"], with_gradient=False
+    )
+    return tf.autograph.experimental.do_not_convert(converted)(x, tf.cast(y, tf.int32))
 
 
 def dilated(x, _):
@@ -246,6 +276,7 @@ STEPS = [
     windows,
     control_flow,
     draws,
+    from_jax,
 ]
 
 
@@ -295,6 +326,17 @@ def test_ops_agree_with_one_compiled_step_for_all_sizes(assignments, step):
 
     assert (loop.compiled, loop.why) == (2, "")
     assert compiled_steps(worker, assignments[step]) == (3 if step is dilated else 1)
+
+
+@pytest.mark.parametrize("step", [windows, control_flow, draws, from_jax])
+def test_translations_for_a_gpu_agree_too(assignments, step, monkeypatch):
+    """They run on the CPU here, which takes the same JAX."""
+    for_a_gpu = functools.partial(sizing.vectorised_lanes, on_cpu=False)
+    monkeypatch.setattr(sizing, "vectorised_lanes", lambda n, on_cpu: for_a_gpu(n))
+
+    loop = agree(assignments[step], new_worker(VECTORISED), tolerance=2e-4)
+
+    assert (loop.compiled, loop.why) == (2, "")
 
 
 def test_every_listed_op_is_tried(assignments):

@@ -3,9 +3,11 @@
 import hypothesis
 import numpy as np
 import pytest
+import tensorflow_federated as tff
 from hypothesis import strategies as st
 
 import tffrun
+from tests.computations import at_clients
 from tffrun.driver.scheduling import sharding
 from tffrun.plan.blob import Blob
 from tffrun.plan.clients import Client
@@ -39,6 +41,26 @@ def test_each_client_is_in_one_shard_in_order_and_shards_are_even(sizes, workers
 
 def test_one_worker_gets_one_shard():
     assert indices(split(map(sized, [5] * 9), 1)) == [list(range(9))]
+
+
+def test_each_gpu_worker_gets_one_shard_so_that_its_groups_are_wide(start_worker):
+    workers = [start_worker("--device=xla_cpu").address for _ in range(2)]
+    kind = tff.TensorType(np.int32)
+    same = tff.tensorflow.computation(lambda total, _: total + 0, kind, kind)
+    add = tff.tensorflow.computation(lambda a, b: a + b, kind, kind)
+
+    @tff.federated_computation(at_clients(np.int32))
+    def count_shards(values):
+        """Each starts from 1."""
+        report = tff.tensorflow.computation(lambda total: total, kind)
+        return tff.federated_aggregate(values, 1, same, add, report)
+
+    counts = []
+    for engine in ("auto", "tensorflow"):
+        with tffrun.connect(workers, engine=engine):
+            counts.append(count_shards([0] * 16))
+
+    assert counts == [2, 8]
 
 
 def test_large_client_gets_a_shard_to_itself():

@@ -63,7 +63,7 @@ def run(*engines, slots=None, fallbacks=None):
     slots = slots or Slots([Device(slots=4)])
     loop = ShardLoop(engines, slots, fallbacks or Fallbacks(), PASS, Shared([]), COUNT)
     with contextlib.closing(loop):
-        loop.add(Client(index, []) for index in EVERYONE)
+        loop.add([Client(index, []) for index in EVERYONE])
         results = loop.wait(COUNT, timeout=60)
     assert loop.totals == EVERYONE
     assert list(results.items()) == [(index, [-index]) for index in EVERYONE]
@@ -163,6 +163,26 @@ def test_client_that_is_passed_on_takes_no_other_with_it():
 
     assert plain.worked == [6]
     assert (loop.compiled, loop.why, loop.fallbacks) == (COUNT - 1, "Odd.", [])
+
+
+def test_group_is_not_started_short_while_more_clients_are_coming():
+    groups, clients = [], [Client(index, []) for index in EVERYONE]
+
+    def hook(method, indices):
+        if method == "work":
+            groups.append(indices)
+
+    engines, slots = [Listing("plain", hook, group_size=8)], Slots([Device(slots=2)])
+    loop = ShardLoop(engines, slots, Fallbacks(), PASS, Shared([]), COUNT)
+    with contextlib.closing(loop):
+        loop.add(clients[:11])
+        loop.wait(8, timeout=60)
+        loop.add(clients[11:18])
+        loop.wait(18, timeout=60)  # What is waited for must not wait.
+        loop.add(clients[18:])
+        loop.wait(COUNT, timeout=60)
+
+    assert [len(group) for group in sorted(groups)] == [8, 8, 2, 2]
 
 
 def test_groups_are_halved_until_they_fit(caplog):

@@ -85,7 +85,7 @@ int cuDeviceComputeCapability(int *major, int *minor, int device) {
 }
 int cuDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 0, 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  *value = attribute == cudaDevAttrComputeCapabilityMajor   ? 7
+  *value = attribute == cudaDevAttrComputeCapabilityMajor   ? setting("MOCK_CUDA_MAJOR")
            : attribute == cudaDevAttrComputeCapabilityMinor ? 0
            : attribute == cudaDevAttrWarpSize               ? 32
            : attribute == cudaDevAttrMultiProcessorCount    ? 80

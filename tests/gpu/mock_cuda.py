@@ -84,6 +84,7 @@ class MockCuda:
             "MOCK_CUDA_COUNTS": str(self.folder / "counts"),
             "MOCK_CUDA_GPUS": str(gpus),
             "MOCK_CUDA_MEGABYTES": str(megabytes),
+            "MOCK_CUDA_MAJOR": "7",  # Of its compute capability.
             "MOCK_CUDA_INIT": str(init_error),
             "MOCK_CUDA_CONTEXT": str(context_error),
             # TensorFlow has a kernel check the memory around a convolution's operands.

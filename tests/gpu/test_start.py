@@ -34,6 +34,40 @@ def test_worker_knows_its_gpus_memory_and_opens_no_other(mock_cuda):
     assert mock_cuda.counts(pid, 0) == Counts()
 
 
+_DESCRIBE = """
+from tffrun_worker import hardware
+(device,) = hardware.claim(hardware.Request("gpu"))
+
+import tensorflow as tf
+from tffrun.execution import cards
+with device.used_by("JAX"):
+    speed = cards.speed(device.card)
+print(bool(device.exclusion), tf.config.experimental.tensor_float_32_execution_enabled())
+print(int(speed.operations), int(speed.bytes))
+"""
+
+
+@pytest.mark.parametrize(
+    "variables, expected, lanes",
+    [
+        ({}, "False True", 64),
+        ({"MOCK_CUDA_MAJOR": "10", "NVIDIA_TF32_OVERRIDE": "0"}, "True False", 128),
+    ],
+)
+def test_worker_reads_its_card_and_obeys_the_tensorfloat_variable(
+    mock_cuda, variables, expected, lanes
+):
+    output = subprocess.check_output(
+        [sys.executable, "-c", _DESCRIBE],
+        env=os.environ | mock_cuda.environment() | variables,
+        text=True,
+    )
+
+    # The mock has 80 multiprocessors, clocks of 1,024 kHz and a bus of 1,024 bits.
+    rates = f"{2 * 80 * lanes * 1_024_000} {2 * 128 * 1_024_000}"
+    assert output.splitlines() == [expected, rates]
+
+
 @pytest.mark.parametrize(
     "fault, reason",
     [

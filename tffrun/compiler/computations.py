@@ -16,7 +16,8 @@ def graph_of(proto: Any) -> GraphDef:
     if proto.WhichOneof("computation") != "tensorflow":
         raise errors.Error(
             "tffrun runs TensorFlow only, and this is a tff.jax computation. Write it "
-            "with tff.tensorflow.computation."
+            "with tff.tensorflow.computation. JAX code can go inside that through "
+            "jax2tf.convert, as in examples/flax_fed_avg.py."
         )
     return _graph_of(proto.SerializeToString())
 

@@ -91,6 +91,14 @@ class Engine(Protocol):
         """For warnings, as in "runs without the rewrites"."""
 
     def prepare(
-        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+        self,
+        pass_: Pass,
+        shared: Shared,
+        home: Device,
+        cancel: Cancellation,
+        first: Sequence[Client],
     ) -> PreparedPass | Declined:
-        """`home` is where the totals live. `cancel` stops all that the pass does."""
+        """`home` is where the totals live. `cancel` stops all that the pass does.
+
+        `first` are the shard's first few clients, to size the work by.
+        """

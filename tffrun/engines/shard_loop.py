@@ -7,7 +7,7 @@ client is blamed only when it fails alone, on the plain engine.
 
 import dataclasses
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tffrun import errors
 from tffrun.engines.contract import (
@@ -27,6 +27,8 @@ from tffrun.execution.stopwatch import COMPILING, Stopwatch
 from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Value
+
+_FIRST_CLIENTS = 8  # Which an engine may size its work by.
 
 
 class ClientFailed(Exception):
@@ -61,9 +63,11 @@ class ShardLoop:
         self.stopwatch = Stopwatch()
         self._slots, self._count, self._computation = slots, count, pass_.identity
         self._cancel = cancel = Cancellation()
+        home, first = slots.devices[0], list[Client]()
+        self._first = first
         self._ladder = Ladder(
             engines,
-            lambda engine: engine.prepare(pass_, shared, slots.devices[0], cancel),
+            lambda engine: engine.prepare(pass_, shared, home, cancel, first),
             fallbacks,
             self._computation,
         )
@@ -95,8 +99,10 @@ class ShardLoop:
             return ""
         return self._ladder.why_not(COMPILED) or self._why
 
-    def add(self, clients: Iterable[Client]) -> None:
+    def add(self, clients: Sequence[Client]) -> None:
         with self._changed:
+            if not self._turns.added:
+                self._first += clients[:_FIRST_CLIENTS]
             self._turns.add(clients)
             self._start_more()
 
@@ -110,6 +116,7 @@ class ShardLoop:
         """
         with self._changed:
             self._awaited = count
+            self._start_more()
             self._changed.wait_for(
                 lambda: self._failure or self.finished >= count, timeout
             )
@@ -123,6 +130,7 @@ class ShardLoop:
         self._cancel.cancel()
         with self._changed:
             self._turns.clear()
+            self._first.clear()
             self._so_far = self._failure = None
         self._slots.tally(shards=-1)
 
@@ -131,8 +139,10 @@ class ShardLoop:
         window = min(self._widest, narrowed or self._widest)
         if narrowed:
             self._turns.drop_work_beyond(window, self._group_size or 1)
+        # A group waits to be full, so that its size does not depend on timing.
+        due = self._count if self._turns.added == self._count else self._awaited
         while not (self._failure or self._cancel.is_cancelled or self._is_asking) and (
-            turn := self._turns.start(window, self._group_size or 1)
+            turn := self._turns.start(window, self._group_size or 1, due)
         ):
             self._is_asking = not (self._group_size or turn.history)
             self._slots.submit(self._take, turn)

@@ -62,19 +62,20 @@ class Turns:
     """The shard loop's lock guards it.
 
     Attributes:
-        finished: How many clients are folded in.
+        added: How many clients have come.
+        finished: How many are folded in.
     """
 
     def __init__(self) -> None:
-        self.finished = self._added = 0
+        self.finished = self.added = 0
         # A heap of each client's position, the client, and its history.
         self._waiting: list[tuple[int, Client, History]] = []
         self._worked: dict[int, Worked] = {}
 
     def add(self, clients: Iterable[Client]) -> None:
         for client in clients:
-            heapq.heappush(self._waiting, (self._added, client, _NO_HISTORY))
-            self._added += 1
+            heapq.heappush(self._waiting, (self.added, client, _NO_HISTORY))
+            self.added += 1
 
     def put_back(
         self, turn: Turn, histories: Mapping[int, History] | None = None
@@ -84,12 +85,17 @@ class Turns:
             history = (histories or {}).get(client.index, turn.history)
             heapq.heappush(self._waiting, (position, client, history))
 
-    def start(self, window: int, group_size: int) -> Turn | None:
-        """Returns the next turn, unless `window` turns are under way before it."""
+    def start(self, window: int, group_size: int, due: int) -> Turn | None:
+        """Returns the next turn, unless `window` turns are under way before it.
+
+        A group waits for clients to fill it, unless it has any of the first `due`.
+        """
         if not self._waiting:
             return None
         position, _, history = self._waiting[0]
         if position >= self.finished + window * (1 if history else group_size):
+            return None
+        if not history and position >= due and position + group_size > self.added:
             return None
         group = [heapq.heappop(self._waiting)[1]]
         while (

@@ -70,7 +70,7 @@ _OPS = {
     Effect.NONE: r"""
         _Arg | _Retval | While | If | Case | StatefulPartitionedCall | Assert
         | CheckNumerics(V2)? | DeepCopy | Empty | GuaranteeConst
-        | StatelessRandomGetAlg
+        | StatelessRandomGetAlg | XlaCallModule
         | VarHandleOp | (Read|Assign(Add|Sub)?)VariableOp | VariableShape
         | VarIsInitializedOp | DestroyResourceOp | DisableCopyOnRead
         | Resource(Gather|Scatter|(Sparse)?Apply|StridedSliceAssign|CountUpTo)\w*

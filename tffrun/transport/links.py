@@ -23,12 +23,14 @@ class Link:
     Attributes:
         connection: None while the worker is down.
         problem: What last went wrong.
+        has_gpu: Whether it had one, or a stand-in for one, when it was last up.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.connection: Connection | None = None
         self.problem = Unreachable("no answer yet")
+        self.has_gpu = False
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._checking = threading.Lock()
@@ -89,6 +91,8 @@ class Link:
                 self.problem = problem
                 self.closed.wait(_RETRY_SECONDS)
                 continue
+            devices = connection.description.devices
+            self.has_gpu = any(not name.startswith("CPU") for name in devices)
             with self._lock:
                 self.connection = connection
             if self.closed.is_set():

@@ -94,7 +94,7 @@ def _report_compiled(
         len(clients),
     )
     prepared = engine.prepare(
-        Pass(Routine(graph, (0,)), 1), Shared([]), devices[0], Cancellation()
+        Pass(Routine(graph, (0,)), 1), Shared([]), devices[0], Cancellation(), clients
     )
     if isinstance(prepared, Declined):
         print(f"{title}: not available. {prepared.reason}")

@@ -206,7 +206,9 @@ class ExecutorGroup:
         options = Options(engine=Choice.AUTO, outlook=outlook.of(assignment, 1))
         loop = self._worker.open_shard(pass_, options, shared, count)
         try:
-            loop.add(client_keys.client(c.index, c.values) for c in assignment.clients)
+            loop.add(
+                [client_keys.client(c.index, c.values) for c in assignment.clients]
+            )
             while loop.finished < count:
                 assignment.cancel.check()
                 found.update(loop.wait(count, 0.1))

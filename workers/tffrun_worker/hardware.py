@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # TensorFlow runs a GPU's kernels on one stream, one after another. A second client
 # does its host's work meanwhile, and each further one takes more of the GPU's memory.
-_SLOTS_PER_GPU = 2
+SLOTS_PER_GPU = 2
 _CUDA_ERROR_NO_DEVICE = 100
 
 _log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def claim(request: Request) -> list["Device"]:
         startup.import_tensorflow(with_keras=False)
         import tensorflow as tf
 
-        from tffrun.execution import eager
+        from tffrun.execution import eager, exclusion
         from tffrun.execution.devices import Device
         from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
@@ -99,7 +99,10 @@ def claim(request: Request) -> list["Device"]:
         tf.config.set_visible_devices(gpus, "GPU")  # Importing tffrun hid them.
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
-        slots = request.slots or _SLOTS_PER_GPU
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+            # For the products that XLA writes itself, under `jit_compile=True`.
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+        slots = request.slots or SLOTS_PER_GPU
         devices = [Device("GPU", n, slots, card=card) for n, card in enumerate(cards)]
     elif request.kind == "gpu":
         raise errors.Error(f"There is no usable GPU. {why_no_gpu()}")
@@ -115,7 +118,14 @@ def claim(request: Request) -> list["Device"]:
     with startup.without_noise():
         _start_tensorflow(has_gpus=bool(gpus))
         limits = _memory_limits() if gpus else {}
-    return [dataclasses.replace(each, memory=limits.get(each.name)) for each in devices]
+    return [
+        dataclasses.replace(
+            each,
+            memory=limits.get(each.name),
+            exclusion=None if each.card is None else exclusion.for_card(each.card),
+        )
+        for each in devices
+    ]
 
 
 def _start_tensorflow(*, has_gpus: bool) -> None:

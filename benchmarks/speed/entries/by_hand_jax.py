@@ -1,5 +1,6 @@
 """The ceiling for a compiled engine: FedAvg and its models, written in JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -14,10 +15,13 @@ from benchmarks.speed.workloads import Workload
 
 Weights = Sequence[jax.Array]
 
+_WRITTEN = "logreg", "2nn", "cnn", "lstm", "cifar"
+
 
 def measure(job: Job) -> Iterator[Measurement]:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    return threaded.measure(job, _trainer)
+    names = [name for name in job.workload_names if name in _WRITTEN]
+    return threaded.measure(dataclasses.replace(job, workload_names=names), _trainer)
 
 
 def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:

@@ -20,7 +20,7 @@ from tffrun.driver.scheduling.requests import Named, Requests
 from tffrun.driver.scheduling.watchdog import Watchdog
 from tffrun.driver.timing import Timing, measure, note_engine, note_spent
 from tffrun.plan.clients import ShardOutput
-from tffrun.plan.passes import Options
+from tffrun.plan.passes import Choice, Options
 from tffrun.transport.connection import Unreachable
 from tffrun.transport.links import Link
 
@@ -69,6 +69,8 @@ class _Dispatcher:
                 assignment.shared,
                 len(links),
                 in_any_order=assignment.is_in_any_order,
+                vectorised=options.engine is not Choice.TENSORFLOW
+                and any(link.has_gpu for link in links),
             )
         self._board = Board(shards, links)
         self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)

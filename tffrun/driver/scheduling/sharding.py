@@ -1,6 +1,6 @@
 """Splits a cohort into shards.
 
-The split depends only on the cohort, its sizes and the configured number of
+The split depends only on the cohort, its sizes and the configured
 workers. So the order of a floating-point sum does not depend on who is alive.
 """
 
@@ -40,8 +40,13 @@ def split(
     num_workers: int,
     *,
     in_any_order: bool = False,
+    vectorised: bool = False,
 ) -> list[Shard]:
-    """With `in_any_order`, clients that have a home are grouped by it."""
+    """With `in_any_order`, clients that have a home are grouped by it.
+
+    `vectorised` says that a GPU may run a shard's clients at once. More shards would
+    then make each call narrower and no quicker, so a worker gets one.
+    """
     groups: dict[str | None, list[Client]] = {}
     for client in clients:
         groups.setdefault(_owner(client, shared), []).append(client)
@@ -50,7 +55,8 @@ def split(
 
     # What is aggregated is about as large as what is broadcast.
     affordable = _MAX_BYTES_TO_MERGE // (num_workers * _nbytes(shared) + 1)
-    count = num_workers * max(1, min(_SHARDS_PER_WORKER, affordable))
+    most = 1 if vectorised else _SHARDS_PER_WORKER
+    count = num_workers * max(1, min(most, affordable))
     if in_any_order and None not in map(_home, clients) and list(groups) == [None]:
         return [
             Shard(run, home=home)

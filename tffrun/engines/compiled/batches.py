@@ -13,6 +13,10 @@ from tffrun.engines.compiled.hlo import Array
 _SMALLEST_BUCKET = 16
 _ALWAYS_WORTH_PADDING = 64  # Rows.
 _ALIGNMENT = 64  # Bytes, at which XLA reads the host's memory with no copy.
+# The most in a chunk, for each lane. What is enqueued cannot be cancelled.
+_STEPS_AT_ONCE, _STEPS_IN_TURN = 16, 64
+_LANE_BYTES_AT_ONCE = 2**18
+_BYTES_IN_TURN = 2**22  # For all lanes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +53,12 @@ class Run:
     @functools.cached_property
     def distinct_rows(self) -> frozenset[int]:
         return frozenset(self.rows.tolist())
+
+    def between(self, first: int, last: int) -> Sequence[np.ndarray]:
+        """Returns the `data` of the batches from `first` to before `last`."""
+        if last - first == len(self.rows):
+            return self.data
+        return [x[self.offsets[first] : self.offsets[last]] for x in self.data]
 
     def with_rows(self, rows: int) -> list[Array]:
         return [Array(kind.dtype, (rows, *kind.dims[1:])) for kind in self.types]
@@ -106,14 +116,49 @@ def _full_size(most: int, declared: Collection[int]) -> int:
     return min(fitting, default=max(_SMALLEST_BUCKET, 1 << (most - 1).bit_length()))
 
 
-def chunks(
-    runs: Sequence[Run | None], width: int, capacity: int
-) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
-    """Packs a run of each lane into the data and schedules that `mapping.steps` takes.
+def chunks_at_once(
+    runs: Sequence[Run | None], width: int
+) -> Iterator[list[tuple[list[np.ndarray], np.ndarray]]]:
+    """Packs a run of each lane into the batches and rows of `mapping.step_at_once`.
 
-    Each has the same shapes, with room for `capacity` steps, which the lanes share.
+    A chunk has several steps. How many does not depend on the width, so a wide group
+    waits for its device no more often than a narrow one.
     """
     some = next(filter(None, runs))
+    size, longest = some.stride, max(len(run.rows) for run in runs if run)
+    most = steps_in_a_chunk(sum(kind.nbytes for kind in some.types))
+    for first in range(0, longest, most):
+        count = min(most, longest - first)
+        rows, parts = np.zeros((width, count), np.uint32), []
+        for lane, run in enumerate(runs):
+            if run and first < len(run.rows):
+                last = min(first + count, len(run.rows))
+                rows[lane, : last - first] = run.rows[first:last]
+                parts.append(run.between(first, last))
+        is_real = np.arange(size) < rows[..., None]
+        data = [
+            _aligned((count, width, size, *x.shape[1:]), x.dtype) for x in some.data
+        ]
+        for whole, pieces in zip(data, zip(*parts, strict=True), strict=True):
+            whole.swapaxes(0, 1)[is_real] = np.concatenate(pieces)
+        yield [([x[n] for x in data], rows[:, n].copy()) for n in range(count)]
+
+
+def steps_in_a_chunk(batch_bytes: int) -> int:
+    """Returns the most that `chunks_at_once` packs together."""
+    return max(1, min(_STEPS_AT_ONCE, _LANE_BYTES_AT_ONCE // (batch_bytes + 1)))
+
+
+def chunks_in_turn(
+    runs: Sequence[Run | None], width: int
+) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+    """Packs a run of each lane into the data and schedules of `mapping.steps_in_turn`.
+
+    Each has the same shapes, with room for a number of steps that the lanes share.
+    """
+    some = next(filter(None, runs))
+    nbytes = width * (1 + sum(kind.nbytes for kind in some.types))
+    capacity = width * max(1, min(_STEPS_IN_TURN, _BYTES_IN_TURN // nbytes))
     size, done = some.stride, [0] * len(runs)
     while active := [n for n, r in enumerate(runs) if r and done[n] < len(r.rows)]:
         share, counts = capacity // len(active), [0] * (width + 1)
@@ -124,12 +169,7 @@ def chunks(
             first, last = done[lane], min(done[lane] + share, len(run.rows))
             done[lane], counts[lane + 1] = last, last - first
             rows.append(run.rows[first:last])
-            if last - first == len(run.rows):
-                parts.append(run.data)
-            else:
-                parts.append(
-                    [x[run.offsets[first] : run.offsets[last]] for x in run.data]
-                )
+            parts.append(run.between(first, last))
 
         schedule = np.zeros((3, max(capacity, width + 2)), np.uint32)
         every = np.concatenate(rows)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
@@ -9,13 +10,15 @@ import platform
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
+from tffrun.engines.compiled import trip_counts
 from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
-from tffrun.engines.compiled.mapping import Function
+from tffrun.engines.compiled.mapping import Body, Lanes, Outcome
 from tffrun.engines.compiled.store import Store
 from tffrun.execution import stopwatch
 from tffrun.plan.blob import Blob
@@ -23,8 +26,51 @@ from tffrun.plan.blob import Blob
 Lower = Callable[[Blob, Sequence[Array]], Computation]
 
 MAX_VARIANTS = 24  # Of one graph.
+# Otherwise XLA skips the rounding to 16 bits between ops, and with it any overflow.
+OPTIONS = {"xla_allow_excess_precision": False}
 
 _T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A function to compile for a group.
+
+    Attributes:
+        function: One of `mapping`'s, or the fold, with its keywords.
+        graph: What one client runs, if the function runs anything.
+        types: Of one client's arguments.
+        module: Returns the graph's module. It is called only if need be.
+        donated: The position of an argument whose memory the results may take.
+    """
+
+    function: "functools.partial[Outcome]"
+    lanes: Lanes
+    graph: Blob | None
+    types: tuple[Array, ...]
+    module: Callable[[], Computation]
+    donated: int | None = None
+
+    @functools.cached_property
+    def recipe(self) -> tuple[Hashable, ...]:
+        return self.function.func.__name__, *self.function.keywords.items(), self.lanes
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return self.graph and self.graph.digest, self.types, self.recipe
+
+
+class Compiled(NamedTuple):
+    """A job's code. `call` takes a `hidden_zero`, and then the job's arguments.
+
+    Attributes:
+        result_bytes: Of the results that take no argument's memory.
+        scratch_bytes: What it needs only while it runs.
+    """
+
+    call: Any
+    result_bytes: int
+    scratch_bytes: int
 
 
 def wide_types() -> contextlib.AbstractContextManager[Any]:
@@ -67,59 +113,81 @@ class Compiler:
             raise Unsupported(str(made))
         return made
 
+    def kept(self, key: Hashable) -> Any:
+        """Returns what `once` has made for this key, or None."""
+        return self._made.get(key)
+
     def module(self, graph: Blob, types: Sequence[Array]) -> Computation:
         return self._lower(graph, types)
 
     def function(
-        self,
-        graph: Blob | None,
-        types: Hashable,
-        module: Computation | None,
-        recipe: "functools.partial[Function]",
-        arguments: Sequence[Any],
-        device: jax.Device,
-        donate: Sequence[int] = (),
-    ) -> Function:
-        """Compiles `recipe(module)` for arguments like these."""
-        seen = self.variants[graph.digest] if graph else set()
-        if len(seen | {types}) > MAX_VARIANTS:
+        self, job: Job, arguments: Sequence[Any], device: jax.Device
+    ) -> Compiled:
+        """Returns the job's code, for arguments like these."""
+        return self.once((job.key, device), lambda: self._fetch(job, arguments, device))
+
+    def _fetch(
+        self, job: Job, arguments: Sequence[Any], device: jax.Device
+    ) -> Compiled:
+        module = job.module()
+        seen = self.variants[job.graph.digest] if job.graph else set()
+        if len(seen | {job.types}) > MAX_VARIANTS:
             raise Unsupported(
                 f"Its tensors come in over {MAX_VARIANTS} sets of shapes."
             )
-        seen.add(types)
+        seen.add(job.types)
         place = jax.sharding.SingleDeviceSharding(device)
         specs = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
+            (np.float32(0), *arguments),
         )
 
-        def make() -> Any:
+        def make() -> Compiled:
             self.compilations += 1
-            function = recipe(module) if module else recipe()
-            jitted = jax.jit(function, donate_argnums=donate, out_shardings=place)
-            try:
-                return jitted.lower(*specs).compile()
-            except (TypeError, ValueError, NotImplementedError) as error:
-                if lacks_memory(error):
-                    raise
-                cause = str(error).partition("\n")[0].rstrip(".")
-                raise Unsupported(f"JAX cannot compile it: {cause}.") from None
+            return _compile(job, module, specs, place)
 
-        key = (
-            module and _digest(module),
-            recipe.func.__name__,
-            recipe.keywords,
-            jax.tree.map(lambda x: f"{x.dtype}{x.shape}", specs),
-            jax.config.jax_default_matmul_precision,
-            _target(device),
-        )
-        load = functools.partial(_load, device=device)
-        return self._store.fetch(key, make, serialize_executable.serialize, load)
+        def pack(made: Compiled) -> Compiled:
+            return made._replace(call=serialize_executable.serialize(made.call))
+
+        def unpack(kept: Compiled) -> Compiled:
+            loaded = serialize_executable.deserialize_and_load(
+                *kept.call, device.client, execution_devices=[device]
+            )
+            return kept._replace(call=loaded)
+
+        shapes = jax.tree.map(lambda x: f"{x.dtype}{x.shape}", specs)
+        key = _digest(module), job.recipe, shapes, _precision(), _target(device)
+        return self._store.fetch(key, make, pack, unpack)
 
 
-def _load(kept: Any, device: jax.Device) -> Function:
-    return serialize_executable.deserialize_and_load(
-        *kept, device.client, execution_devices=[device]
-    )
+def _compile(
+    job: Job, module: Computation, specs: Sequence[Any], place: jax.sharding.Sharding
+) -> Compiled:
+    module = trip_counts.with_trip_counts(module)
+
+    def function(hidden_zero: jax.Array, *arguments: Any) -> Outcome:
+        return job.function(Body(module, job.lanes, hidden_zero), *arguments)
+
+    donated = () if job.donated is None else 1 + job.donated
+    jitted = jax.jit(function, donate_argnums=donated, out_shardings=place)
+    try:
+        with jax.default_matmul_precision(_precision()):
+            call = jitted.lower(*specs).compile(OPTIONS)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        if lacks_memory(error):
+            raise
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise Unsupported(f"JAX cannot compile it: {cause}.") from None
+    memory = call.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Compiled(call, results, memory.temp_size_in_bytes)
+
+
+def _precision() -> str | None:
+    """NVIDIA's libraries obey this variable, but XLA writes some products itself."""
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return "highest"
+    return jax.config.jax_default_matmul_precision
 
 
 def _digest(module: Computation) -> str:

@@ -15,7 +15,7 @@ from tffrun.execution.cancellation import Cancellation
 from tffrun.execution.devices import HOST, Device
 from tffrun.execution.residents import Residents
 from tffrun.graphs.effects import Effect
-from tffrun.plan.clients import Shared
+from tffrun.plan.clients import Client, Shared
 from tffrun.plan.passes import Choice, Options, Outlook, Pass
 
 # Compiled code takes a few megabytes, and nothing says how many.
@@ -37,7 +37,12 @@ class CompiledEngine:
     name = COMPILED
 
     def prepare(
-        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+        self,
+        pass_: Pass,
+        shared: Shared,
+        home: Device,
+        cancel: Cancellation,
+        first: Sequence[Client],
     ) -> PreparedPass | Declined:
         caller = Caller(self.cache, cancel, Options(), self.residents)
         work = caller.executable(pass_.work.graph, HOST, keyed=True).draft
@@ -48,25 +53,36 @@ class CompiledEngine:
         else:
             is_noted = choice is Choice.IF_POSSIBLE
         program = self._program(pass_, caller)
-        obstacle = program.obstacle
-        if not obstacle and choice is Choice.AUTO:
-            on_cpu = home.type == HOST.type
-            obstacle = payoff.objection(
-                program.survey, self.outlook, program.model_bytes(shared), on_cpu=on_cpu
-            )
+        obstacle, is_auto = program.obstacle, choice is Choice.AUTO
+        outlook = self.outlook
+        if not obstacle:
+            sizes = tuple(sorted(program.batch_sizes.union(outlook.batch_sizes)))
+            outlook = dataclasses.replace(outlook, batch_sizes=sizes)
+        if is_auto and not obstacle:
+            obstacle = payoff.objection_on_any_device(program.survey)
+        if is_auto and not obstacle and home.is_host:
+            nbytes = program.model_bytes(shared)
+            obstacle = payoff.objection_on_a_cpu(program.survey, outlook, nbytes)
         if not obstacle:
             from tffrun.engines.compiled import prepared  # It loads JAX.
 
-            sizes = self.outlook.batch_sizes
             shard = prepared.ShardConfig(
-                self.count, sizes, choice, self.devices, self.cache, cancel
+                self.count, first, outlook, choice, self.devices, self.cache, cancel
             )
             tensorflow = TensorFlowEngine(self.cache, self.residents, Options())
             plain = tensorflow.prepare(pass_, shared, home, cancel)
             try:
-                return prepared.Prepared(shard, program, caller, pass_, shared, plain)
+                found = prepared.Prepared(shard, program, caller, pass_, shared, plain)
             except Unsupported as error:
                 obstacle = str(error)
+            else:
+                if is_auto and not home.is_host:
+                    saving = found.saving()
+                    obstacle = payoff.objection_on_a_gpu(
+                        program.survey, outlook, saving
+                    )
+                if not obstacle:
+                    return found
         if choice is Choice.COMPILED:
             raise Refused(obstacle)
         return Declined(obstacle, warn=is_noted)

@@ -3,23 +3,22 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
-from tffrun.engines.compiled import batches, mapping
+from tffrun.engines.compiled import batches, folding, mapping
 from tffrun.engines.compiled.batches import Run
-from tffrun.engines.compiled.compiler import Compiler
-from tffrun.engines.compiled.hlo import Array, Computation, Unsupported
+from tffrun.engines.compiled.compiler import Compiler, Job
+from tffrun.engines.compiled.hlo import Array, Computation, Unsupported, is_number
+from tffrun.engines.compiled.launcher import Launcher
 from tffrun.engines.compiled.mapping import Lanes
 from tffrun.engines.compiled.steps import Step, keeping
 from tffrun.plan.blob import Blob
 from tffrun.plan.stages import Call, Loop, Repeat, Script
 
-_CHUNK_BYTES = {False: 2**22, True: 2**25}  # By whether the lanes are vectorised.
-_MAX_STEPS_A_LANE = {False: 64, True: 16}  # A call cannot be cancelled.
 _UNSOUND = (
     "A check failed, an index was out of range, a NaN was put in order, or a loop went "
     "on and on."
@@ -70,11 +69,10 @@ class Group:
 
     compiler: Compiler
     host: Host
-    device: jax.Device
+    launcher: Launcher
     lanes: Lanes
     count: int
     must_pad: bool = False
-    _flags: list[jax.Array] = dataclasses.field(default_factory=list)
 
     def run(self, script: Script, arguments: Sequence[Held]) -> list[Held]:
         """Raises `Unsound`, `Uneven` or `Unsupported` if it cannot give the results."""
@@ -101,7 +99,7 @@ class Group:
         given = [self._on_device(x) for x in operands if not isinstance(x, int)]
         totals = list(map(self._on_device, totals))
         sources = tuple(
-            x if isinstance(x, int) else "own" if _is_own(x) else "shared"
+            x if isinstance(x, int) else folding.OWN if _is_own(x) else folding.SHARED
             for x in operands
         )
         others = iter(map(_type, given))
@@ -113,9 +111,10 @@ class Group:
         def module() -> Computation:
             return keeping(self.compiler.module(graph, types), kinds)
 
-        recipe = functools.partial(mapping.fold, lanes=self.lanes, sources=sources)
-        arguments = np.uint32(self.count), list(totals), list(map(_array, given))
-        results = self._invoke(graph, (types, kinds), module, recipe, arguments)
+        function = functools.partial(folding.fold, sources=sources)
+        job = Job(function, self.lanes, graph, types, module)
+        arrays = list(map(_array, given))
+        results = self.launcher.launch(job, np.uint32(self.count), totals, arrays)
         self._settle()
         return results
 
@@ -151,11 +150,11 @@ class Group:
         arrays = list(map(_array, operands))
         if not any(is_own):
             lanes = dataclasses.replace(self.lanes, width=1)
-            recipe = functools.partial(mapping.shared, lanes=lanes)
-            return self._invoke(graph, types, module, recipe, (arrays,))
-        recipe = functools.partial(mapping.each, lanes=self.lanes, is_own=is_own)
-        arguments = np.uint32(self.count), arrays
-        return list(map(Own, self._invoke(graph, types, module, recipe, arguments)))
+            job = Job(functools.partial(mapping.shared), lanes, graph, types, module)
+            return self.launcher.launch(job, arrays)
+        function = functools.partial(mapping.each, is_own=is_own)
+        job = Job(function, self.lanes, graph, types, module)
+        return list(map(Own, self.launcher.launch(job, np.uint32(self.count), arrays)))
 
     def _repeat(
         self, stage: Repeat, state: Sequence[Held], fixed: Sequence[Held]
@@ -181,9 +180,10 @@ class Group:
             for lane, each in enumerate(self.each_clients(dataset))
         ]
         waiting = _next_runs(dict(enumerate(sources)))
-        is_own = tuple(map(_is_own, state))
-        recipe = functools.partial(mapping.spread, lanes=self.lanes, is_own=is_own)
-        rows = self._invoke(None, step.state, None, recipe, (list(map(_array, state)),))
+        spread = functools.partial(mapping.spread, is_own=tuple(map(_is_own, state)))
+        identity = functools.partial(Computation.identity, step.state)
+        job = Job(spread, self.lanes, None, step.state, identity)
+        rows = self.launcher.launch(job, list(map(_array, state)))
         while waiting:
             first = waiting[min(waiting)]
             alike = {lane: r for lane, r in waiting.items() if r.kind == first.kind}
@@ -204,63 +204,41 @@ class Group:
         rows: Sequence[Any],
         fixed: Sequence[Held],
     ) -> Sequence[Any]:
-        lanes, types = self.lanes, step.arguments(like.types)
+        lanes, launcher = self.lanes, self.launcher
         pattern = step.pattern(like) if like.is_padded else None
-        module = (
-            (lambda: pattern.module) if pattern else lambda: step.module(like.types)
-        )
-        recipe = functools.partial(
-            mapping.steps,
-            lanes=lanes,
+        function = functools.partial(
+            mapping.step_at_once if lanes.is_vectorised else mapping.steps_in_turn,
             is_own=tuple(map(_is_own, fixed)),
-            size=like.stride,
-            is_padded=bool(pattern),
+            padded_to=like.size if pattern else None,
         )
-        nbytes = lanes.width * (1 + sum(kind.nbytes for kind in like.types))
-        affordable = _CHUNK_BYTES[lanes.is_vectorised] // nbytes
-        most = _MAX_STEPS_A_LANE[lanes.is_vectorised]
-        capacity = lanes.width * max(1, min(most, affordable))
-        constant = list(map(_array, fixed)), pattern.tables if pattern else []
-        for data, schedule in batches.chunks(runs, lanes.width, capacity):
-            self.host.check()
-            arguments = list(rows), *constant, data, schedule
-            rows = self._invoke(
-                step.graph, types, module, recipe, arguments, donate=[0]
-            )
-            # A GPU runs this chunk while the next is packed and copied, and no more.
-            self._settle(leave=1)
-        return rows
 
-    def _invoke(
-        self,
-        graph: Blob | None,
-        types: Hashable,
-        module: Callable[[], Computation] | None,
-        recipe: "functools.partial[mapping.Function]",
-        arguments: Sequence[Any],
-        donate: Sequence[int] = (),
-    ) -> Sequence[Any]:
-        key = graph and graph.digest, types, recipe.func, *recipe.keywords.values()
-        function = self.compiler.once(
-            (*key, self.device),
-            lambda: self.compiler.function(
-                graph,
-                types,
-                module and module(),
-                recipe,
-                arguments,
-                self.device,
-                donate,
-            ),
+        def module() -> Computation:
+            return pattern.module if pattern else step.module(like.types)
+
+        job = Job(
+            function, lanes, step.graph, step.arguments(like.types), module, donated=0
         )
-        results, sound = function(*arguments)
-        self._flags.append(sound)
-        return results
+        constant = list(map(_array, fixed)), pattern.tables if pattern else []
+        if not lanes.is_vectorised:
+            for data, schedule in batches.chunks_in_turn(runs, lanes.width):
+                self.host.check()
+                rows = launcher.launch(job, list(rows), *constant, data, schedule)
+                self._settle()
+            return rows
+
+        constant = launcher.put(constant)
+        for chunk in batches.chunks_at_once(runs, lanes.width):
+            self.host.check()
+            for batch, counts in launcher.put(chunk):
+                rows = launcher.launch(job, list(rows), *constant, batch, counts)
+            # The device runs this chunk while the next is packed and copied.
+            self._settle(leave=len(chunk))
+        return rows
 
     def _settle(self, leave: int = 0) -> None:
         """Waits for the calls so far, but for the last few, and sees that they held."""
-        while len(self._flags) > leave:
-            if not (sound := np.asarray(self._flags.pop(0))).all():
+        for sound in self.launcher.wait(leave):
+            if not sound.all():
                 sound = np.broadcast_to(sound, self.lanes.width)[: self.count]
                 if not sound.all():
                     raise Unsound(np.flatnonzero(~sound).tolist(), _UNSOUND)
@@ -270,8 +248,7 @@ class Group:
             return value
         each = value if isinstance(value, list) else [value]
         if not all(
-            isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf"
-            for x in each
+            isinstance(x, np.ndarray | jax.Array) and is_number(x.dtype) for x in each
         ):
             raise Unsupported("It takes a value that is not an array of numbers.")
         if not isinstance(value, list):

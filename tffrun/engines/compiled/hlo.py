@@ -5,7 +5,20 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
+import ml_dtypes
 import numpy as np
+
+_FLOATS = frozenset(map(np.dtype, (ml_dtypes.bfloat16, "f2", "f4", "f8")))
+
+
+def is_float(dtype: np.dtype | str) -> bool:
+    """Unlike NumPy, it counts bfloat16 as one."""
+    return np.dtype(dtype) in _FLOATS
+
+
+def is_number(dtype: np.dtype) -> bool:
+    """Whether compiled code can hold an array of this dtype."""
+    return dtype.kind in "biu" or dtype in _FLOATS
 
 
 class Unsupported(Exception):
@@ -73,6 +86,16 @@ class Instruction:
 class Computation:
     instructions: tuple[Instruction, ...]
     root: int
+
+    @classmethod
+    def identity(cls, types: Sequence[Array]) -> "Computation":
+        """Returns the module that gives back its arguments."""
+        parameters = (
+            Instruction("parameter", kind, options={"parameter_number": number})
+            for number, kind in enumerate(types)
+        )
+        root = Instruction("tuple", list(types), tuple(range(len(types))))
+        return cls((*parameters, root), len(types))
 
     @property
     def results(self) -> list[Array]:

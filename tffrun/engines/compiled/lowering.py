@@ -22,7 +22,13 @@ from tffrun.engines.compiled.hlo import (
 from tffrun.execution import eager
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.rewrites import identities, resources
-from tffrun.graphs.staging import list_bounds, markers, saved_values, substitutes
+from tffrun.graphs.staging import (
+    formulas,
+    list_bounds,
+    markers,
+    saved_values,
+    substitutes,
+)
 from tffrun.plan.blob import Blob
 
 _DTYPES = {
@@ -35,6 +41,8 @@ _DTYPES = {
     "U16": ("uint16", "u16s"),
     "U32": ("uint32", "u32s"),
     "U64": ("uint64", "u64s"),
+    "F16": ("float16", "f16s"),
+    "BF16": ("bfloat16", "bf16s"),
     "F32": ("float32", "f32s"),
     "F64": ("float64", "f64s"),
 }
@@ -43,7 +51,7 @@ _NOT_OPTIONS = frozenset(
     {"name", "id", "opcode", "shape", "operand_ids", "called_computation_ids"}
     | {"literal", "metadata", "frontend_attributes", "statistics_viz"}
     | {"dynamic_slice_sizes", "gather_slice_sizes", "original_value"}
-    | {"precision_config", "result_accuracy", "indices_are_sorted", "unique_indices"}
+    | {"result_accuracy", "indices_are_sorted", "unique_indices"}
     | {"custom_call_api_version", "rng_algorithm", "parameter_replication"}
 )
 
@@ -78,7 +86,8 @@ def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
     if not list_bounds.only_gradients_read_lists(graph):
         raise Unsupported("It reads a list that grows, whose length XLA does not keep.")
     graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
-    graph = markers.with_markers(substitutes.with_substitutes(graph))
+    graph = formulas.with_formulas(substitutes.with_substitutes(graph))
+    graph = markers.with_markers(graph)
     variables, first = list[tf.TensorSpec](), len(nodes.arguments(graph))
     for node in graph.node:
         if node.op == "VarHandleOp":

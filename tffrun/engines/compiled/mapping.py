@@ -3,6 +3,9 @@
 A group has a *lane* for each client, and may leave the last ones idle. A client's own
 value is a row of an array with `width` rows. On a CPU the lanes take turns, since each
 core has a group of its own. On a GPU they are vectorised.
+
+Each public function here takes a `Body` and arrays, and has the rest as keywords. It
+gives its results, and whether they are sound.
 """
 
 import dataclasses
@@ -19,166 +22,193 @@ from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.translation import Padding, Setting
 
 Arrays = Sequence[jax.Array]
-Function = Callable[..., tuple[Arrays, jax.Array]]
-"""Gives its results, and whether they are sound."""
+Outcome = tuple[Arrays, jax.Array]
 
 _FLAG = Array("bool", ())
 
 
 @dataclasses.dataclass(frozen=True)
 class Lanes:
-    """How a group's clients are laid out. It is all that a function depends on."""
+    """How a group's clients are laid out."""
 
     width: int
     is_vectorised: bool
     on_cpu: bool
 
 
-def shared(module: Computation, lanes: Lanes) -> Function:
-    """For arguments that all clients share."""
-    return lambda arguments: translation.run(module, arguments, Setting(lanes.on_cpu))
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """What one client runs. `hidden_zero` is as in `translation.Setting`."""
+
+    module: Computation
+    lanes: Lanes
+    hidden_zero: jax.Array
+
+    def __call__(self, arguments: Arrays, padding: Padding | None = None) -> Outcome:
+        lanes = self.lanes
+        setting = Setting(lanes.on_cpu, lanes.is_vectorised, self.hidden_zero, padding)
+        return translation.run(self.module, arguments, setting)
 
 
-def each(module: Computation, lanes: Lanes, is_own: Sequence[bool]) -> Function:
-    """The function takes how many lanes are in use, and the arguments."""
-
-    def function(count: jax.Array, arguments: Arrays) -> Any:
-        return _across(
-            lanes, shared(module, lanes), count, arguments, is_own, module.results
-        )
-
-    return function
+def shared(body: Body, arguments: Arrays) -> Outcome:
+    """Runs once, on arguments that all clients share."""
+    return body(arguments)
 
 
-def fold(module: Computation, lanes: Lanes, sources: Sequence[int | str]) -> Function:
-    """Folds the lanes in, in order, so that sums do not depend on the grouping.
-
-    The function takes how many lanes are in use, the totals, and the other arguments.
-    Each of `sources` is a position among the totals, or else stands for the next of
-    those arguments, and says whether that is `own` or `shared`.
-    """
-
-    def function(count: jax.Array, totals: Arrays, others: Arrays) -> Any:
-        def add(lane: jax.Array, carried: Any) -> Any:
-            totals, was_sound = carried
-            given = iter(others)
-            arguments = [
-                _lane(next(given), lane, source == "own")
-                if isinstance(source, str)
-                else totals[source]
-                for source in sources
-            ]
-            totals, sound = shared(module, lanes)(arguments)
-            return totals, was_sound & sound
-
-        return _count(lanes, count, add, (tuple(totals), np.True_))
-
-    return function
+def each(
+    body: Body, count: jax.Array, arguments: Arrays, *, is_own: Sequence[bool]
+) -> Outcome:
+    """Runs in each of the first `count` lanes."""
+    if body.lanes.is_vectorised:
+        return at_once(body.lanes, body, arguments, is_own)
+    return _in_turn(body.lanes, body, count, arguments, is_own, body.module.results)
 
 
-def steps(
-    module: Computation,
-    lanes: Lanes,
+def spread(body: Body, arrays: Arrays, *, is_own: Sequence[bool]) -> Outcome:
+    """Gives each lane a copy of its own, which a step may then overwrite."""
+    copies = [
+        jnp.copy(x) if own else lax.broadcast(x, [body.lanes.width])
+        for x, own in zip(arrays, is_own, strict=True)
+    ]
+    return copies, jnp.ones((), bool)
+
+
+def step_at_once(
+    body: Body,
+    state: Arrays,
+    fixed: Arrays,
+    tables: Arrays,
+    batch: Arrays,
+    rows: jax.Array,
+    *,
     is_own: Sequence[bool],
-    size: int,
-    is_padded: bool,
-) -> Function:
-    """Takes each client through a run of batches of up to `size` rows.
+    padded_to: int | None,
+) -> Outcome:
+    """Takes one step in all lanes. A lane whose batch has no `rows` keeps its state.
 
-    The function takes the state, what is fixed, the tables of constants, an array of
-    rows for each component, and a schedule. That has three rows: where each lane's
-    steps begin, where each step's rows begin, and how many they are. `is_own` is for
-    what is fixed.
+    The loop over steps is the host's, which only has to enqueue them. Within compiled
+    code, a GPU would report back after each step whether there is another.
+
+    `is_own` is for what is `fixed`, and `tables` are a `padding.Pattern`'s.
     """
 
-    def function(
-        state: Arrays, fixed: Arrays, tables: Arrays, data: Arrays, schedule: jax.Array
-    ) -> Any:
-        bounds, offsets, counts = schedule
+    def client(arguments: Any) -> Outcome:
+        state, batch, rows, fixed = arguments
+        batch = [_blanked(x, rows) for x in batch]
+        following, sound = _step(body, state, fixed, tables, batch, rows, padded_to)
+        pairs = zip(state, following, strict=True)
+        return [jnp.where(rows == 0, *pair) for pair in pairs], sound | (rows == 0)
 
-        def client(arguments: Arrays) -> Any:
-            first, last, *values = arguments
-            start, own_fixed = values[: len(state)], values[len(state) :]
-
-            def step(number: jax.Array, carried: Any) -> Any:
-                offset, rows = (_lane(row, number) for row in (offsets, counts))
-                batch = [lax.dynamic_slice_in_dim(x, offset, size) for x in data]
-                padding = None
-                if is_padded:
-                    constants = [_lane(table, rows) for table in tables]
-                    padding = Padding(size, rows.astype(np.int32), constants)
-                    batch = [_blanked(x, rows) for x in batch]
-                else:
-                    batch = [x[0] for x in batch]
-                arguments = [*carried[0], *batch, *own_fixed]
-                setting = Setting(lanes.on_cpu, padding)
-                following, sound = translation.run(module, arguments, setting)
-                return following, carried[1] & sound
-
-            return lax.fori_loop(first, last, step, (tuple(start), np.True_))
-
-        arguments = [bounds[: lanes.width], bounds[1 : lanes.width + 1], *state, *fixed]
-        owned = [*[True] * (2 + len(state)), *is_own]
-        return _across(lanes, client, bounds[-1], arguments, owned, state)
-
-    return function
+    arguments = [state, batch, rows, list(fixed)]
+    return at_once(body.lanes, client, arguments, [True, True, True, list(is_own)])
 
 
-def spread(lanes: Lanes, is_own: Sequence[bool]) -> Function:
-    """Gives each lane a copy of its own, which `steps` may then overwrite."""
+def steps_in_turn(
+    body: Body,
+    state: Arrays,
+    fixed: Arrays,
+    tables: Arrays,
+    data: Arrays,
+    schedule: jax.Array,
+    *,
+    is_own: Sequence[bool],
+    padded_to: int | None,
+) -> Outcome:
+    """Takes one client after another through all its steps in a chunk.
 
-    def function(arrays: Arrays) -> Any:
-        copies = [
-            jnp.copy(x) if own else lax.broadcast(x, [lanes.width])
-            for x, own in zip(arrays, is_own, strict=True)
-        ]
-        return copies, np.True_
+    `data` has an array of rows for each component. `schedule` has three rows: where
+    each lane's steps begin, where each step's rows begin, and how many they are.
+    """
+    width, (bounds, offsets, counts) = body.lanes.width, schedule
 
-    return function
+    def client(arguments: Arrays) -> Outcome:
+        first, last, *values = arguments
+        start, own_fixed = values[: len(state)], values[len(state) :]
+
+        def step(number: jax.Array, carried: Outcome) -> Outcome:
+            offset, rows = row(offsets, number), row(counts, number)
+            batch = [lax.dynamic_slice_in_dim(x, offset, padded_to or 1) for x in data]
+            if padded_to:
+                batch = [_blanked(x, rows) for x in batch]
+            following, sound = _step(
+                body, carried[0], own_fixed, tables, batch, rows, padded_to
+            )
+            return following, carried[1] & sound
+
+        return lax.fori_loop(first, last, step, (tuple(start), np.True_))
+
+    arguments = [bounds[:width], bounds[1 : width + 1], *state, *fixed]
+    owned = [*[True] * (2 + len(state)), *is_own]
+    return _in_turn(body.lanes, client, bounds[-1], arguments, owned, state)
+
+
+def _step(
+    body: Body,
+    state: Arrays,
+    fixed: Arrays,
+    tables: Arrays,
+    batch: Arrays,
+    rows: jax.Array,
+    padded_to: int | None,
+) -> Outcome:
+    """A batch that is not padded comes as one row."""
+    if padded_to is None:
+        return body([*state, *(x[0] for x in batch), *fixed])
+    constants = [row(table, rows) for table in tables]
+    padding = Padding(padded_to, rows.astype(np.int32), constants)
+    return body([*state, *batch, *fixed], padding)
 
 
 def _blanked(batch: jax.Array, rows: jax.Array) -> jax.Array:
-    """The rows after a short batch are another's, so the step does not see them."""
+    """The rows after a short batch may hold anything, so the step does not see them."""
     is_real = lax.broadcasted_iota(rows.dtype, batch.shape, 0) < rows
     return jnp.where(is_real, batch, np.zeros((), batch.dtype))
 
 
-def _lane(array: jax.Array, lane: Any, is_own: bool = True) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, lane, keepdims=False) if is_own else array
+def row(array: jax.Array, number: Any) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, number, keepdims=False)
 
 
-def _count(lanes: Lanes, count: jax.Array, body: Callable[..., Any], start: Any) -> Any:
+def at_once(
+    lanes: Lanes, client: Callable[[Any], Outcome], arguments: Any, is_own: Any
+) -> Outcome:
+    """Runs `client` in all lanes, vectorised."""
+    axes = jax.tree.map(lambda own: 0 if own else None, list(is_own))
+    return jax.vmap(client, (axes,), axis_size=lanes.width)(list(arguments))
+
+
+def up_to(lanes: Lanes, count: jax.Array, turn: Callable[..., Any], start: Any) -> Any:
+    """Calls `turn(lane, so_far)` for each of the first `count` lanes, in order."""
     first = np.uint32(0)
-    return (
-        body(first, start)
-        if lanes.width == 1
-        else lax.fori_loop(first, count, body, start)
-    )
+    if lanes.width == 1:
+        return turn(first, start)
+    return lax.fori_loop(first, count, turn, start)
 
 
-def _across(
+def _in_turn(
     lanes: Lanes,
-    client: Function,
+    client: Callable[[Arrays], Outcome],
     count: jax.Array,
     arguments: Arrays,
     is_own: Sequence[bool],
     results: Sequence[Any],
-) -> Any:
-    """Runs `client` in each lane.
+) -> Outcome:
+    """Runs `client` in one lane after another.
 
     `results` are their types, or the arrays among `arguments` that they replace.
     """
-    if lanes.is_vectorised:
-        axes = [0 if own else None for own in is_own]
-        return jax.vmap(client, (axes,), axis_size=lanes.width)(list(arguments))
 
     def turn(lane: jax.Array, so_far: Any) -> Any:
         # Reading from what it writes lets XLA update the state in place.
         latest = {id(old): new for old, new in zip(results, so_far[0], strict=True)}
-        pairs = zip(arguments, is_own, strict=True)
-        outputs = client([_lane(latest.get(id(x), x), lane, own) for x, own in pairs])
+        outputs = client(
+            [
+                row(latest.get(id(x), x), lane) if own else x
+                for x, own in zip(arguments, is_own, strict=True)
+            ]
+        )
         return jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, lane, 0),
+            lambda rows, one: lax.dynamic_update_index_in_dim(rows, one, lane, 0),
             so_far,
             outputs,
         )
@@ -188,4 +218,4 @@ def _across(
             return jnp.ones((lanes.width, *kind.dims), kind.dtype)
         return kind
 
-    return _count(lanes, count, turn, (tuple(map(blank, results)), blank(_FLAG)))
+    return up_to(lanes, count, turn, (tuple(map(blank, results)), blank(_FLAG)))

@@ -31,9 +31,10 @@ from tffrun.engines.compiled.rules.reductions import combiner, neutral
 _MAX_TABLE_BYTES = 2**24
 _ALWAYS_KEEP_IT = frozenset(
     {*elementwise.PLAIN, "divide", "remainder", "compare", "convert", "bitcast-convert"}
+    | {"reduce-precision"}
     | {"parameter", "constant", "iota", "get-dimension-size", "broadcast", "transpose"}
     | {"tuple", "get-tuple-element", "call", "while", "conditional", "custom-call"}
-    | {"slice", "dynamic-slice", "gather", "dot", "set-dimension-size"}
+    | {"slice", "dynamic-slice", "gather", "scatter", "dot", "set-dimension-size"}
     | {"batch-norm-inference", "batch-norm-training", "batch-norm-grad"}
 )
 
@@ -95,6 +96,8 @@ class Pattern:
         if kind.nbytes * self.size > _MAX_TABLE_BYTES:
             raise constant.refused("is large, and depends on the batch's size")
         options = {"number": len(self.tables)}
+        if constant.literal is not None and not kind.dims:  # It may bound a loop.
+            options["at_full_size"] = constant.literal.item()
         self.tables.append(np.zeros((self.size + 1, *kind.dims), kind.dtype))
         return Instruction("constant-for-size", kind, options=options)
 
@@ -168,11 +171,6 @@ def _keeps_corners(instruction: Instruction, operands: list) -> bool:
             return all(
                 at in first.padded and update.dims[at] == first.dims[at]
                 for at in update.padded
-            )
-        case "scatter":
-            numbers = options["scatter_dimension_numbers"]
-            return not set(numbers.get("update_window_dims", ())) & set(
-                operands[2].padded
             )
         case "reduce-window" | "select-and-scatter":
             window = list(zip(*Window.of(options["window"]), strict=True))

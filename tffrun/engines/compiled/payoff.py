@@ -15,17 +15,18 @@ from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Outlook
-from tffrun.plan.stages import Script
+from tffrun.plan.stages import Call, Script
 
 ROUNDS = 100  # Within which compiling must be paid back.
 
-# Rough seconds, fitted to the speed benchmark. A GPU's are guesses.
-_TO_COMPILE, _TO_COMPILE_AN_OP = 2.0, 0.012
-_SAVED_ON_A_CLIENT = {"CPU": 2.5e-4, "GPU": 2e-3}
-_SAVED_ON_AN_OP = {"CPU": 5e-7, "GPU": 1e-5}
+# Seconds, as docs/engines.md says that they were measured. An op is one of a step's.
+_TO_COMPILE, _TO_COMPILE_AN_OP, _TO_LOWER_AN_OP = 2.0, 0.012, 0.0005
+_SAVED_ON_A_CLIENT, _SAVED_ON_AN_OP = 2.5e-4, 5e-7  # On a CPU.
 # For a byte of the model, each time it is used: on a CPU, XLA's matrix products are
 # slower than oneDNN's.
 _LOST_ON_A_BYTE = 4e-11
+_USUAL_BATCH = 32
+_TOO_LITTLE = "It is too little work to pay for compiling."
 _USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's.
 
 _FREE = frozenset({"Const", "NoOp", "Identity"})
@@ -38,55 +39,96 @@ class Survey:
     Attributes:
         written: How many ops its steps have.
         run: How many a step for each element is likely to run.
+        around: How many a client runs outside its steps.
         variable_bytes: Of the variables that it makes.
+        has_short_batches: Whether a batch's first axis may differ.
         has_open_shapes: Whether a batch's axes after the first, or a tensor argument's,
             may differ from client to client. Each shape is compiled anew.
     """
 
     written: int
     run: int
+    around: int
     variable_bytes: int
     has_convolution: bool
+    has_short_batches: bool
     has_open_shapes: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Saving:
+    """The seconds that the compiled engine saves, or loses if negative."""
+
+    on_a_step: float
+    on_a_client: float
 
 
 def survey(graph: GraphDef, script: Script, *, takes_key: bool) -> Survey:
     steps = [_parse(loop.step) for loop in script.loops()]
-    shapes = [
-        c.shape and c.shape[1:] for loop in script.loops() for c in loop.components
-    ]
+    calls = [_parse(stage.graph) for stage in script.stages if isinstance(stage, Call)]
+    batches = [c.shape for loop in script.loops() for c in loop.components]
+    shapes = [shape and shape[1:] for shape in batches]
     shapes += map(nodes.shape_of, nodes.arguments(graph)[: -1 if takes_key else None])
     variables = (node for node in graph.node if node.op == "VarHandleOp")
+
+    def count(graphs: Iterable[GraphDef], turns: int) -> int:
+        return sum(_count(g.node, Library(g.library.function), turns) for g in graphs)
+
     return Survey(
-        sum(_count(s.node, Library(s.library.function), 1) for s in steps),
-        sum(_count(s.node, Library(s.library.function), _USUAL_TURNS) for s in steps),
-        sum(
+        written=count(steps, 1),
+        run=count(steps, _USUAL_TURNS),
+        around=count(calls, _USUAL_TURNS),
+        variable_bytes=sum(
             4 * abs(math.prod(d.size for d in v.attr["shape"].shape.dim))
             for v in variables
         ),
-        any("Conv" in node.op for node in nodes.everywhere(graph)),
-        any(shape is None or None in shape for shape in shapes),
+        has_convolution=any("Conv" in node.op for node in nodes.everywhere(graph)),
+        has_short_batches=any(shape and shape[0] is None for shape in batches),
+        has_open_shapes=any(shape is None or None in shape for shape in shapes),
     )
 
 
-def objection(
-    found: Survey, outlook: Outlook, model_bytes: int, *, on_cpu: bool
-) -> str:
-    """Returns why compiling would not pay, or nothing if it would."""
+def objection_on_any_device(found: Survey) -> str:
+    """Like the two below, it returns why compiling would not pay, or else nothing."""
     if found.has_open_shapes:
         return "Its tensors may differ in shape, and each shape is compiled anew."
-    if on_cpu and found.has_convolution:
+    return ""
+
+
+def objection_on_a_cpu(found: Survey, outlook: Outlook, model_bytes: int) -> str:
+    if found.has_convolution:
         return "It has convolutions, which TensorFlow runs faster on a CPU."
-    kind = "CPU" if on_cpu else "GPU"
-    needed = (_TO_COMPILE + found.written * _TO_COMPILE_AN_OP) / ROUNDS
-    saved = outlook.clients * _SAVED_ON_A_CLIENT[kind]
-    saved += outlook.steps * found.run * _SAVED_ON_AN_OP[kind]
-    if saved < needed:
-        return "It is too little work to pay for compiling."
-    uses = outlook.clients + outlook.steps * found.run / max(1, found.written)
-    if on_cpu and saved - uses * model_bytes * _LOST_ON_A_BYTE < needed:
+    saving = Saving(found.run * _SAVED_ON_AN_OP, _SAVED_ON_A_CLIENT)
+    if not pays(found, outlook, saving):
+        return _TOO_LITTLE
+    lost = model_bytes * _LOST_ON_A_BYTE
+    uses = found.run / max(1, found.written)
+    net = Saving(saving.on_a_step - uses * lost, saving.on_a_client - lost)
+    if not pays(found, outlook, net):
         return "Its time goes to large ops, which TensorFlow runs as fast on a CPU."
     return ""
+
+
+def objection_on_a_gpu(found: Survey, outlook: Outlook, saving: Saving | None) -> str:
+    return "" if saving is None or pays(found, outlook, saving) else _TOO_LITTLE
+
+
+def pays(found: Survey, outlook: Outlook, saving: Saving) -> bool:
+    saved = outlook.clients * saving.on_a_client + outlook.steps * saving.on_a_step
+    to_compile = _TO_COMPILE + found.written * _TO_COMPILE_AN_OP
+    to_lower = _sizes_of_last_batch(found, outlook) * found.written * _TO_LOWER_AN_OP
+    return ROUNDS * saved >= to_compile + to_lower
+
+
+def _sizes_of_last_batch(found: Survey, outlook: Outlook) -> float:
+    """Returns how many are likely to turn up in `ROUNDS` rounds of new clients.
+
+    The step is lowered once for each, to prove that padding changes nothing.
+    """
+    if not found.has_short_batches:
+        return 0
+    size = max(outlook.batch_sizes, default=_USUAL_BATCH)
+    return size * (1 - (1 - 1 / size) ** (ROUNDS * outlook.clients))
 
 
 def _parse(graph: Blob) -> GraphDef:

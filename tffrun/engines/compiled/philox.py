@@ -45,6 +45,10 @@ def draw(
     pairs = words[:2], words[2:]
 
     if name in ("uniform", "normal"):
+        if name == "uniform" and not is_wide:
+            # A 16-bit float takes as many of the low bits as its fraction has.
+            (digits,) = bounds
+            words = [word << (np.uint32(23) - digits) for word in words]
         found = [_double(*p) for p in pairs] if is_wide else list(map(_single, words))
         if name == "normal":
             found = [

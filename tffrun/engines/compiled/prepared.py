@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.compiled import placing, sizing
+from tffrun.engines.compiled import costs, payoff, placing, sizing
 from tffrun.engines.compiled.compiler import lacks_memory, wide_types
 from tffrun.engines.compiled.group import Group, Held, Own, Uneven, Unsound
-from tffrun.engines.compiled.hlo import Unsupported
+from tffrun.engines.compiled.hlo import Unsupported, is_number
+from tffrun.engines.compiled.launcher import DeviceLauncher, to_host
 from tffrun.engines.compiled.program import Program
+from tffrun.engines.compiled.rehearsal import Rehearsal
 from tffrun.engines.compiled.tensorflow_host import Given, TensorFlowHost
 from tffrun.engines.contract import Passed, PreparedPass, Refused
 from tffrun.execution import eager
@@ -26,7 +29,7 @@ from tffrun.execution.devices import HOST, Device
 from tffrun.execution.failures import in_plain_words
 from tffrun.execution.feeding import Use
 from tffrun.plan.clients import Client, Shared
-from tffrun.plan.passes import Choice, Pass
+from tffrun.plan.passes import Choice, Outlook, Pass
 from tffrun.plan.values import Value
 
 # What a group reads of its datasets at once, and the least that one client does.
@@ -36,6 +39,7 @@ _GROUP_BYTES, _CLIENT_BYTES = 2**28, 2**22
 @dataclasses.dataclass(frozen=True)
 class _Work:
     group: Group
+    device: Device
     outputs: Sequence[Held]
 
 
@@ -45,12 +49,14 @@ class ShardConfig:
 
     Attributes:
         count: How many clients there are.
-        batch_sizes: Those that the clients' pipelines name.
+        first: The first few of them.
+        outlook: Of the whole pass, with the batch sizes that the clients' graph names.
         choice: What happens to clients that cannot be compiled.
     """
 
     count: int
-    batch_sizes: Sequence[int]
+    first: Sequence[Client]
+    outlook: Outlook
     choice: Choice
     devices: Sequence[Device]
     cache: Cache
@@ -89,37 +95,78 @@ class Prepared:
         self._copies: dict[Device, list[Any]] = {}
         self._lock = threading.Lock()
 
-        nbytes, self._lanes = program.model_bytes(shared), None
+        self._batch_sizes = frozenset(shard.outlook.batch_sizes)
+        self._must_pad = shard.choice is Choice.AUTO
+        self._lanes = None
         if home.is_host:
+            nbytes = program.model_bytes(shared)
             self._size, self._lanes = sizing.on_cpu(nbytes, shard.count, home.slots)
-        else:
-            rooms = [placing.free_bytes(place) for place in self._places.values()]
-            free = min(filter(None, rooms), default=None)
-            self._size = sizing.vectorised(nbytes, shard.count, len(rooms), free)
 
     def group_size(self) -> int:
         return self._size
+
+    def saving(self) -> payoff.Saving | None:
+        """Returns the seconds that a GPU would save, if the first clients tell."""
+        with _on_jax():
+            work, speed = self._rehearsal().work(), self._gpus.speed
+        if self._program.script.loops() and not work.step:
+            return None
+        clients = self._shard.outlook.clients // self._gpus.count
+        width = max(1, min(clients, sizing.useful_width(work, speed)))
+        survey = self._program.survey
+        return payoff.Saving(
+            on_a_step=costs.saved(work.step, survey.run, width, speed),
+            on_a_client=costs.saved(work.rest, survey.around, width, speed),
+        )
+
+    @functools.cached_property
+    def _size(self) -> int:
+        """On GPUs. It compiles the group's jobs, to learn how much memory they need."""
+        clients, nbytes = self._shard.count, self._shared.nbytes
+        with self._home.used_by("JAX"), _on_jax():
+            return sizing.on_gpus(self._rehearsal(), self._gpus, clients, nbytes).size
+
+    @functools.cached_property
+    def _gpus(self) -> sizing.Gpus:
+        return placing.gpus(list(self._places.values()), self._home.slots)
+
+    def _rehearsal(self) -> Rehearsal:
+        def arguments(width: int) -> tuple[list[Held], int]:
+            group = self._shard.first[:width]
+            return self._arguments(group, self._shared.values), len(group)
+
+        return Rehearsal(
+            self._program.compiler,
+            self._host(_CLIENT_BYTES),
+            self._places[self._home],
+            self._program.script,
+            arguments,
+            self._batch_sizes,
+            self._must_pad,
+        )
+
+    def _host(self, read_bytes: int) -> TensorFlowHost:
+        cache, cancel = self._shard.cache, self._shard.cancel
+        return TensorFlowHost(
+            self._caller, cache, cancel, self._batch_sizes, read_bytes
+        )
 
     def zero(self) -> list[Any]:
         return self._plain.export(self._plain.zero())
 
     @in_plain_words
     def work(self, group: Sequence[Client], device: Device) -> _Work:
-        is_auto, place = self._shard.choice is Choice.AUTO, self._places[device]
+        compiler, place = self._program.compiler, self._places[device]
         on_cpu = place.platform == "cpu"
         lanes = self._lanes or sizing.vectorised_lanes(len(group), on_cpu=on_cpu)
-        host = TensorFlowHost(
-            self._caller,
-            self._shard.cache,
-            self._shard.cancel,
-            self._program.batch_sizes.union(self._shard.batch_sizes),
-            max(_CLIENT_BYTES, _GROUP_BYTES // lanes.width),
-        )
-        running = Group(self._program.compiler, host, place, lanes, len(group), is_auto)
+        host = self._host(max(_CLIENT_BYTES, _GROUP_BYTES // lanes.width))
+        launcher = DeviceLauncher(compiler, place)
+        running = Group(compiler, host, launcher, lanes, len(group), self._must_pad)
         try:
-            with _on_jax():
-                arguments = self._arguments(group, device)
-                return _Work(running, running.run(self._program.script, arguments))
+            with device.used_by("JAX"), _on_jax():
+                arguments = self._arguments(group, self._shared_on(device))
+                outputs = running.run(self._program.script, arguments)
+                return _Work(running, device, outputs)
         except Unsound as error:
             clients = [group[lane].index for lane in error.lanes]
             raise Passed(error.reason, clients, needs_host=True) from None
@@ -141,7 +188,7 @@ class Prepared:
     def fold(
         self, totals: list[Any], group: Sequence[Client], work: _Work
     ) -> tuple[list[Any], list[list[Value]]]:
-        with _on_jax():
+        with self._home.used_by("JAX"), _on_jax():
             folded = self._fold_compiled(totals, work) if self._pass.fold else totals
             outputs = work.outputs[: None if folded is None else self._pass.num_results]
             columns = list(map(work.group.each_clients, outputs))
@@ -153,11 +200,11 @@ class Prepared:
         return self._plain.export(totals), results
 
     def export(self, totals: list[Any]) -> list[Value]:
-        return [np.asarray(x) if isinstance(x, jax.Array) else x for x in totals]
+        return to_host(totals)
 
-    def _arguments(self, group: Sequence[Client], device: Device) -> list[Held]:
+    def _arguments(self, group: Sequence[Client], shared: Sequence[Any]) -> list[Held]:
         own = map(list, zip(*(client.values for client in group), strict=True))
-        arguments = self._pass.work.select([*self._shared_on(device), *own])
+        arguments = self._pass.work.select([*shared, *own])
         for at, value in enumerate(arguments):
             each = value if isinstance(value, list) else [value] * len(group)
             if not isinstance(each[0], np.ndarray | jax.Array):
@@ -172,7 +219,7 @@ class Prepared:
             if device not in self._copies:
                 self._copies[device] = [
                     jax.device_put(x, self._places[device])
-                    if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+                    if isinstance(x, np.ndarray) and is_number(x.dtype)
                     else x
                     for x in self._shared.values
                 ]
@@ -184,13 +231,14 @@ class Prepared:
             return None
         (script, call), home = self._program.fold, self._places[self._home]
         outputs = work.outputs
-        if work.group.device != home:
+        if work.device != self._home:
             outputs = [_moved(value, home) for value in outputs]
         at_hand = [*self._shared_on(self._home), *range(len(totals)), *outputs]
         named = dict(
             zip(script.parameters, self._pass.fold.select(at_hand), strict=True)
         )
-        at_home = dataclasses.replace(work.group, device=home)
+        launcher = DeviceLauncher(self._program.compiler, home)
+        at_home = dataclasses.replace(work.group, launcher=launcher)
         try:
             return at_home.fold(call.graph, totals, [named[n] for n in call.inputs])
         except Unsupported:

@@ -1,16 +1,22 @@
 """How many clients to give one call."""
 
+import dataclasses
+
+from tffrun.engines.compiled import costs
+from tffrun.engines.compiled.compiler import lacks_memory
 from tffrun.engines.compiled.mapping import Lanes
+from tffrun.engines.compiled.rehearsal import Memory, Rehearsal, Work
+from tffrun.execution.cards import Speed
 
 # On a CPU a group only saves calls, which matters for small models alone.
 _CPU_BYTES, _CPU_WIDTH = 2**21, 64
 _MANY_CLIENTS = 32  # For each slot.
 
 MAX_WIDTH = 1024
-# Of the model, for each lane of a GPU. Two groups work at once, with weights, slopes,
-# updates and activations, and two more may wait to be folded in.
-_COPIES = 16
-_STAND_IN_BYTES = 2**28
+_NEAR_ENOUGH = 1.1  # To a client's time in the widest group.
+# Of a GPU's memory. The rest is for gaps between buffers, and for trying out kernels.
+_USABLE = 0.8
+_SHARED_COPIES = 3  # The broadcast, and the totals before and after a fold.
 
 
 def on_cpu(model_bytes: int, clients: int, slots: int) -> tuple[int, Lanes]:
@@ -25,18 +31,85 @@ def on_cpu(model_bytes: int, clients: int, slots: int) -> tuple[int, Lanes]:
     return size, Lanes(width, is_vectorised=False, on_cpu=True)
 
 
-def vectorised(model_bytes: int, clients: int, devices: int, free: int | None) -> int:
-    """Returns the size of the fewest equal groups that fit, at least one a device."""
-    room = _STAND_IN_BYTES if free is None else free
-    most = _floor_power(min(MAX_WIDTH, room // (_COPIES * model_bytes + 1)))
-    groups = devices * -(-clients // (devices * most))
-    return -(-clients // groups)
+@dataclasses.dataclass(frozen=True)
+class Gpus:
+    """A worker's.
+
+    Attributes:
+        slots: How many groups work at once on each. As many more may wait their turn
+            to be folded in.
+        memory: The bytes that JAX may take of each.
+    """
+
+    count: int
+    slots: int
+    memory: int
+    speed: Speed
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """`size` clients each. Those under way on a GPU hold at most `budgeted_bytes`."""
+
+    size: int
+    budgeted_bytes: int
+
+
+def on_gpus(trial: Rehearsal, gpus: Gpus, clients: int, shared_bytes: int) -> Groups:
+    """Returns equal groups that are as wide as pays, or else as wide as fits."""
+    each = _divided(clients, gpus.count)
+    width = min(useful_width(trial.work(), gpus.speed), _ceiling_power(each))
+    room = _USABLE * gpus.memory
+    while True:
+        groups = _divided(each, width)
+        try:
+            needed = _held(trial.memory(width), groups, gpus.slots)
+        except (RuntimeError, ValueError) as error:
+            if not lacks_memory(error):  # XLA tries kernels out while it compiles.
+                raise
+            needed = gpus.memory
+        needed += _SHARED_COPIES * shared_bytes
+        if needed <= room or width == 1:
+            return Groups(_divided(each, groups), needed)
+        width = _floor_power(min(width // 2, int(width * room / needed)))
+
+
+def useful_width(work: Work, speed: Speed) -> int:
+    """Returns the width beyond which a GPU is no faster, as its kernels are full.
+
+    More lanes would only take more memory, and idle while the longest client ends.
+    """
+    kernels = work.step or work.rest
+
+    def seconds_a_client(width: int) -> float:
+        return costs.seconds(kernels, width, speed) / width
+
+    width = MAX_WIDTH
+    while width > 1 and (
+        seconds_a_client(width // 2) < _NEAR_ENOUGH * seconds_a_client(MAX_WIDTH)
+    ):
+        width //= 2
+    return width
 
 
 def vectorised_lanes(clients: int, *, on_cpu: bool) -> Lanes:
     """Each width is compiled anew, so there are few."""
-    return Lanes(1 << (clients - 1).bit_length(), is_vectorised=True, on_cpu=on_cpu)
+    return Lanes(_ceiling_power(clients), is_vectorised=True, on_cpu=on_cpu)
+
+
+def _held(memory: Memory, groups: int, slots: int) -> int:
+    working = min(groups, slots)
+    return working * memory.working + min(groups - working, slots) * memory.waiting
+
+
+def _divided(number: int, parts: int) -> int:
+    """Rounds up."""
+    return -(-number // parts)
 
 
 def _floor_power(number: int) -> int:
     return 1 << max(1, number).bit_length() - 1
+
+
+def _ceiling_power(number: int) -> int:
+    return 1 << (number - 1).bit_length()

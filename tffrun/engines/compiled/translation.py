@@ -6,6 +6,12 @@ option that its rule does not name, is refused.
 XLA never raises: it clamps an index, and makes up a quotient. So a run also tells
 whether it was *sound*, which is that nothing of the kind happened. If it was not, only
 TensorFlow knows the answer.
+
+XLA also simplifies arithmetic as if floats were real numbers, where TensorFlow rounds
+after each op. It turns `x / 41` into `x * (1 / 41)`, `log(exp(x))` into `x`, a product
+with a mask into a choice that drops NaN, and `a * b - c` into one fused operation. Each
+such rewrite needs a constant or two ops in a row, so a rule shows XLA neither: see
+`Site.sealed`.
 """
 
 import dataclasses
@@ -18,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tffrun.engines.compiled.hlo import Array, Computation, Instruction
+from tffrun.engines.compiled.hlo import Array, Computation, Instruction, is_float
 
 Traced = Any
 """An array, or a tuple of values."""
@@ -38,10 +44,23 @@ class Padding:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """`on_cpu` chooses among translations that give the same."""
+    """What a translation depends on, besides the module.
+
+    Attributes:
+        on_cpu: Chooses among translations that give the same.
+        is_vectorised: Whether to avoid what has a device report back to the host.
+        hidden_zero: 0.0, as an argument of the program, so that XLA cannot know it.
+            Without it, XLA is free to simplify arithmetic.
+    """
 
     on_cpu: bool
+    is_vectorised: bool
+    hidden_zero: jax.Array | None
     padding: Padding | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return self.hidden_zero is not None
 
 
 class Site:
@@ -55,17 +74,30 @@ class Site:
         conditions: list[jax.Array],
     ) -> None:
         self.instruction, self.setting = instruction, setting
-        self.types: list[Any] = [
-            scope.instructions[at].type for at in instruction.operands
-        ]
+        self.operands = [scope.instructions[at] for at in instruction.operands]
+        self.types: list[Any] = [operand.type for operand in self.operands]
         self._conditions = conditions
 
     @property
     def result(self) -> Array:
         return self.instruction.array
 
-    def run(self, which: int, arguments: Sequence[Traced]) -> tuple[Traced, jax.Array]:
-        return run(self.instruction.called[which], arguments, self.setting)
+    def run(
+        self, which: int, arguments: Sequence[Traced], *, is_strict: bool = True
+    ) -> tuple[Traced, jax.Array]:
+        setting = self.setting
+        if not is_strict:
+            setting = dataclasses.replace(setting, hidden_zero=None)
+        return run(self.instruction.called[which], arguments, setting)
+
+    def sealed(self, x: Traced) -> Traced:
+        """Returns `x`. If it is of floats, XLA cannot see what it is or what made it.
+
+        Subtracting 0.0 changes no float. After a product it is free: the two fuse.
+        """
+        if self.setting.hidden_zero is None or not is_float(x.dtype):
+            return x
+        return lax.sub(x, self.setting.hidden_zero.astype(x.dtype))
 
     def length(self, kind: Array, axis: int) -> Any:
         """Returns how much of an axis is real."""

@@ -35,7 +35,12 @@ class TensorFlowEngine:
         return "the rewrites" if self.options.rewrites else "TensorFlow"
 
     def prepare(
-        self, pass_: Pass, shared: Shared, home: Device, cancel: Cancellation
+        self,
+        pass_: Pass,
+        shared: Shared,
+        home: Device,
+        cancel: Cancellation,
+        first: Sequence[Client] = (),
     ) -> PreparedPass:
         caller = Caller(self.cache, cancel, self.options, self.residents)
         return _Prepared(self, caller, pass_, shared, home)
@@ -138,8 +143,9 @@ class _Prepared:
     def _call(
         self, routine: Routine, device: Device, own: Sequence[Operand], key: bytes
     ) -> Outputs:
-        operands = routine.select([*broadcast.on(device, self._shared), *own])
-        return self._caller.call(self._executable(routine, device), operands, key)
+        with device.used_by("TensorFlow"):
+            operands = routine.select([*broadcast.on(device, self._shared), *own])
+            return self._caller.call(self._executable(routine, device), operands, key)
 
 
 def _is_dataset(operand: Operand) -> bool:

@@ -4,10 +4,12 @@ A marker is a custom call, which reaches the HLO as it is. There are three kinds
 
 - `check` takes booleans that must all be true, or TensorFlow might raise.
 - `scramble` turns a stateless op's seed into a key and a counter.
-- A distribution's name takes a key, a counter and any bounds. It feeds a bit generator,
-  which gives the draw its shape, since a custom call needs its shape in advance.
+- A distribution's name takes a key, a counter, and the bounds of integers or the binary
+  digits of a uniform float. It feeds a bit generator, which gives the draw its shape,
+  since a custom call needs its shape in advance.
 """
 
+import ml_dtypes
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -26,21 +28,19 @@ _SEEDING = "StatelessRandomGetKeyCounter"
 DRAWS = frozenset({_SEEDING, *_DISTRIBUTIONS, *(f"{op}V2" for op in _DISTRIBUTIONS)})
 
 # The two differ in where a NaN falls in an order, and in what an infinite logit gives.
-_NO_NAN = frozenset(
-    {"ArgMax", "ArgMin", "MaxPool", "MaxPool3D", "MaxPoolGrad", "MaxPool3DGrad"}
-)
+_NO_NAN = frozenset({"ArgMax", "ArgMin", "ResourceApplyAdaMax"})
+_BELOW_INFINITY = frozenset({"Softmax", "LogSoftmax"})  # A mask may be -inf.
 _FINITE = frozenset(
     {"InTopKV2", "SoftmaxCrossEntropyWithLogits", "CheckNumerics", "CheckNumericsV2"}
+    | {"MaxPool", "MaxPool3D", "MaxPoolGrad", "MaxPool3DGrad"}
 )
 _LABELLED = frozenset({"SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"})
-_CHECKED = _NO_NAN | _FINITE | _LABELLED | {"Assert", "ClipByValue"}
-_GATED = frozenset({"ReluGrad", "Relu6Grad"})
+_CHECKED = _NO_NAN | _BELOW_INFINITY | _FINITE | _LABELLED | {"Assert", "ClipByValue"}
 _PHILOX, _ANY_ALGORITHM = 1, 3
 
 
 def with_markers(graph: GraphDef) -> GraphDef:
     graph = replace_everywhere(graph, lambda node: node.op in _CHECKED, _checked)
-    graph = replace_everywhere(graph, lambda node: node.op in _GATED, _gated)
     return replace_everywhere(graph, lambda node: node.op in DRAWS, _drawn)
 
 
@@ -64,13 +64,18 @@ def _check(builder: Builder, conditions: list[str], node: NodeDef) -> str:
 
 
 def _checked(builder: Builder, node: NodeDef) -> Replacement:
-    first, dtype = node.input[0], builder.dtype(node.input[0])
+    is_update = node.op.startswith("ResourceApply")  # Its last input is the gradient.
+    first = nodes.data_inputs(node)[-1 if is_update else 0]
+    dtype = builder.dtype(first)
     if node.op == "Assert":
         return Replacement([], _check(builder, [first], node))
 
     conditions = []
     if node.op in _NO_NAN:
         conditions.append(builder.op("Equal", [first, first], T=dtype))
+    if node.op in _BELOW_INFINITY:
+        infinity = builder.constant(float("inf"), dtype)
+        conditions.append(builder.op("Less", [first, infinity], T=dtype))
     if node.op in _FINITE:
         conditions.append(builder.op("IsFinite", [first], T=dtype))
     if node.op == "ClipByValue":
@@ -88,18 +93,6 @@ def _checked(builder: Builder, node: NodeDef) -> Replacement:
     checked.input.append(nodes.control(_check(builder, conditions, node)))
     ports = range(len(nodes.outputs(node)))
     return Replacement([f"{checked.name}:{port}" for port in ports], checked.name)
-
-
-def _gated(builder: Builder, node: NodeDef) -> Replacement:
-    """TensorFlow multiplies by 0 where XLA selects, so it lets a NaN through."""
-    (slope, x), dtype = node.input[:2], node.attr["T"].type
-    is_open = builder.op("Greater", [x, builder.constant(0, dtype)], T=dtype)
-    if node.op == "Relu6Grad":
-        below = builder.op("Less", [x, builder.constant(6, dtype)], T=dtype)
-        is_open = builder.op("LogicalAnd", [is_open, below])
-    gate = builder.op("Cast", [is_open], SrcT=tf.bool, DstT=dtype)
-    product = builder.op("Mul", [slope, gate, *nodes.control_inputs(node)], T=dtype)
-    return Replacement([product], product)
 
 
 def _drawn(builder: Builder, node: NodeDef) -> Replacement:
@@ -122,8 +115,12 @@ def _drawn(builder: Builder, node: NodeDef) -> Replacement:
         key, counter = _scrambled(builder, seed, waits)
 
     name = _DISTRIBUTIONS[node.op.removesuffix("V2")]
+    wanted = tf.as_dtype(node.attr["dtype"].type)
+    dtype = tf.float32 if wanted.size == 2 else wanted
+    if name == "uniform":
+        digits = ml_dtypes.finfo(wanted.as_numpy_dtype).nmant
+        bounds = [builder.constant(digits, tf.uint32)]
     source = _marker(builder, name, [key, counter, *bounds, *waits], tf.uint64, [3])
-    dtype = tf.as_dtype(node.attr["dtype"].type)
     unsigned = tf.uint32 if dtype.size == 4 else tf.uint64
     bits = builder.op(
         "XlaRngBitGenerator",
@@ -132,6 +129,7 @@ def _drawn(builder: Builder, node: NodeDef) -> Replacement:
         Tshape=builder.dtype(shape),
     )
     drawn = builder.op("Bitcast", [f"{bits}:1"], T=unsigned, type=dtype)
+    drawn = builder.op("Cast", [drawn], SrcT=dtype, DstT=wanted)
     return Replacement([drawn], drawn)
 
 

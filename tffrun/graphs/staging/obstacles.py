@@ -2,8 +2,8 @@
 
 XLA has kernels for more ops than are listed here. But some of those answer otherwise
 than TensorFlow's, or say nothing where TensorFlow raises. So an op is listed only if
-the two agree, given `substitutes`, the checks of `markers`, and those on indices in the
-translator.
+the two agree, given `substitutes`, `formulas`, the checks of `markers`, and those on
+indices in the translator.
 """
 
 import functools
@@ -19,7 +19,7 @@ from tffrun.graphs.staging import markers
 ON_ANY_NUMBERS = r"""
     _Arg | _Retval | NoOp | Const | Identity(N)? | StopGradient | PreventGradient
     | Snapshot | EnsureShape | Assert | CheckNumerics(V2)?
-    | (Stateless)?(If|While|Case) | (Stateful)?PartitionedCall
+    | (Stateless)?(If|While|Case) | (Stateful)?PartitionedCall | XlaCallModule
     | VarHandleOp | (Read|Assign(Add|Sub)?)VariableOp | VariableShape
     | DisableCopyOnRead | ResourceGather | ResourceScatter(Add|Sub)
     | Shape(N)? | Size | Rank | Reshape | ExpandDims | Squeeze | Transpose
@@ -60,7 +60,7 @@ ON_FLOATS = r"""
 _DTYPES = frozenset(
     dtype.as_datatype_enum
     for dtype in (
-        *(tf.bool, tf.float32, tf.float64),
+        *(tf.bool, tf.bfloat16, tf.float16, tf.float32, tf.float64),
         *(tf.int8, tf.int16, tf.int32, tf.int64),
         *(tf.uint8, tf.uint16, tf.uint32, tf.uint64),
         *(tf.resource, tf.variant),
@@ -76,8 +76,6 @@ def of_node(node: NodeDef, library: Library, *, by_xla: bool = False) -> str:
     if node.op in markers.DRAWS:
         if by_xla:
             return "a draw in a function with jit_compile=True"
-        if tf.as_dtype(nodes.outputs(node)[0].dtype).size < 4:
-            return f"the op {node.op} on a narrow type"
     elif _matches(ON_FLOATS, node.op):
         if not tf.as_dtype(
             node.attr["T" if "T" in node.attr else "Tout"].type

@@ -65,7 +65,9 @@ def _top_k(builder: Builder, node: NodeDef) -> Replacement | None:
     )
     values, places = [], []
     for _ in range(k):
-        values.append(builder.op("Max", [left, last], T=dtype))
+        largest = builder.op("Max", [left, last], T=dtype)
+        # It is infinite if there are fewer than k, for which TensorFlow raises.
+        values.append(builder.op("CheckNumerics", [largest], T=dtype, message=b""))
         places.append(builder.op("ArgMax", [left, last], T=dtype, output_type=kind))
         yes, no = (builder.constant(each, tf.bool) for each in (True, False))
         taken = builder.op("OneHot", [places[-1], width, yes, no], T=tf.bool, TI=kind)

@@ -93,6 +93,8 @@ def _objection(node: NodeDef, effect: Effect) -> str:
     is_known = nodes.is_stateful(node.op) or nodes.makes_dataset(node)
     if not (is_known or _PURE.fullmatch(node.op)) or _finds_by_name(node.op):
         return _UNLISTED
+    if node.op == "XlaCallModule":
+        return "holds a program of XLA's, which this worker cannot look into"
     if "vocab_file" in node.attr and node.attr["vocab_file"].s:
         return _DEEDS[Effect.FILES]
     if node.op == "Empty" and not nodes.attribute(node, "init").b:

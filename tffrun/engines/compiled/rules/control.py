@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -17,24 +18,43 @@ MAX_TURNS = 2**16
 
 @rule("call")
 def _call(site: Site, *operands: Traced) -> Traced:
-    result, sound = site.run(0, operands)
+    # TensorFlow has XLA compile such a module too, with all its simplifications.
+    is_xlas = site.instruction.origin == "XlaCallModule"
+    result, sound = site.run(0, operands, is_strict=not is_xlas)
     site.require(sound)
     return result
 
 
-@rule("while")
-def _while(site: Site, start: Traced) -> Traced:
-    def goes_on(carried: Traced) -> jax.Array:
-        state, turns, _ = carried
-        return site.run(1, [state])[0] & (turns < MAX_TURNS)
+@rule("while", "turns", "most_turns")
+def _while(
+    site: Site, start: Traced, turns: int | None = None, most_turns: int | None = None
+) -> Traced:
+    """The options are those of `trip_counts`."""
 
-    def turn(carried: Traced) -> Traced:
-        state, turns, was_sound = carried
+    def turn(_: Traced, carried: Traced) -> Traced:
+        state, was_sound = carried
         following, sound = site.run(0, [state])
-        return following, turns + 1, was_sound & sound & site.run(1, [state])[1]
+        return following, was_sound & sound & site.run(1, [state])[1]
 
-    end, turns, sound = lax.while_loop(goes_on, turn, (start, np.int32(0), np.True_))
-    site.require(sound & site.run(1, [end])[1] & (turns < MAX_TURNS))
+    def turn_if_due(number: Traced, carried: Traced) -> Traced:
+        choose = functools.partial(lax.select, site.run(1, [carried[0]])[0])
+        return jax.tree.map(choose, turn(number, carried), carried)
+
+    def is_due(counted: Traced) -> jax.Array:
+        number, (state, _) = counted
+        return site.run(1, [state])[0] & (number < MAX_TURNS)
+
+    first = start, np.True_
+    if turns is not None:
+        end, sound = lax.fori_loop(0, turns, turn, first)
+    elif most_turns is not None and site.setting.is_vectorised:
+        end, sound = lax.fori_loop(0, most_turns, turn_if_due, first)
+    else:
+        _, (end, sound) = lax.while_loop(
+            is_due, lambda x: (x[0] + 1, turn(*x)), (np.int32(0), first)
+        )
+    goes_on, is_test_sound = site.run(1, [end])
+    site.require(sound & is_test_sound & ~goes_on)
     return end
 
 
@@ -44,10 +64,14 @@ def _conditional(site: Site, choice: jax.Array, *operands: Traced) -> Traced:
         functools.partial(site.run, which, [operand])
         for which, operand in enumerate(operands)
     ]
-    if choice.dtype == np.bool_:
-        result, sound = lax.cond(choice, *branches)
-    else:  # Any index that is out of range takes the last.
-        result, sound = lax.switch(choice.astype(np.uint32), branches)
+    # True takes the first, and any index that is out of range takes the last.
+    which = (~choice if choice.dtype == np.bool_ else choice).astype(np.uint32)
+    which = jnp.minimum(which, len(branches) - 1).astype(np.int32)
+    if site.setting.is_vectorised:  # A GPU would ask the host which branch to launch.
+        choose = functools.partial(lax.select_n, which)
+        result, sound = jax.tree.map(choose, *(branch() for branch in branches))
+    else:
+        result, sound = lax.switch(which, branches)
     site.require(sound)
     return result
 
@@ -60,9 +84,15 @@ class _Source:
     operands: Sequence[jax.Array]
 
 
-@rule("custom-call", "custom_call_target", "feature_group_count", "batch_group_count")
+@rule(
+    "custom-call",
+    "custom_call_target",
+    "feature_group_count",
+    "batch_group_count",
+    "precision_config",
+)
 def _marker(
-    site: Site, *operands: jax.Array, custom_call_target: str, **_: int
+    site: Site, *operands: jax.Array, custom_call_target: str, **_: object
 ) -> Traced:
     match custom_call_target:
         case "check":

@@ -7,16 +7,16 @@ plain loops, so the usual cases are written as those.
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import custom_batching, lax
 
 from tffrun.engines.compiled.rules.elementwise import PLAIN
-from tffrun.engines.compiled.rules.reductions import combiner, neutral
+from tffrun.engines.compiled.rules.reductions import combiner, neutral, precision_of
 from tffrun.engines.compiled.translation import Site, rule
 
 _MAX_SLICES = 49
@@ -72,6 +72,7 @@ def axes_of(given: Any) -> lax.ConvDimensionNumbers:
     "convolution_dimension_numbers",
     "feature_group_count",
     "batch_group_count",
+    "precision_config",
 )
 def _convolution(
     site: Site,
@@ -79,6 +80,7 @@ def _convolution(
     kernel: jax.Array,
     convolution_dimension_numbers: Any,
     window: Any = None,
+    precision_config: Any = None,
     **groups: int,
 ) -> jax.Array:
     axes, shape = axes_of(convolution_dimension_numbers), Window.of(window)
@@ -88,7 +90,19 @@ def _convolution(
     pairs = zip(axes.rhs_spec[2:], shape.reversed, strict=True)
     kernel = lax.rev(kernel, [axis for axis, is_reversed in pairs if is_reversed])
     if not site.setting.on_cpu:
-        return lax.conv_general_dilated(x, kernel, *shape[1:5], axes, **groups)
+        convolve = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=shape.strides,
+            padding=shape.padding,
+            lhs_dilation=shape.spread,
+            rhs_dilation=shape.dilation,
+            dimension_numbers=axes,
+            precision=precision_of(site, precision_config),
+        )
+        # A filter's gradient has the features where a convolution has the batch.
+        if axes.lhs_spec[1] < axes.lhs_spec[0] and set(groups.values()) <= {1}:
+            return _filter_gradient(convolve, axes)(x, kernel)
+        return convolve(x, kernel, **groups)
 
     edges = [(0, 0, 0)] * x.ndim
     for axis, (low, high), gap in zip(
@@ -104,6 +118,30 @@ def _convolution(
         found = _in_usual_layout(x, kernel, shape, axes, groups)
     batch, feature, *spatial = axes.out_spec
     return found.transpose(np.argsort([batch, *spatial, feature]))
+
+
+def _filter_gradient(
+    convolve: Callable[..., jax.Array], axes: lax.ConvDimensionNumbers
+) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """Returns `convolve`, in a form that reaches cuDNN's kernel for it when vectorised.
+
+    JAX would make the lanes groups of features. That is a forward convolution whose
+    window is as large as the image. With the lanes as groups of the batch, XLA knows it
+    for the gradient of a grouped convolution.
+    """
+    function = custom_batching.custom_vmap(lambda x, slope: convolve(x, slope))
+
+    @function.def_vmap
+    def in_lanes(width: int, is_own: Sequence[bool], *operands: jax.Array) -> Any:
+        joined = []
+        for x, own, (axis, *_) in zip(operands, is_own, axes[:2], strict=True):
+            x = jnp.moveaxis(x if own else lax.broadcast(x, [width]), 0, axis)
+            joined.append(lax.collapse(x, axis, axis + 2))
+        found, axis = convolve(*joined, batch_group_count=width), axes.out_spec[1]
+        apart = (*found.shape[:axis], width, -1, *found.shape[axis + 1 :])
+        return jnp.moveaxis(found.reshape(apart), axis, 0), True
+
+    return function
 
 
 def _in_usual_layout(
@@ -178,16 +216,14 @@ def _tiles(site: Site, x: jax.Array, window: Window) -> list[jax.Array] | None:
 
 
 @rule("reduce-window", "window")
-def _pool(site: Site, x: jax.Array, start: jax.Array, window: Any = None) -> jax.Array:
+def _pool(site: Site, x: jax.Array, _: jax.Array, window: Any = None) -> jax.Array:
     opcode, shape = combiner(site.instruction.called[0]), Window.of(window)
-    nothing = neutral(opcode, x.dtype)
-    if nothing is None or not isinstance(start, np.ndarray):
+    start = site.operands[1].literal
+    if neutral(opcode, x.dtype) is None or start is None:
         raise site.instruction.refused("combines in a way of its own")
     if tiles := _tiles(site, x, shape):
-        return functools.reduce(
-            PLAIN[opcode or ""], tiles, jnp.full_like(tiles[0], start)
-        )
-    return lax.reduce_window(x, start, PLAIN[opcode or ""], *shape[:5])
+        return functools.reduce(PLAIN[opcode], tiles, jnp.full_like(tiles[0], start))
+    return lax.reduce_window(x, start, PLAIN[opcode], *shape[:5])
 
 
 @rule("select-and-scatter", "window")

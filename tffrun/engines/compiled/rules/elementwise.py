@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tffrun.engines.compiled.hlo import is_float
 from tffrun.engines.compiled.translation import Site, rule
 
 PLAIN = {
     "abs": lax.abs,
     "add": lax.add,
     "and": lax.bitwise_and,
+    "atan2": lax.atan2,
+    "cbrt": lax.cbrt,
     "ceil": lax.ceil,
     "clamp": lax.clamp,
     "copy": lambda x: x,
@@ -28,8 +31,10 @@ PLAIN = {
     "multiply": lax.mul,
     "negate": lax.neg,
     "not": lax.bitwise_not,
+    "opt-barrier": lax.optimization_barrier,
     "or": lax.bitwise_or,
     "power": lax.pow,
+    "round-nearest-afz": lax.round,
     "round-nearest-even": jnp.round,
     "rsqrt": lax.rsqrt,
     "select": lax.select,
@@ -40,6 +45,7 @@ PLAIN = {
     "sine": lax.sin,
     "sqrt": lax.sqrt,
     "subtract": lax.sub,
+    "tan": lax.tan,
     "tanh": lax.tanh,
     "xor": lax.bitwise_xor,
 }
@@ -52,8 +58,18 @@ _COMPARISONS = {
     "GE": lax.ge,
 }
 
-for _opcode, _function in PLAIN.items():
-    rule(_opcode)(lambda _, *operands, function=_function: function(*operands))
+# XLA would merge these with the op that reads them, as it would a quotient.
+_MERGED = frozenset({"multiply", "exponential", "power", "sqrt", "rsqrt"})
+
+
+def _plain(site: Site, *operands: jax.Array) -> jax.Array:
+    opcode = site.instruction.opcode
+    result = PLAIN[opcode](*operands)
+    return site.sealed(result) if opcode in _MERGED else result
+
+
+for _opcode in PLAIN:
+    rule(_opcode)(_plain)
 
 
 @rule("divide")
@@ -61,8 +77,12 @@ for _opcode, _function in PLAIN.items():
 def _divide(site: Site, dividend: jax.Array, divisor: jax.Array) -> jax.Array:
     if np.issubdtype(divisor.dtype, np.integer):
         site.require(divisor != 0, site.result)
+    elif site.setting.is_strict:
+        # XLA would multiply by the reciprocal of a divisor that is broadcast. This one
+        # is not, and gives the same, as NaN over anything is NaN.
+        divisor = lax.select(jnp.isnan(dividend), dividend, divisor)
     function = lax.div if site.instruction.opcode == "divide" else lax.rem
-    return function(dividend, divisor)
+    return site.sealed(function(dividend, divisor))
 
 
 @rule("compare", "comparison_direction", "comparison_type", "comparison_order")
@@ -70,7 +90,7 @@ def _compare(
     site: Site, left: jax.Array, right: jax.Array, **options: str
 ) -> jax.Array:
     is_total = any("TOTAL" in str(each).upper() for each in options.values())
-    if is_total and np.issubdtype(left.dtype, np.floating):
+    if is_total and is_float(left.dtype):
         raise site.instruction.refused("orders NaNs")
     return _COMPARISONS[options["comparison_direction"]](left, right)
 
@@ -78,12 +98,28 @@ def _compare(
 @rule("convert")
 def _convert(site: Site, x: jax.Array) -> jax.Array:
     dtype = np.dtype(site.result.dtype)
-    if np.issubdtype(x.dtype, np.floating) and np.issubdtype(dtype, np.integer):
+    if x.dtype == dtype:
+        return x
+    if is_float(x.dtype) and dtype.kind in "iu":
         # What becomes of a number that does not fit is up to the processor.
-        limits = np.iinfo(dtype)
-        fits = (x > float(limits.min - 1)) & (x < float(limits.max + 1))
+        limits, wide = np.iinfo(dtype), x.astype(jnp.promote_types(x.dtype, "f4"))
+        fits = (wide > float(limits.min - 1)) & (wide < float(limits.max + 1))
         site.require(fits, site.result)
-    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
+    converted = lax.convert_element_type(x, dtype)
+    is_narrowed = {x.dtype.kind, dtype.kind} <= {"i", "u"} and (
+        x.dtype.itemsize > dtype.itemsize
+    )
+    if is_narrowed and site.setting.is_strict and site.instruction.origin != "Cast":
+        # The lowering has narrowed an index, which the program did not ask for.
+        site.require(converted.astype(x.dtype) == x, site.result)
+    return site.sealed(converted)
+
+
+@rule("reduce-precision", "exponent_bits", "mantissa_bits")
+def _reduce_precision(
+    _: Site, x: jax.Array, exponent_bits: int, mantissa_bits: int = 0
+) -> jax.Array:
+    return lax.reduce_precision(x, exponent_bits, mantissa_bits)
 
 
 @rule("bitcast-convert")

@@ -12,6 +12,16 @@ from tffrun.engines.compiled.hlo import Array
 from tffrun.engines.compiled.rules.reductions import combiner
 from tffrun.engines.compiled.translation import Site, rule
 
+# The fields of their dimension numbers, in JAX's order. The two lists correspond.
+_GATHER_AXES = (
+    *("offset_dims", "collapsed_slice_dims", "start_index_map"),
+    *("operand_batching_dims", "start_indices_batching_dims"),
+)
+_SCATTER_AXES = (
+    *("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"),
+    *("input_batching_dims", "scatter_indices_batching_dims"),
+)
+
 
 @rule("dynamic-slice")
 def _dynamic_slice(site: Site, x: jax.Array, *starts: jax.Array) -> jax.Array:
@@ -55,8 +65,7 @@ def _last_start(site: Site, window: Array, axis: int, operand_axis: int) -> Any:
 def _gather(
     site: Site, x: jax.Array, indices: jax.Array, gather_dimension_numbers: Any
 ) -> jax.Array:
-    names = "offset_dims", "collapsed_slice_dims", "start_index_map"
-    layout = _Windows(site, site.result, gather_dimension_numbers, names)
+    layout = _Windows(site, site.result, gather_dimension_numbers, _GATHER_AXES)
     numbers = lax.GatherDimensionNumbers(*layout.numbers)
     return lax.gather(x, layout.checked(indices), numbers, layout.sizes, mode="clip")
 
@@ -70,12 +79,10 @@ def _scatter(
     scatter_dimension_numbers: Any,
 ) -> jax.Array:
     kind = site.types[2]
-    names = "update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"
-    layout = _Windows(site, kind, scatter_dimension_numbers, names)
+    layout = _Windows(site, kind, scatter_dimension_numbers, _SCATTER_AXES)
     if (how := combiner(site.instruction.called[0])) not in ("add", "subtract"):
         raise site.instruction.refused("does not add, so its order would matter")
-    across = set(range(updates.ndim)) - set(layout.numbers[0])
-    updates = site.mask(updates if how == "add" else -updates, kind, across, 0)
+    updates = site.mask(updates if how == "add" else -updates, kind, kind.padded, 0)
     numbers = lax.ScatterDimensionNumbers(*layout.numbers)
     # An index that is out of range is padding, or else makes the run unsound.
     mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
@@ -93,8 +100,10 @@ class _Windows:
         self._site, self._windows = site, windows
         self._vector_axis = given.get("index_vector_dim", 0)
         self.numbers = [tuple(given.get(name, ())) for name in names]
+        # `checked` moves the vectors' axis to the end.
+        self.numbers[4] = tuple(at - (at > self._vector_axis) for at in self.numbers[4])
         axes = range(len(site.types[0].dims))
-        kept = (axis for axis in axes if axis not in self.numbers[1])
+        kept = (at for at in axes if at not in self.numbers[1] + self.numbers[3])
         self._axes = dict(zip(kept, self.numbers[0], strict=True))
         self.sizes = [
             windows.dims[self._axes[a]] if a in self._axes else 1 for a in axes

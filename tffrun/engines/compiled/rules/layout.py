@@ -13,18 +13,19 @@ Axes = Sequence[int]
 
 @rule("constant")
 def _constant(site: Site) -> Traced:
-    return site.instruction.literal
+    return site.sealed(site.instruction.literal)
 
 
-@rule("constant-for-size", "number")
-def _constant_for_size(site: Site, number: int) -> jax.Array:
+@rule("constant-for-size", "number", "at_full_size")
+def _constant_for_size(site: Site, number: int, **_: int) -> jax.Array:
     assert site.setting.padding
     return site.setting.padding.constants[number]
 
 
 @rule("iota", "dimensions")
 def _iota(site: Site, dimensions: Axes) -> jax.Array:
-    return lax.broadcasted_iota(site.result.dtype, site.result.dims, dimensions[0])
+    kind = site.result
+    return site.sealed(lax.broadcasted_iota(kind.dtype, kind.dims, dimensions[0]))
 
 
 @rule("get-dimension-size", "dimensions")

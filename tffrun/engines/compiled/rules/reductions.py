@@ -10,25 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tffrun.engines.compiled.hlo import Computation
+from tffrun.engines.compiled.hlo import Computation, is_float
 from tffrun.engines.compiled.rules.elementwise import PLAIN
 from tffrun.engines.compiled.translation import Site, Traced, rule
 
 _FEW_ROWS = 16
 
 
-def combiner(computation: Computation) -> str | None:
-    """Returns the opcode that a computation applies to its two parameters, in order."""
+def combiner(computation: Computation) -> str:
+    """Returns the opcode that a computation applies to its two parameters, if any."""
     root = computation.instructions[computation.root]
     operands = (computation.instructions[at] for at in root.operands)
     numbers = [(o.opcode, o.options.get("parameter_number", 0)) for o in operands]
-    return root.opcode if numbers == [("parameter", 0), ("parameter", 1)] else None
+    return root.opcode if numbers == [("parameter", 0), ("parameter", 1)] else ""
 
 
-def neutral(opcode: str | None, dtype: np.dtype) -> np.ndarray | None:
+def neutral(opcode: str, dtype: np.dtype) -> np.ndarray | None:
     """Returns the value that changes nothing under this opcode, if one is known."""
     if dtype.kind == "b":
-        values: dict[str | None, Any] = {"and": True, "or": False}
+        values: dict[str, Any] = {"and": True, "or": False}
     else:
         limits = np.iinfo(dtype) if dtype.kind in "iu" else None
         least, most = (limits.min, limits.max) if limits else (-np.inf, np.inf)
@@ -36,34 +36,49 @@ def neutral(opcode: str | None, dtype: np.dtype) -> np.ndarray | None:
     return np.array(values[opcode], dtype) if opcode in values else None
 
 
+def reduced(x: jax.Array, opcode: str, axes: Sequence[int]) -> jax.Array:
+    """Combines along these axes, with an opcode that has a `neutral` value."""
+    result = lax.reduce(x, neutral(opcode, x.dtype), PLAIN[opcode], axes)
+    if opcode in ("maximum", "minimum") and is_float(x.dtype):
+        # Some of XLA's code for these skips a NaN.
+        return jnp.where(jnp.isnan(x).any(tuple(axes)), np.nan, result)
+    return result
+
+
+def precision_of(site: Site, config: Any) -> lax.Precision | None:
+    """A product may ask for all its digits, as one from JAX can."""
+    if unknown := (config or {}).keys() - {"operand_precision"}:
+        raise site.instruction.refused(f"has the option {min(unknown)}")
+    return lax.Precision.HIGHEST if config and any(*config.values()) else None
+
+
 @rule("reduce", "dimensions")
 def _reduce(site: Site, *operands: jax.Array, dimensions: Sequence[int] = ()) -> Traced:
     arrays, starts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     opcode, kind = combiner(site.instruction.called[0]), site.types[0]
     if (nothing := neutral(opcode, arrays[0].dtype)) is not None:
-        combine = PLAIN[opcode or ""]
         masked = site.mask(arrays[0], kind, dimensions, nothing)
-        reduced = lax.reduce(masked, nothing, combine, dimensions)
-        if opcode in ("maximum", "minimum") and masked.dtype.kind == "f":
-            # Some of XLA's code for these skips a NaN.
-            reduced = jnp.where(jnp.isnan(masked).any(dimensions), np.nan, reduced)
-        if isinstance(starts[0], np.ndarray) and starts[0] == nothing:
-            return reduced
-        return combine(reduced, starts[0])
+        result = reduced(masked, opcode, dimensions)
+        is_plain = site.operands[1].literal == nothing
+        return result if is_plain else PLAIN[opcode](result, starts[0])
     if set(dimensions) & set(kind.padded):
         raise site.instruction.refused("searches along the batch")
 
     def combine_tuples(left: Traced, right: Traced) -> Traced:
-        result, _ = site.run(0, [*left, *right])
+        result, _ = site.run(0, [*left, *right], is_strict=False)
         return result if len(arrays) > 1 else (result,)
 
     results = lax.reduce(arrays, starts, combine_tuples, dimensions)
     return results if len(arrays) > 1 else results[0]
 
 
-@rule("dot", "dot_dimension_numbers")
+@rule("dot", "dot_dimension_numbers", "precision_config")
 def _dot(
-    site: Site, left: jax.Array, right: jax.Array, dot_dimension_numbers: Any = None
+    site: Site,
+    left: jax.Array,
+    right: jax.Array,
+    dot_dimension_numbers: Any = None,
+    precision_config: Any = None,
 ) -> jax.Array:
     given = dot_dimension_numbers or {}
     summed, paired = (
@@ -73,7 +88,7 @@ def _dot(
     left = site.mask(left, site.types[0], summed[0], 0)
     right = site.mask(right, site.types[1], summed[1], 0)
     is_matrices = left.ndim == right.ndim == 2 and len(summed[0]) == 1 and not paired[0]
-    if site.setting.on_cpu and is_matrices:
+    if site.setting.on_cpu and is_matrices and left.dtype.itemsize >= 4:
         rows = list(map(jnp.moveaxis, (left, right), summed, (0, 0)))
         if 0 < len(rows[0]) <= _FEW_ROWS < min(site.result.dims):
             # Such as a layer's gradient. As a sum of products it fuses with the update
@@ -81,8 +96,8 @@ def _dot(
             # barrier keeps the factors from being fused in too.
             rows = lax.optimization_barrier(rows)
             return functools.reduce(lax.add, map(jnp.outer, *rows))
-    dtype = site.result.dtype
-    return lax.dot_general(left, right, (summed, paired), preferred_element_type=dtype)
+    precision = precision_of(site, precision_config)
+    return lax.dot_general(left, right, (summed, paired), precision, site.result.dtype)
 
 
 class _Features:

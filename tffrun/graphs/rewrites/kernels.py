@@ -49,5 +49,7 @@ def _registered(op: str, device_type: str) -> list[KernelDef]:
 
 def _meets(node: NodeDef, constraint: KernelDef.AttrConstraint) -> bool:
     value = nodes.attribute(node, constraint.name)
+    if constraint.allowed_values.list.s:
+        return value.s in constraint.allowed_values.list.s
     dtypes = value.list.type if value.HasField("list") else [value.type]
     return set(dtypes) <= set(constraint.allowed_values.list.type)

@@ -25,6 +25,12 @@ HIDDEN = {
         layers.Embedding(2, 3),
         layers.Flatten(),
     ],
+    "int64_embedding": lambda: [
+        layers.Flatten(),
+        layers.Lambda(lambda x: tf.cast(x, tf.int64) + 8),
+        layers.Embedding(16, 3),
+        layers.Flatten(),
+    ],
     "dropout": lambda: [layers.Flatten(), layers.Dropout(0.5)],
 }
 

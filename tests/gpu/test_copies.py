@@ -1,18 +1,47 @@
 """What crosses between the host and a GPU, and which GPU does the work."""
 
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tests import models
-from tests.computations import Dataset, on_each_client
+from tests import indexing, models
+from tests.computations import INTEGERS, Dataset, integers, on_each_client
 from tests.gates import count_files
+from tests.gpu.mock_cuda import GpuWorker
+from tests.workers import Worker
 
 STEPS = 50
 WEIGHTS = np.ones([64, 64], np.float32)
 BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
+
+_WORKER_WITHOUT_CHECKS = """
+import sys
+from tffrun_worker import command, hardware
+
+def claim(request, claim=hardware.claim):
+    devices = claim(request)
+    from tffrun.graphs.rewrites import index_checks
+
+    index_checks.check_indices = lambda graph, device, kernels: graph
+    return devices
+
+hardware.claim = claim
+sys.argv = sys.argv[3:]
+command.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def unchecked_gpu_worker(mock_cuda):
+    prefix = [sys.executable, "-c", _WORKER_WITHOUT_CHECKS]
+    env = mock_cuda.environment()
+    worker = Worker("--port=0", "--device=gpu", prefix=prefix, env=env)
+    yield GpuWorker(worker, mock_cuda)
+    worker.stop()
 
 
 @pytest.mark.parametrize(
@@ -22,6 +51,8 @@ BATCH_BYTES = 4 * (6 * 6 * 4 + 8)
         ("convolutional", True, 7, 0),
         ("recurrent", True, 7, 0),
         ("dropout", True, 7, 0),  # Its keys stay on the host.
+        ("int64_embedding", True, 7, 0),
+        ("int64_embedding", False, 10, 2),
         ("dense", False, 10, 2),  # A reduce's own state returns to the host.
     ],
 )
@@ -35,6 +66,57 @@ def test_only_the_batch_and_scalars_cross_on_each_step(
     assert more.uploads <= uploads * STEPS
     assert more.downloads <= downloads * STEPS
     assert 0 <= (more.uploaded + more.downloaded) / STEPS - BATCH_BYTES <= 64
+    assert "out of range" not in gpu_worker.log()  # No client ran again on the CPU.
+
+
+@pytest.mark.parametrize("rewrites", [True, False])
+@pytest.mark.parametrize(
+    "name, uploads",
+    [
+        ("GatherV2", 0),
+        ("GatherV2 of int32", 0),
+        ("GatherV2 on the last axis", 0),
+        ("ResourceGather", 0),
+        ("ResourceScatterAdd", 0),
+        ("UnsortedSegmentSum", 0),
+        ("ReverseSequence", 0),
+        ("GatherNd", 1),  # Its limits are a vector.
+        ("ScatterNd", 1),
+        ("TensorScatterUpdate", 1),
+    ],
+)
+def test_check_of_an_index_downloads_nothing_on_each_step(
+    gpu_worker, unchecked_gpu_worker, name, uploads, rewrites
+):
+    @tff.tensorflow.computation(INTEGERS)
+    def client(ids):
+        variable = tf.Variable(indexing.TABLE)
+        use = {
+            "ResourceGather": variable.sparse_read,
+            "ResourceScatterAdd": lambda i: variable.scatter_add(
+                tf.IndexedSlices(indexing.ROW, i)
+            ),
+        }.get(name, indexing.USES[name][0])
+
+        def step(total, index):
+            return total + tf.reduce_sum(tf.cast(use(index), tf.float32))
+
+        return ids.batch(1).reduce(0.0, step)
+
+    def per_step(worker):
+        with tffrun.connect([worker.address], rewrites=rewrites, engine="tensorflow"):
+            _, (few,), (many,) = (
+                worker.measure(on_each_client(client), [integers(*[0] * steps)])
+                for steps in (2, 2, 2 + STEPS)
+            )
+        return many - few
+
+    checked, unchecked = per_step(gpu_worker), per_step(unchecked_gpu_worker)
+
+    assert checked.kernels >= unchecked.kernels + STEPS
+    assert checked.downloads <= unchecked.downloads
+    assert checked.uploads <= unchecked.uploads + uploads * STEPS
+    assert "out of range" not in gpu_worker.log()
 
 
 def train(weights, dataset, noise=lambda: 1.0):

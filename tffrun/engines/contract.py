@@ -29,7 +29,7 @@ class Passed(errors.Error):
 
     Attributes:
         needs_host: Whether they may be at fault, in a way that only TensorFlow's CPU
-            kernels report. On a GPU, an id that is out of range reads zeros.
+            kernels put into words, such as an id that is out of range.
     """
 
     def __init__(

@@ -61,7 +61,11 @@ class Caller:
         operands: Sequence[Operand],
         key: bytes | None = None,
     ) -> list[tf.Tensor]:
-        """Returns the graph's results, where they were made."""
+        """Returns the graph's results, where they were made.
+
+        Raises:
+            IndexOutOfRange: If a device other than the host has met one.
+        """
         draft = executable.draft
         ready = self._ready(draft, operands, key)
         inputs = self._inputs(draft, operands, key, ready)

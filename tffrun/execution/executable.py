@@ -11,13 +11,13 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from tffrun.errors import Malformed
-from tffrun.execution import eager, stopwatch
+from tffrun.execution import eager, index_flag, stopwatch
 from tffrun.execution.cache import Cache
 from tffrun.execution.cancellation import Cancellation
 from tffrun.graphs import effects, pipeline
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.pipeline import Draft, Form, Target
-from tffrun.graphs.rewrites import divisors
+from tffrun.graphs.rewrites import divisors, index_checks
 from tffrun.graphs.rows import recognition
 from tffrun.graphs.rows.recognition import RowPipeline
 from tffrun.plan.blob import Blob
@@ -90,9 +90,12 @@ class Executable:
             optimize=self._target.rewrites and is_scheduled and has_loop,
             in_one_thread=not is_scheduled,
         )
-        if effects.of(graph).when_called & effects.REMEMBERED:
-            return functools.partial(_call_afresh, load)
-        return load()
+        remembers = effects.of(graph).when_called & effects.REMEMBERED
+        callee: Callee = functools.partial(_call_afresh, load) if remembers else load()
+        if index_checks.takes_flag(graph):
+            device = self._target.device
+            return functools.partial(index_flag.call_with_flag, callee, device)
+        return callee
 
 
 class Executables:

@@ -21,6 +21,7 @@ from tffrun.graphs.rewrites import (
     generators,
     host_steps,
     identities,
+    index_checks,
     inlining,
     keyed_draws,
     loop_state,
@@ -65,7 +66,7 @@ class Target:
     Attributes:
         device: Where its variables and maths go.
         device_type: That device's, such as `GPU`.
-        rewrites: Whether to speed it up. Without, it is only keyed and placed.
+        rewrites: Whether to speed it up. Without, it is only keyed, placed and checked.
         blanks: The scalar arguments that will be 0, or empty.
     """
 
@@ -157,7 +158,9 @@ def finish(draft: Draft, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
     if target.rewrites and target.is_host and not nodes.arguments(graph):
         graph = constants.hide_large_fills(graph)  # Such as an aggregate's zero.
     if not target.is_host:
-        graph = placement.place(graph, target.device, Kernels(target.device_type))
+        kernels = Kernels(target.device_type)
+        graph = placement.place(graph, target.device, kernels)
+        graph = index_checks.check_indices(graph, target.device, kernels)
     else:
         graph = host_steps.pin_unplaced_steps(graph)
     # Without these two, oneDNN corrupts the heap. So the plain path has them too.

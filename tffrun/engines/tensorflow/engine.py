@@ -1,6 +1,7 @@
 """Meets the engine contract with a TensorFlow call for each client."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -12,9 +13,10 @@ from tffrun.execution import donation
 from tffrun.execution.cache import Cache
 from tffrun.execution.caller import Caller, Operand, to_value
 from tffrun.execution.cancellation import Cancellation
-from tffrun.execution.devices import Device
+from tffrun.execution.devices import HOST, Device
 from tffrun.execution.executable import Executable
 from tffrun.execution.failures import in_plain_words
+from tffrun.execution.index_flag import IndexOutOfRange
 from tffrun.execution.residents import Residents
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, Shared
@@ -22,6 +24,8 @@ from tffrun.plan.passes import PLAIN, Options, Pass, Routine
 from tffrun.plan.values import Dataset, ResidentDataset, Value
 
 Outputs = list[tf.Tensor]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,9 +147,16 @@ class _Prepared:
     def _call(
         self, routine: Routine, device: Device, own: Sequence[Operand], key: bytes
     ) -> Outputs:
-        with device.used_by("TensorFlow"):
-            operands = routine.select([*broadcast.on(device, self._shared), *own])
-            return self._caller.call(self._executable(routine, device), operands, key)
+        executable = self._executable(routine, device)
+        try:
+            with device.used_by("TensorFlow"):
+                operands = routine.select([*broadcast.on(device, self._shared), *own])
+                return self._caller.call(executable, operands, key)
+        except IndexOutOfRange:
+            _log.warning("An index is out of range on %s. Asking the CPU.", device)
+        # The CPU raises TensorFlow's own error. If it has none, its result counts.
+        on_host = [each if _is_dataset(each) else to_value(each) for each in own]
+        return self._call(routine, HOST, on_host, key)
 
 
 def _is_dataset(operand: Operand) -> bool:

@@ -12,9 +12,10 @@ from tffrun.graphs.ir.library import to_graph
 
 
 def add_input(builder: Builder, node: NodeDef, tensor: str) -> None:
-    """Gives a call or a branch one more input. Its functions need one too."""
+    """Gives a call, a branch or a reduce one more input. Its functions need one too."""
     node.input.insert(len(nodes.data_inputs(node)), tensor)
-    node.attr["Tin"].list.type.append(builder.dtype(tensor))
+    dtypes = "Targuments" if node.op == "ReduceDataset" else "Tin"
+    node.attr[dtypes].list.type.append(builder.dtype(tensor))
 
 
 def add_output(node: NodeDef, dtypes: str, dtype: tf.DType | int) -> str:

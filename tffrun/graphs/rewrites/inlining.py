@@ -1,5 +1,6 @@
 """Replaces function calls with their bodies, so that other rewrites see it all."""
 
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -14,6 +15,11 @@ def inline_calls(graph: GraphDef) -> GraphDef:
     return rewrite_scopes(graph, inline_scope)
 
 
+def must_compile(function: FunctionDef) -> bool:
+    """Whether it was traced with `jit_compile=True`."""
+    return "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+
+
 def inline_scope(scope: GraphDef, library: Library) -> GraphDef:
     """Inlines the calls in `scope`, but not those in its loops and branches."""
 
@@ -23,9 +29,7 @@ def inline_scope(scope: GraphDef, library: Library) -> GraphDef:
         if node.op not in nodes.CALLS or node.name in conditional:
             return None
         function = library[node.attr["f"].func.name]
-        if "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b:
-            return None
-        if generators.is_shared(function):
+        if must_compile(function) or generators.is_shared(function):
             return None
         callee = inline_scope(to_graph(function), library)
         return builder.inline(

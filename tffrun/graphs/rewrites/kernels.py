@@ -27,10 +27,18 @@ class Kernels:
     def can_run(self, node: NodeDef) -> bool:
         if self.device_type.startswith("XLA") and _draws(node.op):
             return False  # XLA draws other numbers, the same in every process.
-        return any(
-            all(_meets(node, constraint) for constraint in kernel.constraint)
+        return bool(self._matching(node))
+
+    def reads_on_device(self, node: NodeDef, name: str) -> bool:
+        """Whether its kernel takes the input `name` in the device's own memory."""
+        return any(name not in each.host_memory_arg for each in self._matching(node))
+
+    def _matching(self, node: NodeDef) -> list[KernelDef]:
+        return [
+            kernel
             for kernel in _registered(node.op, self.device_type)
-        )
+            if all(_meets(node, constraint) for constraint in kernel.constraint)
+        ]
 
 
 def _draws(op: str) -> bool:

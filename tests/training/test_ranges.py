@@ -1,4 +1,4 @@
-"""Labels and ids out of range are refused before a device can pass over them."""
+"""Labels and ids out of range are refused before a round meets them."""
 
 import numpy as np
 import pytest

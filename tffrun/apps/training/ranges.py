@@ -1,6 +1,6 @@
 """Refuses labels and ids that the model has no place for, before a round has them.
 
-TensorFlow raises an error for them on a CPU. A GPU goes on with zeros or NaN.
+A round would raise an error for them too, but only once it meets them.
 """
 
 import functools

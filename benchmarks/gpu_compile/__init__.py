@@ -1,1 +1,1 @@
-"""Compiles rounds for an H100 without one, and counts what they would launch and hold."""
+"""Compiles rounds for an H100 without one, and counts their launches and bytes."""

@@ -60,9 +60,7 @@ def report(
     print(
         f"Compiled by JAX {jax.__version__} for {card_bytes >> 30} GB, and not run.\n"
     )
-    print(
-        "| Workload | Clients | Group | Launches | A step | Waits | Peak MB | Budget MB |"
-    )
+    print("| Workload | Clients | Group | Launches | A step | Waits | MB | Budget |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, recording in recordings.items():
         compiler = Compiler(recording.lower, Store())

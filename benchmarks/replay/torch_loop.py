@@ -15,7 +15,7 @@ def round_of(
 ) -> Callable[[], list[torch.Tensor]]:
     """Returns a function that trains these recorded clients, and gives their mean.
 
-    As in tffrun's round, the clients' records start on the host and the mean ends there.
+    As in tffrun's round, the records start on the host and the mean ends there.
     """
     workload = WORKLOADS[name]
     model = torch_models.build(name, recording.weights).to(device)

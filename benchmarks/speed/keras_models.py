@@ -9,7 +9,7 @@ layers = tf.keras.layers
 
 
 def _resnet20(x: tf.Tensor) -> tf.Tensor:
-    """He et al. (2016), section 4.2, with a projection where a block's shape changes."""
+    """He et al. (2016), section 4.2, with a projection where the shape changes."""
 
     def convolved(x: tf.Tensor, filters: int, size: int, stride: int = 1) -> tf.Tensor:
         x = layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)

@@ -49,7 +49,7 @@ def speedups(seconds: Table) -> Table:
         better = {w: min(seconds[loop][w] for loop in _STOCK_LOOPS) for w in ours}
         others = {"stock's better loop": better, **others}
     return {
-        entry: {workload: row[workload] / ours[workload] for workload in ours}
+        entry: {workload: seconds / ours[workload] for workload, seconds in row.items()}
         for entry, row in others.items()
     }
 
@@ -76,13 +76,19 @@ def tables(runs: Sequence[Measurement], ways: Sequence[str]) -> Iterator[str]:
 
 
 def _format(title: str, table: Table, style: str, *, with_mean: bool = True) -> str:
-    if with_mean:
+    columns = list(max(table.values(), key=len, default=()))
+    if with_mean:  # Of the rows that have every workload.
         table = {
             entry: {**row, "geomean": statistics.geometric_mean(row.values())}
+            if len(row) == len(columns)
+            else row
             for entry, row in table.items()
         }
-    columns = list(next(iter(table.values()), ()))
-    rows = [[entry, *map(style.format, row.values())] for entry, row in table.items()]
+        columns.append("geomean")
+    rows = [
+        [entry, *(style.format(row[name]) if name in row else "" for name in columns)]
+        for entry, row in table.items()
+    ]
     text = tabulate.tabulate(
         rows,
         ["", *columns],

@@ -119,7 +119,7 @@ class _ResNet20(nn.Module):
         for first in filters:
             stride = first.shape[3] // first.shape[2]
             skip = _normalized_convolution(next(filters), 2) if stride == 2 else None
-            self.skips.append(skip or nn.Identity())
+            self.skips.append(nn.Identity() if skip is None else skip)
             self.inners.append(
                 nn.Sequential(
                     _normalized_convolution(first, stride),

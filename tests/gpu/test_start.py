@@ -42,7 +42,8 @@ import tensorflow as tf
 from tffrun.execution import cards
 with device.used_by("JAX"):
     speed = cards.speed(device.card)
-print(bool(device.exclusion), tf.config.experimental.tensor_float_32_execution_enabled())
+is_rough = tf.config.experimental.tensor_float_32_execution_enabled()
+print(bool(device.exclusion), is_rough)
 print(int(speed.operations), int(speed.bytes))
 """
 

@@ -27,6 +27,7 @@ with mock.patch.dict(
     os.environ, hardware.kernel_settings(), TF_XLA_FLAGS="--tf_xla_enable_xla_devices"
 ):
     startup.load_driver()
+    import jax
     import tensorflow as tf
     import tensorflow_federated as tff
 
@@ -34,6 +35,7 @@ with mock.patch.dict(
     from tffrun.execution import eager
     from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
+    jax.config.update("jax_platforms", "cpu")  # Its CUDA plug-in only compiles here.
     eager.set_threads(3 * THREADS_PER_GRAPH, 1)  # Those of a worker with two slots.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0],

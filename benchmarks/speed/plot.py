@@ -35,12 +35,13 @@ def save(seconds_by_way: Mapping[str, Table], path: str) -> None:
 
 
 def _draw(axes: Axes, seconds: Table) -> None:
-    workloads = list(next(iter(seconds.values())))
+    workloads = list(max(seconds.values(), key=len))
     groups = np.arange(len(workloads))
     width = 0.85 / len(_LABELS_AND_COLOURS)
     for place, (entry, row) in enumerate(seconds.items()):
         label, colour = _LABELS_AND_COLOURS[entry]
-        middles = groups + (place - (len(seconds) - 1) / 2) * width
+        places = groups[[workload in row for workload in workloads]]
+        middles = places + (place - (len(seconds) - 1) / 2) * width
         bars = axes.bar(middles, list(row.values()), width, label=label, color=colour)
         weight = "bold" if entry == "tffrun" else "normal"
         axes.bar_label(bars, fmt="%.2f", fontsize=6, padding=2, weight=weight)

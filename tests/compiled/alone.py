@@ -57,7 +57,7 @@ def on_each_row(cases, *, on_cpu=True):
 
     placing.find([], 0)
     with compiler.wide_types():
-        jitted = jax.jit(together, compiler_options=compiler.OPTIONS)
+        jitted = jax.jit(together, compiler_options=compiler.options(on_cpu=on_cpu))
         return jax.tree.map(
             np.asarray, jitted(np.float32(0), [list(each) for _, each in cases])
         )

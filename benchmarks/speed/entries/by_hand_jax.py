@@ -15,10 +15,12 @@ from benchmarks.speed.workloads import Workload
 
 Weights = Sequence[jax.Array]
 
-_WRITTEN = "logreg", "2nn", "cnn", "lstm", "cifar"
+# Not those with convolutions of many channels, which XLA is very slow at on a CPU.
+_WRITTEN = "logreg", "2nn", "cnn", "lstm"
 
 
 def measure(job: Job) -> Iterator[Measurement]:
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     names = [name for name in job.workload_names if name in _WRITTEN]
     return threaded.measure(dataclasses.replace(job, workload_names=names), _trainer)
@@ -29,10 +31,8 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
     size = workload.batch_size
     data = [jnp.asarray(np.concatenate([x, x[:size]])) for x in (pixels, labels)]
 
-    def loss_of(
-        weights: Weights, batch: Weights, rows: jax.Array, key: jax.Array
-    ) -> jax.Array:
-        logits = _logits(workload.name, weights, batch[0], key)
+    def loss_of(weights: Weights, batch: Weights, rows: jax.Array) -> jax.Array:
+        logits = _logits(workload.name, weights, batch[0])
         losses = -jnp.sum(jax.nn.log_softmax(logits) * jax.nn.one_hot(batch[1], 10), 1)
         return jnp.sum(losses, where=jnp.arange(size) < rows) / rows
 
@@ -44,8 +44,8 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
             def step(number: jax.Array, carried: tuple) -> tuple:
                 start = first + number * size
                 batch = [lax.dynamic_slice_in_dim(x, start, size) for x in data]
-                rows, key = jnp.minimum(size, end - start), jax.random.key(start)
-                loss, slopes = jax.value_and_grad(loss_of)(carried[0], batch, rows, key)
+                rows = jnp.minimum(size, end - start)
+                loss, slopes = jax.value_and_grad(loss_of)(carried[0], batch, rows)
                 pairs = zip(carried[0], slopes, strict=True)
                 moved = [w - workload.learning_rate * slope for w, slope in pairs]
                 return moved, carried[1] + loss * rows
@@ -62,15 +62,11 @@ def _trainer(workload: Workload, clients: threaded.Clients) -> threaded.Trainer:
     return functools.partial(train, data)
 
 
-def _logits(name: str, w: Weights, x: jax.Array, key: jax.Array) -> jax.Array:
+def _logits(name: str, w: Weights, x: jax.Array) -> jax.Array:
     if name == "lstm":
         x = _lstm(*w[:3], x)
     elif name == "cnn":
         x = _dense(*w[2:4], _pool(_convolve(*w[:2], x[..., None])))
-    elif name == "cifar":
-        first, second = jax.random.split(key)
-        x = _drop(_pool(_convolve(*w[2:4], _convolve(*w[:2], x))), 0.25, first)
-        x = _drop(_dense(*w[4:6], x), 0.5, second)
     elif name == "2nn":
         x = _dense(*w[2:4], _dense(*w[:2], x))
     return x.reshape(len(x), -1) @ w[-2] + w[-1]
@@ -90,10 +86,6 @@ def _convolve(kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
 
 def _pool(x: jax.Array) -> jax.Array:
     return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
-
-
-def _drop(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
-    return jnp.where(jax.random.uniform(key, x.shape) >= rate, x / (1 - rate), 0)
 
 
 def _lstm(

@@ -27,7 +27,15 @@ Lower = Callable[[Blob, Sequence[Array]], Computation]
 
 MAX_VARIANTS = 24  # Of one graph.
 # Otherwise XLA skips the rounding to 16 bits between ops, and with it any overflow.
-OPTIONS = {"xla_allow_excess_precision": False}
+_OPTIONS = {"xla_allow_excess_precision": False}
+_OPTIONS_ON_A_CPU = {
+    # Each core has a group of its own, so threads within a call only get in the way.
+    # The first pass would also drop the rules' barriers, before they have had effect.
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_prefer_vector_width": 512,  # Where the processor has it.
+}
 
 _T = TypeVar("_T")
 
@@ -76,6 +84,11 @@ class Compiled(NamedTuple):
 def wide_types() -> contextlib.AbstractContextManager[Any]:
     """Lets this thread's JAX have 64-bit types, which TFF's graphs hold."""
     return jax.enable_x64(True)
+
+
+def options(*, on_cpu: bool) -> dict[str, Any]:
+    """Returns those for XLA's compiler."""
+    return _OPTIONS | (_OPTIONS_ON_A_CPU if on_cpu else {})
 
 
 def lacks_memory(error: Exception) -> bool:
@@ -172,7 +185,7 @@ def _compile(
     jitted = jax.jit(function, donate_argnums=donated, out_shardings=place)
     try:
         with jax.default_matmul_precision(_precision()):
-            call = jitted.lower(*specs).compile(OPTIONS)
+            call = jitted.lower(*specs).compile(options(on_cpu=job.lanes.on_cpu))
     except (TypeError, ValueError, NotImplementedError) as error:
         if lacks_memory(error):
             raise

@@ -96,6 +96,9 @@ def _dot(
             # barrier keeps the factors from being fused in too.
             rows = lax.optimization_barrier(rows)
             return functools.reduce(lax.add, map(jnp.outer, *rows))
+    if site.setting.on_cpu and is_matrices and summed[0][0] == 0:
+        # XLA's quick code for products does not take a transposed left side.
+        left, summed = lax.optimization_barrier(left.T), [(1,), summed[1]]
     precision = precision_of(site, precision_config)
     return lax.dot_general(left, right, (summed, paired), precision, site.result.dtype)
 

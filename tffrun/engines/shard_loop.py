@@ -71,7 +71,7 @@ class ShardLoop:
             fallbacks,
             self._computation,
         )
-        self._widest = slots.window(shared.nbytes)
+        self._widest = slots.window(shared.nbytes, count)
         # The totals so far, and who made them. Only the folding thread touches them.
         self._so_far: tuple[PreparedPass, Totals] | None = None
 
@@ -141,10 +141,16 @@ class ShardLoop:
             self._turns.drop_work_beyond(window, self._group_size or 1)
         # A group waits to be full, so that its size does not depend on timing.
         due = self._count if self._turns.added == self._count else self._awaited
+        turns = []
         while not (self._failure or self._cancel.is_cancelled or self._is_asking) and (
             turn := self._turns.start(window, self._group_size or 1, due)
         ):
             self._is_asking = not (self._group_size or turn.history)
+            turns.append(turn)
+        if turns and self._turns.all_started(self._count):
+            # The largest go first, so that the slots finish together.
+            turns.sort(key=lambda turn: -sum(client.nbytes for client in turn.group))
+        for turn in turns:
             self._slots.submit(self._take, turn)
 
     def _take(self, turn: Turn) -> None:

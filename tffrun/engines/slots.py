@@ -12,6 +12,7 @@ from tffrun.engines import host
 from tffrun.execution.devices import Device
 
 _COPIES = 3  # Of a model, that a client holds: weights, gradients and update.
+_FEW_CLIENTS, _LIGHT_BYTES = 16, 2**24  # For each slot.
 _NARROWED_SECONDS = 1800  # What took the memory may be gone by then.
 
 _log = logging.getLogger(__name__)
@@ -55,13 +56,18 @@ class Slots:
     def submit(self, task: Callable[..., None], *arguments: object) -> None:
         self._pool.submit(task, *arguments)
 
-    def window(self, model_bytes: int) -> int:
-        """Returns the widest window that the devices' memory is likely to allow."""
+    def window(self, model_bytes: int, clients: int) -> int:
+        """Returns the widest window that the devices' memory is likely to allow.
+
+        A few clients with a small model may all be under way, to be taken in any order.
+        """
         share = _COPIES * model_bytes + 1
         rooms = [device.memory for device in self.devices if device.memory]
         rooms = rooms or [host.available_memory()]
         affordable = sum(room // share for room in rooms) - 1  # One is for the totals.
-        return max(1, min(2 * self.count, affordable))
+        is_few = clients <= _FEW_CLIENTS * self.count and self.devices[0].is_host
+        is_light = is_few and clients * model_bytes <= _LIGHT_BYTES * self.count
+        return max(1, min(max(2 * self.count, clients if is_light else 0), affordable))
 
     def narrowed(self, computation: Hashable) -> int | None:
         """Returns the window of a computation that has run out of memory."""

@@ -106,6 +106,9 @@ class Turns:
             group.append(heapq.heappop(self._waiting)[1])
         return Turn(position, group, history, window)
 
+    def all_started(self, count: int) -> bool:
+        return self.added == count and not self._waiting
+
     def hand_in(self, worked: Worked) -> None:
         self._worked[worked.turn.position] = worked
 

@@ -17,6 +17,7 @@ from tffrun.graphs.rewrites import (
     constants,
     control_flow,
     dataset_functions,
+    descents,
     donations,
     generators,
     host_steps,
@@ -28,6 +29,7 @@ from tffrun.graphs.rewrites import (
     loops,
     overwrites,
     placement,
+    pooled_gradients,
     resources,
     seeded_draws,
     strided_filters,
@@ -155,6 +157,8 @@ def finish(draft: Draft, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
     if target.rewrites and is_modern:
         graph = identities.bypass_identities(graph)
         graph = loop_state.drop_unread_loop_state(graph)
+    if target.rewrites and is_modern and target.is_host:
+        graph = descents.descend_in_place(pooled_gradients.take_before_unpooling(graph))
     if target.rewrites and target.is_host and not nodes.arguments(graph):
         graph = constants.hide_large_fills(graph)  # Such as an aggregate's zero.
     if not target.is_host:

@@ -16,6 +16,11 @@ class Client:
     values: Sequence[Value]
     key: bytes = b""  # The worker that runs it derives this.
 
+    @property
+    def nbytes(self) -> int:
+        """Of the values that are sent, which is a guide to how much work it is."""
+        return sum(v.nbytes for v in self.values if not isinstance(v, ResidentDataset))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shared:

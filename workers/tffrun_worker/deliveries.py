@@ -11,7 +11,7 @@ from tffrun.execution.devices import Device
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
 
-_BYTES = 8 * 2**20
+_BYTES = 32 * 2**20
 _CLIENTS = 512
 # A GPU takes many clients in one call, so it is sent more at once.
 _GPU_BYTES = 2**29

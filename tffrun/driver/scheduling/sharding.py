@@ -119,7 +119,7 @@ def _owner(client: Client, shared: Sequence[Value]) -> str | None:
 
 
 def _size(client: Client) -> int:
-    return _BYTES_FOR_ANY_CLIENT + _nbytes(client.values)
+    return _BYTES_FOR_ANY_CLIENT + client.nbytes
 
 
 def _nbytes(values: Sequence[Value]) -> int:

@@ -159,27 +159,41 @@ def chunks_in_turn(
     some = next(filter(None, runs))
     nbytes = width * (1 + sum(kind.nbytes for kind in some.types))
     capacity = width * max(1, min(_STEPS_IN_TURN, _BYTES_IN_TURN // nbytes))
-    size, done = some.stride, [0] * len(runs)
-    while active := [n for n, r in enumerate(runs) if r and done[n] < len(r.rows)]:
-        share, counts = capacity // len(active), [0] * (width + 1)
-        rows, parts = [], []
-        for lane in active:
-            run = runs[lane]
-            assert run
-            first, last = done[lane], min(done[lane] + share, len(run.rows))
-            done[lane], counts[lane + 1] = last, last - first
-            rows.append(run.rows[first:last])
-            parts.append(run.between(first, last))
+    pieces: list[tuple[int, Run, int, int]] = []
+    room = capacity
+    for lane, run in enumerate(runs):
+        first = 0
+        while run and first < len(run.rows):
+            last = min(len(run.rows), first + room)
+            pieces.append((lane, run, first, last))
+            first, room = last, room - (last - first)
+            if not room:
+                yield _chunk(pieces, width, capacity)
+                pieces, room = [], capacity
+    if pieces:
+        yield _chunk(pieces, width, capacity)
 
-        schedule = np.zeros((3, max(capacity, width + 2)), np.uint32)
-        every = np.concatenate(rows)
-        ends = np.cumsum(every)
-        schedule[0, : width + 1], schedule[0, -1] = np.cumsum(counts), len(runs)
-        schedule[1:, : len(every)] = ends - every, every
-        data = [_aligned((capacity * size, *x.shape[1:]), x.dtype) for x in some.data]
-        for whole, pieces in zip(data, zip(*parts, strict=True), strict=True):
-            np.concatenate(pieces, out=whole[: ends[-1]])
-        yield data, schedule
+
+def _chunk(
+    pieces: Sequence[tuple[int, Run, int, int]], width: int, capacity: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """A piece is a lane, its run, its first batch, and the batch after its last."""
+    rows = np.concatenate([run.rows[first:last] for _, run, first, last in pieces])
+    ends = rows.cumsum()
+    schedule = np.zeros((4, max(capacity, width + 2)), np.uint32)
+    schedule[0, : len(pieces)], schedule[0, -1] = [p[0] for p in pieces], len(pieces)
+    counts = (last - first for _, _, first, last in pieces)
+    schedule[1, 1 : len(pieces) + 1] = list(itertools.accumulate(counts))
+    schedule[2:, : len(rows)] = ends - rows, rows
+
+    some = pieces[0][1]
+    data = [
+        _aligned((capacity * some.stride, *x.shape[1:]), x.dtype) for x in some.data
+    ]
+    parts = (run.between(first, last) for _, run, first, last in pieces)
+    for whole, each in zip(data, zip(*parts, strict=True), strict=True):
+        np.concatenate(each, out=whole[: ends[-1]])
+    return data, schedule
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -36,9 +36,7 @@ def fold(
         return body([next(rest) if isinstance(s, str) else totals[s] for s in sources])
 
     def turn(lane: jax.Array, carried: Outcome) -> Outcome:
-        pairs = zip(others, is_own, strict=True)
-        clients = [mapping.row(x, lane) if own else x for x, own in pairs]
-        following, sound = add(carried[0], clients)
+        following, sound = add(carried[0], mapping.in_lane(others, is_own, lane))
         return following, carried[1] & sound
 
     def turn_if_used(lane: jax.Array, carried: Outcome) -> Outcome:

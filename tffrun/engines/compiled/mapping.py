@@ -18,13 +18,11 @@ import numpy as np
 from jax import lax
 
 from tffrun.engines.compiled import rules, translation  # noqa: F401
-from tffrun.engines.compiled.hlo import Array, Computation
+from tffrun.engines.compiled.hlo import Computation
 from tffrun.engines.compiled.translation import Padding, Setting
 
 Arrays = Sequence[jax.Array]
 Outcome = tuple[Arrays, jax.Array]
-
-_FLAG = Array("bool", ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +59,13 @@ def each(
     """Runs in each of the first `count` lanes."""
     if body.lanes.is_vectorised:
         return at_once(body.lanes, body, arguments, is_own)
-    return _in_turn(body.lanes, body, count, arguments, is_own, body.module.results)
+
+    def turn(lane: jax.Array, so_far: Outcome) -> Outcome:
+        return _with_lane(so_far, lane, body(in_lane(arguments, is_own, lane)))
+
+    width = body.lanes.width
+    blanks = tuple(jnp.ones((width, *x.dims), x.dtype) for x in body.module.results)
+    return up_to(body.lanes, count, turn, (blanks, jnp.ones(width, bool)))
 
 
 def spread(body: Body, arrays: Arrays, *, is_own: Sequence[bool]) -> Outcome:
@@ -116,17 +120,18 @@ def steps_in_turn(
 ) -> Outcome:
     """Takes one client after another through all its steps in a chunk.
 
-    `data` has an array of rows for each component. `schedule` has three rows: where
-    each lane's steps begin, where each step's rows begin, and how many they are.
+    `data` has an array of rows for each component. `schedule` has four rows: the lanes
+    that have steps, with their number last; where the steps of each of them begin;
+    where each step's rows begin; and how many they are.
     """
-    width, (bounds, offsets, counts) = body.lanes.width, schedule
+    lanes, bounds, offsets, counts = schedule
 
-    def client(arguments: Arrays) -> Outcome:
-        first, last, *values = arguments
-        start, own_fixed = values[: len(state)], values[len(state) :]
+    def turn(number: jax.Array, so_far: Outcome) -> Outcome:
+        lane = row(lanes, number)
+        own_fixed = in_lane(fixed, is_own, lane)
 
-        def step(number: jax.Array, carried: Outcome) -> Outcome:
-            offset, rows = row(offsets, number), row(counts, number)
+        def step(at: jax.Array, carried: Outcome) -> Outcome:
+            offset, rows = row(offsets, at), row(counts, at)
             batch = [lax.dynamic_slice_in_dim(x, offset, padded_to or 1) for x in data]
             if padded_to:
                 batch = [_blanked(x, rows) for x in batch]
@@ -135,11 +140,12 @@ def steps_in_turn(
             )
             return following, carried[1] & sound
 
-        return lax.fori_loop(first, last, step, (tuple(start), np.True_))
+        start = tuple(row(x, lane) for x in so_far[0]), np.True_
+        end = lax.fori_loop(row(bounds, number), row(bounds, number + 1), step, start)
+        return _with_lane(so_far, lane, end)
 
-    arguments = [bounds[:width], bounds[1 : width + 1], *state, *fixed]
-    owned = [*[True] * (2 + len(state)), *is_own]
-    return _in_turn(body.lanes, client, bounds[-1], arguments, owned, state)
+    all_sound = jnp.ones(body.lanes.width, bool)
+    return up_to(body.lanes, lanes[-1], turn, (tuple(state), all_sound))
 
 
 def _step(
@@ -185,37 +191,14 @@ def up_to(lanes: Lanes, count: jax.Array, turn: Callable[..., Any], start: Any) 
     return lax.fori_loop(first, count, turn, start)
 
 
-def _in_turn(
-    lanes: Lanes,
-    client: Callable[[Arrays], Outcome],
-    count: jax.Array,
-    arguments: Arrays,
-    is_own: Sequence[bool],
-    results: Sequence[Any],
-) -> Outcome:
-    """Runs `client` in one lane after another.
+def in_lane(arrays: Arrays, is_own: Sequence[bool], lane: jax.Array) -> Arrays:
+    """Returns one client's view of a group's arrays."""
+    return [row(x, lane) if own else x for x, own in zip(arrays, is_own, strict=True)]
 
-    `results` are their types, or the arrays among `arguments` that they replace.
-    """
 
-    def turn(lane: jax.Array, so_far: Any) -> Any:
-        # Reading from what it writes lets XLA update the state in place.
-        latest = {id(old): new for old, new in zip(results, so_far[0], strict=True)}
-        outputs = client(
-            [
-                row(latest.get(id(x), x), lane) if own else x
-                for x, own in zip(arguments, is_own, strict=True)
-            ]
-        )
-        return jax.tree.map(
-            lambda rows, one: lax.dynamic_update_index_in_dim(rows, one, lane, 0),
-            so_far,
-            outputs,
-        )
-
-    def blank(kind: Any) -> jax.Array:
-        if isinstance(kind, Array):
-            return jnp.ones((lanes.width, *kind.dims), kind.dtype)
-        return kind
-
-    return up_to(lanes, count, turn, (tuple(map(blank, results)), blank(_FLAG)))
+def _with_lane(group: Outcome, lane: jax.Array, client: Outcome) -> Outcome:
+    return jax.tree.map(
+        lambda rows, one: lax.dynamic_update_index_in_dim(rows, one, lane, 0),
+        group,
+        client,
+    )

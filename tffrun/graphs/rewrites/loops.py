@@ -81,10 +81,17 @@ def build_loop(builder: Builder, reduce: NodeDef, source: Source) -> Replacement
     cursor = [test.argument(dtype) for dtype in dtypes][: carried.start]
     condition = library.add(test.finish([source.has_element(test, cursor)]))
 
-    body = Builder(library)
-    values = [body.argument(dtype) for dtype in dtypes]
-    cursor, captured = values[: carried.start], values[carried.stop :]
     step = inlining.inline_scope(to_graph(library[reduce.attr["f"].func.name]), library)
+    # The body's arguments say which of the state are scalars, for later rewrites.
+    state = nodes.arguments(step)[: carried.stop - carried.start]
+    scalars = {
+        carried.start + n for n, a in enumerate(state) if nodes.shape_of(a) == ()
+    }
+    body = Builder(library)
+    values = [
+        body.argument(t, () if n in scalars else None) for n, t in enumerate(dtypes)
+    ]
+    cursor, captured = values[: carried.start], values[carried.stop :]
     step_inputs = [*values[carried], *source.element(body, cursor), *captured]
     stepped = body.inline(step, step_inputs)
     outputs = [*source.advance(body, cursor, stepped.done), *stepped.outputs, *captured]

@@ -34,7 +34,7 @@ gpu_device_info {
 
 @functools.cache
 def device() -> jax.Device:
-    placing.ask_for_exact_division()
+    placing.ask_for_exact_arithmetic()
     with startup.without_noise():  # The plug-in says that it finds no driver.
         jax.devices()
         topology = topologies.get_topology_desc(

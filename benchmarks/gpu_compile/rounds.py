@@ -78,27 +78,27 @@ def count(
 ) -> Round:
     gpus = sizing.Gpus(1, SLOTS_PER_GPU, int(_JAX_SHARE * card_bytes), cards.H100)
     device, start = h100.device(), time.monotonic()
-    groups = recording.groups(compiler, device, gpus, clients)
-    lanes = sizing.vectorised_lanes(groups.size, on_cpu=False)
+    size = recording.group_size(compiler, device, gpus, clients)
+    lanes = sizing.vectorised_lanes(size.clients, on_cpu=False)
     launcher = _CountingLauncher(compiler)
-    recording.play(compiler, launcher, lanes, recording.cohort(clients), groups.size)
+    recording.play(compiler, launcher, lanes, recording.cohort(clients), size.clients)
 
     # The groups went one by one here. On a worker some work, and as many more wait.
-    under_way = min(-(-clients // groups.size), 2 * SLOTS_PER_GPU)
+    under_way = min(-(-clients // size.clients), 2 * SLOTS_PER_GPU)
     working = min(under_way, SLOTS_PER_GPU)
     shared = sum(x.nbytes for x in recording.arguments if not isinstance(x, list))
     peak = shared + working * (launcher.peak_bytes - shared)
     peak += (under_way - working) * launcher.folded_bytes
     inside = launcher.counts.pop(launches.HOST_SYNC, 0)
     return Round(
-        group_size=groups.size,
+        group_size=size.clients,
         launches=launcher.counts.total(),
         launches_a_step=launcher.step.total() - launcher.step[launches.HOST_SYNC],
         host_syncs=inside + launcher.waits + 1,  # The last is for the totals.
         stalls=inside + launcher.stalls + 1,
         syncs_in_programs=inside,
         peak_bytes=peak,
-        budgeted_bytes=groups.budgeted_bytes,
+        budgeted_bytes=size.budgeted_bytes,
         convolutions={kind: launcher.step[kind] for kind in _CONVOLUTIONS},
         compile_seconds=round(time.monotonic() - start, 1),
     )

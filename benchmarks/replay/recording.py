@@ -52,21 +52,21 @@ class Recording:
         """Returns whole clients, which take turns to make up this many."""
         return [self.clients + number % self.clients for number in range(size)]
 
-    def groups(
+    def group_size(
         self, compiler: Compiler, device: jax.Device, gpus: sizing.Gpus, clients: int
-    ) -> sizing.Groups:
+    ) -> sizing.GroupSize:
         """Returns what a worker with these GPUs would choose for a cohort."""
 
         def first(width: int) -> tuple[list[Held], int]:
             chosen = self.cohort(min(width, self.clients))
             return _for_clients(self.arguments, chosen), len(chosen)
 
-        trial = Rehearsal(
-            compiler, _Host(), device, self.script, first, frozenset(), must_pad=False
-        )
         nbytes = sum(x.nbytes for x in self.arguments if not isinstance(x, list))
         with wide_types():
-            return sizing.on_gpus(trial, gpus, clients, nbytes)
+            rehearsal = Rehearsal(
+                compiler, _Host(), device, self.script, first, must_pad=False
+            )
+            return sizing.on_gpus(rehearsal, gpus, clients, nbytes)
 
     def play(
         self,

@@ -31,7 +31,7 @@ def report(
     if missing := set(names or ()) - recordings.keys():
         raise SystemExit(f"{file} has no recording of {min(missing)}.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # For PyTorch.
-    placing.ask_for_exact_division()
+    placing.ask_for_exact_arithmetic()
     device, passed = jax.devices()[0], True
     print(f"JAX {jax.__version__} on {device.device_kind}. Seconds a round.\n")
     print("| Workload | Off by | Clients | Group | tffrun | PyTorch loop | Gain |")
@@ -43,7 +43,7 @@ def report(
         compiler = Compiler(recording.lower, Store())
         for clients in cohorts:
             gpus = placing.gpus([device], slots=1)
-            size = recording.groups(compiler, device, gpus, clients).size
+            size = recording.group_size(compiler, device, gpus, clients).clients
             cohort = recording.cohort(clients)
             play = functools.partial(_play, recording, compiler, device, cohort, size)
             ours = _seconds(play, rounds)

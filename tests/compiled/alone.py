@@ -48,7 +48,7 @@ def on_each_row(cases, *, on_cpu=True):
         return [
             mapping.each(
                 mapping.Body(*function, hidden_zero),
-                None,
+                function[1].width,
                 each,
                 is_own=[True] * len(each),
             )

@@ -232,10 +232,10 @@ def test_two_ops_in_a_row_give_what_they_give_one_after_the_other(pairs):
     assert not found, "\n".join(found)
 
 
-def agree_row_by_row(functions, arguments, slack=64):
+def agree_row_by_row(functions, arguments, slack=64, on_cpu=True):
     """Compares functions that are not elementwise."""
     found = []
-    results = on_each_row([(f, arguments) for f in functions.values()])
+    results = on_each_row([(f, arguments) for f in functions.values()], on_cpu=on_cpu)
     for (name, function), (compiled, sound) in zip(
         functions.items(), results, strict=True
     ):
@@ -401,8 +401,11 @@ ACROSS_FLOAT32 = {
 }
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, "int32", "int64"])
-def test_ops_across_elements_agree_with_an_edge_value_in_any_place(dtype):
+@pytest.mark.parametrize(
+    "dtype, on_cpu",
+    [*((dtype, True) for dtype in [*FLOATS, "int32", "int64"]), ("float32", False)],
+)
+def test_ops_across_elements_agree_with_an_edge_value_in_any_place(dtype, on_cpu):
     functions = ACROSS_ANY_NUMBERS | (ACROSS_FLOATS if dtype in FLOATS else {})
     functions |= ACROSS_FLOAT32 if dtype == "float32" else {}
     values = edges(dtype)
@@ -412,7 +415,7 @@ def test_ops_across_elements_agree_with_an_edge_value_in_any_place(dtype):
     places = [*np.eye(4, dtype=bool), [1, 0, 0, 1], [1, 1, 1, 1]]
     rows = np.array([np.where(at, x, usual) for x in values for at in places], dtype)
 
-    agree_row_by_row(functions, [rows], slack=8)
+    agree_row_by_row(functions, [rows], slack=8, on_cpu=on_cpu)
 
 
 TABLE = np.float32([[1, 2, 3], [4, 5, 6]])

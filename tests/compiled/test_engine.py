@@ -20,7 +20,7 @@ from tests.compiled.both import (
 )
 from tests.computations import Dataset, at_clients, total
 from tests.in_process import finished_shard, first_assignment
-from tffrun.engines.compiled import payoff, prepared
+from tffrun.engines.compiled import cost_model, prepared
 from tffrun.engines.compiled.store import Store
 from tffrun.engines.contract import Refused
 from tffrun.engines.shard_loop import ClientFailed
@@ -33,7 +33,7 @@ mean = summing(lambda x, _: tf.reduce_mean(x, 0))
 
 @pytest.fixture
 def compiling_pays(monkeypatch):
-    monkeypatch.setattr(payoff, "ROUNDS", 10**9)
+    monkeypatch.setattr(cost_model, "ROUNDS", 10**9)
 
 
 @pytest.mark.parametrize(

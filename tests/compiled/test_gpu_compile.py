@@ -35,11 +35,13 @@ def test_a_group_takes_few_launches_and_waits_whatever_its_size(
     counts, workload, most_launches, most_waits
 ):
     for clients, found in counts[workload].items():
-        groups = int(clients) / found["group_size"]
+        groups = -(-int(clients) // found["group_size"])
 
         assert 0 < found["launches"] <= most_launches * groups
         assert 0 < found["host_syncs"] <= most_waits * groups
         assert found["syncs_in_programs"] == 0
+        # The GPU stands idle only after a group's work, its fold, and the round.
+        assert found["stalls"] == 2 * groups + 1
 
 
 def test_groups_fit_the_card_and_are_not_needlessly_small(counts):
@@ -68,6 +70,23 @@ def test_without_tensorfloat_every_product_keeps_its_digits_and_division_is_exac
     assert products and all("{highest,highest}" in each for each in products)
     assert "tf32" not in kernels
     assert "div.rn.f32" in kernels and "div.full" not in kernels
+
+
+_ROOTS = """
+import jax, numpy as np
+from benchmarks.gpu_compile import h100
+place = jax.sharding.SingleDeviceSharding(h100.device())
+jax.jit(jax.numpy.sqrt).lower(jax.ShapeDtypeStruct([9], "f4", sharding=place)).compile()
+"""
+
+
+def test_square_roots_are_exact(tmp_path):
+    variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
+    command = [sys.executable, "-c", _ROOTS]
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
+
+    kernels = "".join(each.read_text() for each in tmp_path.glob("*.ptx"))
+    assert re.findall(r"sqrt\.\w+\.f32", kernels) == ["sqrt.rn.f32"]
 
 
 HLO = """

@@ -1,12 +1,14 @@
 """What the compiled engine does for a GPU. The CPU stands in for one."""
 
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tests import models
 from tests.compiled.alone import lowered
 from tests.compiled.both import (
     VECTORISED,
@@ -20,16 +22,18 @@ from tests.computations import Dataset, at_clients, total
 from tests.in_process import first_assignment
 from tffrun.engines.compiled import (
     batches,
-    costs,
     folding,
     placing,
+    roofline,
     sizing,
     trip_counts,
 )
 from tffrun.engines.compiled.hlo import Array
 from tffrun.engines.compiled.launcher import DeviceLauncher
-from tffrun.engines.compiled.rehearsal import Work
+from tffrun.engines.compiled.rehearsal import ClientKernels
+from tffrun.engines.compiled.rules import control
 from tffrun.execution.cards import H100
+from tffrun.execution.devices import Device
 from tffrun.plan.passes import Choice, Options
 
 AUTO = Options(engine=Choice.AUTO)
@@ -115,9 +119,57 @@ def test_sizing_sees_the_step_within_a_loop_over_epochs(monkeypatch, widths):
     assert max(widths) <= 8
 
 
+def test_sizing_ends_when_the_host_decides_on_another_epoch():
+    epoch = summing(lambda x, _: x)
+
+    @tf.function(autograph=False)
+    def epochs(dataset):
+        return tf.while_loop(
+            lambda n, _: tf.not_equal(tf.as_string(n), "2"),
+            lambda n, so_far: (n + 1, so_far + epoch(dataset)),
+            (0, tf.zeros(1)),
+        )[1]
+
+    given = assigned(lambda dataset: epochs(dataset), clients())
+
+    assert agree(given, new_worker(VECTORISED)).compiled == 3
+
+
+def test_two_devices_take_a_group_each_and_fold_on_the_first(cluster, monkeypatch):
+    both, used, launch = threading.Barrier(2), set(), DeviceLauncher.launch
+
+    def meeting(self, job, *arguments):
+        if self._device not in used:
+            used.add(self._device)
+            both.wait(60)
+        return launch(self, job, *arguments)
+
+    monkeypatch.setattr(DeviceLauncher, "launch", meeting)
+    process = models.fed_avg()
+    given = first_assignment(process.next, process.initialize(), models.clients())
+    worker = new_worker(Device("XLA_CPU", 0), Device("XLA_CPU", 1))
+
+    assert (agree(given, worker).compiled, len(used)) == (5, 2)
+
+
+def test_idle_lane_takes_no_turn_of_a_loop_that_zeros_would_never_end(monkeypatch):
+    monkeypatch.setattr(control, "MAX_TURNS", 2**31 - 1)  # It would take minutes.
+
+    def doubled(size):
+        return tf.while_loop(lambda a: a < 1000, lambda a: [2 * a], [size])[0]
+
+    def step(x, _):
+        size = tf.reduce_sum(x * x)
+        return doubled(size), tf.cond(size < 0, lambda: doubled(-size), lambda: size)
+
+    given = assigned(summing(step), clients((10, 5, 0)))
+
+    assert agree(given, new_worker(VECTORISED), tolerance=1e-3).compiled == 3
+
+
 def product(rows, columns):
     types = [Array("float32", (rows, columns)), Array("float32", (columns, columns))]
-    return costs.kernels_of(lowered(lambda x, w: x @ w, types))
+    return roofline.kernels_of(lowered(lambda x, w: x @ w, types))
 
 
 def test_a_product_costs_its_operations_and_bytes():
@@ -128,7 +180,7 @@ def test_a_product_costs_its_operations_and_bytes():
 
 def test_a_large_model_takes_few_clients_at_a_time():
     small, large = (
-        sizing.useful_width(Work(product(*shape), costs.Kernels()), H100)
+        sizing.useful_width(ClientKernels(product(*shape), roofline.Kernels()), H100)
         for shape in [(10, 100), (512, 4096)]
     )
 

@@ -2,22 +2,43 @@
 
 import threading
 
-from tffrun.execution.exclusion import Exclusion
+import pytest
+
+from tests.compiled.both import agree, assigned, clients, new_worker, summing
+from tffrun.execution import cards, exclusion
+from tffrun.execution.devices import Device
+from tffrun.plan.passes import Choice, Options
 
 
-def test_threads_of_one_library_share_a_card_and_the_other_waits_until_it_is_drained():
-    events, entered = [], threading.Event()
-    card = Exclusion(lambda: events.append("drained"))
+@pytest.fixture
+def events(monkeypatch):
+    found = []
+    monkeypatch.setattr(cards, "synchronize", lambda _: found.append("drained"))
+    return found
+
+
+def test_next_thread_waits_until_the_card_is_drained(events):
+    card, entered = exclusion.Exclusion(0), threading.Event()
 
     def other():
-        with card.used_by("TensorFlow"):
-            events.append("TensorFlow")
+        with card:
+            events.append("second")
             entered.set()
 
-    with card.used_by("JAX"), card.used_by("JAX"):
+    with card:
         (thread := threading.Thread(target=other)).start()
         assert not entered.wait(0.2)
-        events.append("JAX ends")
+        events.append("first")
     thread.join()
 
-    assert events == ["drained", "JAX ends", "drained", "TensorFlow"]
+    assert events == ["first", "drained", "second", "drained"]
+
+
+@pytest.mark.parametrize("engine", [Choice.COMPILED, Choice.TENSORFLOW])
+def test_both_engines_take_the_card_and_never_twice(events, engine):
+    device = Device("XLA_CPU", slots=2, exclusion=exclusion.Exclusion(0))
+    given = assigned(summing(lambda x, _: x), clients())
+
+    agree(given, new_worker(device), Options(engine=engine))
+
+    assert events

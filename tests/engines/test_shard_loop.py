@@ -185,6 +185,17 @@ def test_group_is_not_started_short_while_more_clients_are_coming():
     assert [len(group) for group in sorted(groups)] == [8, 8, 2, 2]
 
 
+def test_a_few_clients_start_with_the_largest_and_are_folded_in_order():
+    sizes, engine = [2, 9, 1, 5], Listing("plain")
+    slots = Slots([Device(slots=1)])
+    loop = ShardLoop([engine], slots, Fallbacks(), PASS, Shared([]), len(sizes))
+    with contextlib.closing(loop):
+        loop.add([Client(index, [np.zeros(n)]) for index, n in enumerate(sizes)])
+        loop.wait(len(sizes), timeout=60)
+
+    assert (engine.worked, loop.totals) == ([1, 3, 0, 2], [0, 1, 2, 3])
+
+
 def test_groups_are_halved_until_they_fit(caplog):
     sizes = []
 
@@ -262,9 +273,9 @@ def test_window_follows_a_gpus_memory_and_not_the_hosts(monkeypatch):
     model = Shared([np.zeros(100, np.uint8)]).nbytes
     monkeypatch.setattr(host, "available_memory", lambda: 1000)
 
-    assert Slots([Device(slots=4)]).window(model) == 2
-    assert Slots([Device("GPU", 0, 4, memory=1600)]).window(model) == 4
-    assert Slots([Device("GPU", 0, 4, memory=10**6)]).window(model) == 8
+    assert Slots([Device(slots=4)]).window(model, 100) == 2
+    assert Slots([Device("GPU", 0, 4, memory=1600)]).window(model, 100) == 4
+    assert Slots([Device("GPU", 0, 4, memory=10**6)]).window(model, 100) == 8
 
 
 def test_client_that_is_put_back_starts_again_only_once_its_slot_is_free():

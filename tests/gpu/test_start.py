@@ -40,7 +40,7 @@ from tffrun_worker import hardware
 
 import tensorflow as tf
 from tffrun.execution import cards
-with device.used_by("JAX"):
+with device.alone():
     speed = cards.speed(device.card)
 is_rough = tf.config.experimental.tensor_float_32_execution_enabled()
 print(bool(device.exclusion), is_rough)

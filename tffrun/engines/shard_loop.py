@@ -63,11 +63,12 @@ class ShardLoop:
         self.stopwatch = Stopwatch()
         self._slots, self._count, self._computation = slots, count, pass_.identity
         self._cancel = cancel = Cancellation()
+        # An engine is prepared when a client first needs it, and so after `add`.
         home, first = slots.devices[0], list[Client]()
         self._first = first
         self._ladder = Ladder(
             engines,
-            lambda engine: engine.prepare(pass_, shared, home, cancel, first),
+            lambda engine: engine.prepare(pass_, shared, home, cancel, tuple(first)),
             fallbacks,
             self._computation,
         )

@@ -14,7 +14,7 @@ class Device:
     Attributes:
         memory: The bytes that TensorFlow may allocate on it, if it is a GPU.
         card: Its number among the GPUs that CUDA shows, if it is one.
-        exclusion: If TensorFlow and JAX must not use it at once.
+        exclusion: If only one thread at a time may use it.
     """
 
     type: str = "CPU"
@@ -24,11 +24,9 @@ class Device:
     card: int | None = None
     exclusion: Exclusion | None = None
 
-    def used_by(self, library: str) -> contextlib.AbstractContextManager[None]:
-        """Goes around anything that launches kernels on it. It must not be nested."""
-        if self.exclusion:
-            return self.exclusion.used_by(library)
-        return contextlib.nullcontext()
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around all that launches kernels, and does nothing on most devices."""
+        return self.exclusion or contextlib.nullcontext()
 
     @property
     def name(self) -> str:

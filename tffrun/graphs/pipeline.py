@@ -27,6 +27,7 @@ from tffrun.graphs.rewrites import (
     keyed_draws,
     loop_state,
     loops,
+    onednn_ops,
     overwrites,
     placement,
     pooled_gradients,
@@ -42,8 +43,6 @@ THREADS_PER_GRAPH = 4
 
 # TensorFlow 1's control flow and variables. Only a scheduled graph can have them.
 _TENSORFLOW_1 = nodes.SWITCHES | {"VariableV2"}
-# TensorFlow swaps in oneDNN's kernels for these, but not within a functional loop.
-_FASTER_WITH_ONEDNN = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 
 
 class Keying(enum.Enum):
@@ -173,14 +172,15 @@ def finish(draft: Draft, form: Form, donated: tuple[int, ...] = ()) -> GraphDef:
     if draft.is_scheduled:
         graph = control_flow.lowered(graph)
     else:
-        graph = control_flow.functional(graph)
+        graph = control_flow.functional(onednn_ops.with_onednn_ops(graph))
     return generators.one_for_each_use(graph)
 
 
 def _is_scheduled(graph: GraphDef, target: Target) -> bool:
     if not (target.is_host and target.rewrites):
         return True
-    return control_flow.nesting(graph) >= THREADS_PER_GRAPH or any(
-        node.op in _TENSORFLOW_1 or node.op in _FASTER_WITH_ONEDNN
-        for node in nodes.everywhere(graph)
+    return (
+        control_flow.nesting(graph) >= THREADS_PER_GRAPH
+        or any(node.op in _TENSORFLOW_1 for node in nodes.everywhere(graph))
+        or onednn_ops.would_miss_any(graph)
     )

@@ -70,7 +70,7 @@ class _Dispatcher:
                 len(links),
                 in_any_order=assignment.is_in_any_order,
                 vectorised=options.engine is not Choice.TENSORFLOW
-                and any(link.has_gpu for link in links),
+                and all(link.has_gpu for link in links),
             )
         self._board = Board(shards, links)
         self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)

@@ -44,7 +44,7 @@ def split(
 ) -> list[Shard]:
     """With `in_any_order`, clients that have a home are grouped by it.
 
-    `vectorised` says that a GPU may run a shard's clients at once. More shards would
+    `vectorised` says that GPUs may run a shard's clients at once. More shards would
     then make each call narrower and no quicker, so a worker gets one.
     """
     groups: dict[str | None, list[Client]] = {}

@@ -126,10 +126,6 @@ class Compiler:
             raise Unsupported(str(made))
         return made
 
-    def kept(self, key: Hashable) -> Any:
-        """Returns what `once` has made for this key, or None."""
-        return self._made.get(key)
-
     def module(self, graph: Blob, types: Sequence[Array]) -> Computation:
         return self._lower(graph, types)
 
@@ -207,7 +203,14 @@ def _digest(module: Computation) -> str:
     found = hashlib.sha256()
     for each in module.walk():
         shape = [(len(called.instructions), called.root) for called in each.called]
-        outline = each.opcode, each.type, each.operands, each.options, shape
+        outline = (
+            each.opcode,
+            each.type,
+            each.operands,
+            each.options,
+            each.origin,
+            shape,
+        )
         found.update(repr(outline).encode())
         found.update(b"" if each.literal is None else each.literal.tobytes())
     return f"{found.hexdigest()} {module.root}"

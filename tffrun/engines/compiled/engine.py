@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tffrun.engines.compiled import payoff
+from tffrun.engines.compiled import cost_model
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.program import Program
 from tffrun.engines.compiled.store import Store
@@ -53,17 +53,15 @@ class CompiledEngine:
         else:
             is_noted = choice is Choice.IF_POSSIBLE
         program = self._program(pass_, caller)
-        obstacle, is_auto = program.obstacle, choice is Choice.AUTO
-        outlook = self.outlook
-        if not obstacle:
-            sizes = tuple(sorted(program.batch_sizes.union(outlook.batch_sizes)))
-            outlook = dataclasses.replace(outlook, batch_sizes=sizes)
-        if is_auto and not obstacle:
-            obstacle = payoff.objection_on_any_device(program.survey)
-        if is_auto and not obstacle and home.is_host:
-            nbytes = program.model_bytes(shared)
-            obstacle = payoff.objection_on_a_cpu(program.survey, outlook, nbytes)
-        if not obstacle:
+        try:
+            if program.obstacle:
+                raise Unsupported(program.obstacle)
+            sizes = tuple(sorted(program.batch_sizes.union(self.outlook.batch_sizes)))
+            outlook = dataclasses.replace(self.outlook, batch_sizes=sizes)
+            if choice is Choice.AUTO:
+                nbytes = program.model_bytes(shared)
+                cost_model.check(program.survey, outlook, nbytes, on_cpu=home.is_host)
+
             from tffrun.engines.compiled import prepared  # It loads JAX.
 
             shard = prepared.ShardConfig(
@@ -71,21 +69,18 @@ class CompiledEngine:
             )
             tensorflow = TensorFlowEngine(self.cache, self.residents, Options())
             plain = tensorflow.prepare(pass_, shared, home, cancel)
-            try:
-                found = prepared.Prepared(shard, program, caller, pass_, shared, plain)
-            except Unsupported as error:
-                obstacle = str(error)
-            else:
-                if is_auto and not home.is_host:
-                    saving = found.saving()
-                    obstacle = payoff.objection_on_a_gpu(
-                        program.survey, outlook, saving
-                    )
-                if not obstacle:
-                    return found
-        if choice is Choice.COMPILED:
-            raise Refused(obstacle)
-        return Declined(obstacle, warn=is_noted)
+            found = prepared.Prepared(shard, program, caller, pass_, shared, plain)
+            if (
+                choice is Choice.AUTO
+                and not home.is_host
+                and (saving := found.saving())
+            ):
+                cost_model.check_saving(program.survey, outlook, saving)
+        except Unsupported as error:
+            if choice is Choice.COMPILED:
+                raise Refused(str(error)) from None
+            return Declined(str(error), warn=is_noted)
+        return found
 
     def _program(self, pass_: Pass, caller: Caller) -> Program:
         key = Program, pass_.identity

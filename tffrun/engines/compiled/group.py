@@ -87,7 +87,7 @@ class Group:
                 if isinstance(stage, Loop):
                     outputs = self._loop(stage, values[stage.dataset], state, fixed)
                 else:
-                    outputs = self._repeat(stage, state, fixed)
+                    outputs = self.repeat(stage, state, fixed)
             values.update(zip(stage.outputs, outputs, strict=True))
         self._settle()
         return [values[name] for name in script.results]
@@ -156,7 +156,7 @@ class Group:
         job = Job(function, self.lanes, graph, types, module)
         return list(map(Own, self.launcher.launch(job, np.uint32(self.count), arrays)))
 
-    def _repeat(
+    def repeat(
         self, stage: Repeat, state: Sequence[Held], fixed: Sequence[Held]
     ) -> Sequence[Held]:
         while True:

@@ -42,9 +42,11 @@ class Body:
     lanes: Lanes
     hidden_zero: jax.Array
 
-    def __call__(self, arguments: Arrays, padding: Padding | None = None) -> Outcome:
-        lanes = self.lanes
-        setting = Setting(lanes.on_cpu, lanes.is_vectorised, self.hidden_zero, padding)
+    def __call__(
+        self, arguments: Arrays, padding: Padding | None = None, is_live: Any = True
+    ) -> Outcome:
+        lanes, zero = self.lanes, self.hidden_zero
+        setting = Setting(lanes.on_cpu, lanes.is_vectorised, zero, padding, is_live)
         return translation.run(self.module, arguments, setting)
 
 
@@ -58,7 +60,13 @@ def each(
 ) -> Outcome:
     """Runs in each of the first `count` lanes."""
     if body.lanes.is_vectorised:
-        return at_once(body.lanes, body, arguments, is_own)
+        is_used = jnp.arange(body.lanes.width) < count
+        return at_once(
+            body.lanes,
+            lambda given: body(given[1:], is_live=given[0]),
+            [is_used, *arguments],
+            [True, *is_own],
+        )
 
     def turn(lane: jax.Array, so_far: Outcome) -> Outcome:
         return _with_lane(so_far, lane, body(in_lane(arguments, is_own, lane)))
@@ -159,10 +167,10 @@ def _step(
 ) -> Outcome:
     """A batch that is not padded comes as one row."""
     if padded_to is None:
-        return body([*state, *(x[0] for x in batch), *fixed])
+        return body([*state, *(x[0] for x in batch), *fixed], is_live=rows > 0)
     constants = [row(table, rows) for table in tables]
     padding = Padding(padded_to, rows.astype(np.int32), constants)
-    return body([*state, *batch, *fixed], padding)
+    return body([*state, *batch, *fixed], padding, is_live=rows > 0)
 
 
 def _blanked(batch: jax.Array, rows: jax.Array) -> jax.Array:

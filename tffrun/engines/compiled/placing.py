@@ -26,7 +26,7 @@ def find(numbers: Sequence[int], index: int) -> jax.Device:
         found = _devices(tuple(numbers))
     if isinstance(found, str):
         raise Unsupported(found)
-    return found[index if numbers else 0]
+    return found[index]
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def _devices(numbers: tuple[int, ...]) -> list[jax.Device] | str:
         return jax.local_devices(backend="cpu")
     # TensorFlow has the same GPUs, and both take memory only as they need it.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    ask_for_exact_division()
+    ask_for_exact_arithmetic()
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, numbers)))
     try:
         return jax.local_devices(backend="cuda")
@@ -48,9 +48,10 @@ def _devices(numbers: tuple[int, ...]) -> list[jax.Device] | str:
         return f"JAX cannot use the GPU. That takes tffrun's `cuda` extra. {cause}"
 
 
-def ask_for_exact_division() -> None:
-    """Call it before JAX starts. On a GPU, XLA would divide only approximately."""
-    flag = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
+def ask_for_exact_arithmetic() -> None:
+    """Call it before JAX starts. A GPU's quotients and roots are rough otherwise."""
+    options = "-nvptx-prec-divf32=2,-nvvm-reflect-add=__CUDA_PREC_SQRT=1"
+    flag = f"--xla_backend_extra_options={options}"
     os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.engines.compiled import costs, payoff, placing, sizing
+from tffrun.engines.compiled import cost_model, placing, roofline, sizing
 from tffrun.engines.compiled.compiler import lacks_memory, wide_types
 from tffrun.engines.compiled.group import Group, Held, Own, Uneven, Unsound
 from tffrun.engines.compiled.hlo import Unsupported, is_number
@@ -29,11 +29,12 @@ from tffrun.execution.devices import HOST, Device
 from tffrun.execution.failures import in_plain_words
 from tffrun.execution.feeding import Use
 from tffrun.plan.clients import Client, Shared
-from tffrun.plan.passes import Choice, Outlook, Pass
+from tffrun.plan.passes import Choice, Outlook, Pass, Routine
 from tffrun.plan.values import Value
 
 # What a group reads of its datasets at once, and the least that one client does.
 _GROUP_BYTES, _CLIENT_BYTES = 2**28, 2**22
+_EXPECTED = errors.Error, tf.errors.OpError, MemoryError, Uneven, Unsound, Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,53 +98,60 @@ class Prepared:
 
         self._batch_sizes = frozenset(shard.outlook.batch_sizes)
         self._must_pad = shard.choice is Choice.AUTO
-        self._lanes = None
+        self._lanes, self._size = None, 0
         if home.is_host:
             nbytes = program.model_bytes(shared)
             self._size, self._lanes = sizing.on_cpu(nbytes, shard.count, home.slots)
+        else:
+            self._gpus = placing.gpus(list(self._places.values()), home.slots)
+            with _on_jax():
+                self._rehearsal = self._rehearse()
 
     def group_size(self) -> int:
+        """On GPUs it first compiles a group's jobs, to learn what memory they need."""
+        if not self._size:
+            clients, nbytes = self._shard.count, self._shared.nbytes
+            with self._refusing_faults(), self._home.alone(), _on_jax():
+                found = sizing.on_gpus(self._rehearsal, self._gpus, clients, nbytes)
+            self._size = found.clients
         return self._size
 
-    def saving(self) -> payoff.Saving | None:
+    def saving(self) -> cost_model.Saving | None:
         """Returns the seconds that a GPU would save, if the first clients tell."""
-        with _on_jax():
-            work, speed = self._rehearsal().work(), self._gpus.speed
-        if self._program.script.loops() and not work.step:
+        if (kernels := self._rehearsal.kernels()) is None:
             return None
+        survey, speed = self._program.survey, self._gpus.speed
         clients = self._shard.outlook.clients // self._gpus.count
-        width = max(1, min(clients, sizing.useful_width(work, speed)))
-        survey = self._program.survey
-        return payoff.Saving(
-            on_a_step=costs.saved(work.step, survey.run, width, speed),
-            on_a_client=costs.saved(work.rest, survey.around, width, speed),
+        width = max(1, min(clients, sizing.useful_width(kernels, speed)))
+        return cost_model.Saving(
+            on_a_step=roofline.saved(kernels.step, survey.run, width, speed),
+            on_a_client=roofline.saved(kernels.rest, survey.around, width, speed),
         )
 
-    @functools.cached_property
-    def _size(self) -> int:
-        """On GPUs. It compiles the group's jobs, to learn how much memory they need."""
-        clients, nbytes = self._shard.count, self._shared.nbytes
-        with self._home.used_by("JAX"), _on_jax():
-            return sizing.on_gpus(self._rehearsal(), self._gpus, clients, nbytes).size
-
-    @functools.cached_property
-    def _gpus(self) -> sizing.Gpus:
-        return placing.gpus(list(self._places.values()), self._home.slots)
-
-    def _rehearsal(self) -> Rehearsal:
-        def arguments(width: int) -> tuple[list[Held], int]:
-            group = self._shard.first[:width]
-            return self._arguments(group, self._shared.values), len(group)
-
+    def _rehearse(self) -> Rehearsal:
+        # The function must not hold this object, which holds the rehearsal.
+        first, values = self._shard.first, self._shared.values
+        select = functools.partial(_arguments, self._pass.work, self._takes_key, values)
         return Rehearsal(
             self._program.compiler,
             self._host(_CLIENT_BYTES),
             self._places[self._home],
             self._program.script,
-            arguments,
-            self._batch_sizes,
+            lambda width: (select(first[:width]), len(first[:width])),
             self._must_pad,
         )
+
+    @contextlib.contextmanager
+    def _refusing_faults(self) -> Iterator[None]:
+        """If the engine was insisted on, a fault of its own must not lead elsewhere."""
+        try:
+            yield
+        except _EXPECTED:
+            raise
+        except Exception as error:
+            if self._shard.choice is Choice.COMPILED:
+                raise Refused(f"{errors.describe(error)}.") from error
+            raise
 
     def _host(self, read_bytes: int) -> TensorFlowHost:
         cache, cancel = self._shard.cache, self._shard.cancel
@@ -163,8 +171,9 @@ class Prepared:
         launcher = DeviceLauncher(compiler, place)
         running = Group(compiler, host, launcher, lanes, len(group), self._must_pad)
         try:
-            with device.used_by("JAX"), _on_jax():
-                arguments = self._arguments(group, self._shared_on(device))
+            with self._refusing_faults(), device.alone(), _on_jax():
+                shared = self._shared_on(device)
+                arguments = _arguments(self._pass.work, self._takes_key, shared, group)
                 outputs = running.run(self._program.script, arguments)
                 return _Work(running, device, outputs)
         except Unsound as error:
@@ -177,18 +186,12 @@ class Prepared:
             # client gets would depend on who ran before it.
             clients = [group[lane].index for lane in error.lanes or range(len(group))]
             raise Passed(str(error), clients) from None
-        except (errors.Error, tf.errors.OpError, MemoryError, Uneven):
-            raise
-        except Exception as error:  # A fault of the engine's own.
-            if self._shard.choice is Choice.COMPILED:
-                raise Refused(f"{errors.describe(error)}.") from error
-            raise
 
     @in_plain_words
     def fold(
         self, totals: list[Any], group: Sequence[Client], work: _Work
     ) -> tuple[list[Any], list[list[Value]]]:
-        with self._home.used_by("JAX"), _on_jax():
+        with self._home.alone(), _on_jax():
             folded = self._fold_compiled(totals, work) if self._pass.fold else totals
             outputs = work.outputs[: None if folded is None else self._pass.num_results]
             columns = list(map(work.group.each_clients, outputs))
@@ -201,18 +204,6 @@ class Prepared:
 
     def export(self, totals: list[Any]) -> list[Value]:
         return to_host(totals)
-
-    def _arguments(self, group: Sequence[Client], shared: Sequence[Any]) -> list[Held]:
-        own = map(list, zip(*(client.values for client in group), strict=True))
-        arguments = self._pass.work.select([*shared, *own])
-        for at, value in enumerate(arguments):
-            each = value if isinstance(value, list) else [value] * len(group)
-            if not isinstance(each[0], np.ndarray | jax.Array):
-                pairs = zip(each, group, strict=True)
-                arguments[at] = [Given(x, Use(at, client.key)) for x, client in pairs]
-        if self._takes_key:
-            arguments.append([np.frombuffer(client.key, "<i8") for client in group])
-        return arguments
 
     def _shared_on(self, device: Device) -> list[Any]:
         with self._lock:
@@ -247,6 +238,21 @@ class Prepared:
             if at_home.count > 1:  # So that only the one is folded on TensorFlow.
                 raise Uneven from None
             return None
+
+
+def _arguments(
+    work: Routine, takes_key: bool, shared: Sequence[Any], group: Sequence[Client]
+) -> list[Held]:
+    own = map(list, zip(*(client.values for client in group), strict=True))
+    arguments = work.select([*shared, *own])
+    for at, value in enumerate(arguments):
+        each = value if isinstance(value, list) else [value] * len(group)
+        if not isinstance(each[0], np.ndarray | jax.Array):
+            pairs = zip(each, group, strict=True)
+            arguments[at] = [Given(x, Use(at, client.key)) for x, client in pairs]
+    if takes_key:
+        arguments.append([np.frombuffer(client.key, "<i8") for client in group])
+    return arguments
 
 
 def _moved(value: Held, device: jax.Device) -> Held:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from tffrun.engines.compiled import payoff
+from tffrun.engines.compiled import cost_model
 from tffrun.engines.compiled.hlo import Array, Computation
 from tffrun.engines.compiled.store import Store
 from tffrun.execution import stopwatch
@@ -44,7 +44,9 @@ class Program:
             calls = (stage for stage in self.script.stages if isinstance(stage, Call))
             found = next((call.obstacle for call in calls if call.obstacle), "")
             self.obstacle = found and f"It has {found}."
-        self.survey = payoff.survey(work.graph, self.script, takes_key=work.takes_key)
+        self.survey = cost_model.survey(
+            work.graph, self.script, takes_key=work.takes_key
+        )
         self.batch_sizes = batch_sizes.named_in(work.graph)
 
     def model_bytes(self, shared: Shared) -> int:

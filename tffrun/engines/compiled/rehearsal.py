@@ -6,19 +6,19 @@ A few clients go through the engine's own code, with a launcher that only takes 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from tffrun.engines.compiled import batches, costs, folding, mapping
+from tffrun.engines.compiled import batches, folding, mapping, roofline
 from tffrun.engines.compiled.batches import Run
 from tffrun.engines.compiled.compiler import Compiler, Job
 from tffrun.engines.compiled.group import Group, Held, Host
 from tffrun.engines.compiled.hlo import Unsupported
 from tffrun.engines.compiled.mapping import Lanes
-from tffrun.plan.stages import Call, Loop, Script
+from tffrun.plan.stages import Call, Loop, Repeat, Script
 
 _ANY_WIDTH = 8  # Kernels are counted for one client, whatever the width.
 _RUNS_TO_READ = 2  # Of each dataset: its full batches, and a last one of a single row.
@@ -35,11 +35,11 @@ class Launch(NamedTuple):
         return self.job.function.func is mapping.step_at_once
 
 
-class Work(NamedTuple):
-    """One client's kernels: for each of its steps, and for all else."""
+class ClientKernels(NamedTuple):
+    """Those of each of a client's steps, and those of all else that it runs."""
 
-    step: costs.Kernels
-    rest: costs.Kernels
+    step: roofline.Kernels
+    rest: roofline.Kernels
 
 
 class Memory(NamedTuple):
@@ -50,28 +50,22 @@ class Memory(NamedTuple):
 
 
 class NotingLauncher:
-    """Runs nothing. Its results are blanks, which take no memory.
-
-    A job gives ones the first time and zeros afterwards. So a loop over epochs, which
-    asks a job whether to go on, takes a turn and then ends.
-    """
+    """Runs nothing. Its results are zeros, which take no memory."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.launches: list[Launch] = []
-        self._compiler, self._seen = compiler, set[Hashable]()
+        self._compiler = compiler
 
     def put(self, arrays: _T) -> _T:
         return arrays
 
     def launch(self, job: Job, *arguments: Any) -> Sequence[Any]:
         kinds = self._compiler.once((job.key, "results"), lambda: job.module().results)
-        value = job.key not in self._seen
-        self._seen.add(job.key)
         self.launches.append(Launch(job, jax.tree.map(_spec, arguments)))
         is_shared = job.function.func in (mapping.shared, folding.fold)
         lanes = () if is_shared else (job.lanes.width,)
         return [
-            np.broadcast_to(np.array(value, kind.dtype), (*lanes, *kind.dims))
+            np.broadcast_to(np.zeros((), kind.dtype), (*lanes, *kind.dims))
             for kind in kinds
         ]
 
@@ -79,13 +73,12 @@ class NotingLauncher:
         return []
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Rehearsal:
-    """For a script on a device. What it finds is kept for later rounds.
+    """For a script on a device, with a shard's first clients.
 
     Attributes:
         arguments: Returns the script's, for up to so many clients, and their number.
-        batch_sizes: Those that `host` pads to.
         must_pad: As for `Group`.
     """
 
@@ -94,58 +87,68 @@ class Rehearsal:
     device: jax.Device
     script: Script
     arguments: Callable[[int], tuple[Sequence[Held], int]]
-    batch_sizes: frozenset[int]
     must_pad: bool
 
-    def work(self) -> Work:
-        return self._measured(self._work, _ANY_WIDTH)
+    def __post_init__(self) -> None:
+        self._launches = self._launches_at(_ANY_WIDTH)
+        # What it finds follows from these alone, and so is kept for later rounds.
+        self._jobs = frozenset(each.job.key for each in self._launches)
+
+    def kernels(self) -> ClientKernels | None:
+        """Returns None if the clients took no step, though the script has a loop."""
+        if self.script.loops() and not any(each.is_step for each in self._launches):
+            return None
+        return self.compiler.once((ClientKernels, self._jobs), self._kernels)
 
     def memory(self, width: int) -> Memory:
         """Compiles a group's jobs, and adds up what XLA says that they need."""
-        return self._measured(self._memory, width)
+        key = Memory, self._jobs, width
+        return self.compiler.once(key, lambda: self._memory(width))
 
-    def _measured(self, measure: Callable[[list[Launch], int], _T], width: int) -> _T:
-        key = measure.__name__, width, self.batch_sizes, self.must_pad
-        if (known := self.compiler.kept(key)) is not None:
-            return known
-        launches = self._launches(width)
-        found = measure(launches, width)
-        if self.script.loops() and not any(each.is_step for each in launches):
-            return found  # These clients may be empty, and others would tell more.
-        return self.compiler.once(key, lambda: found)
-
-    def _launches(self, width: int) -> list[Launch]:
-        """Returns each distinct one of a group, as far as the group gets."""
+    def _launches_at(self, width: int) -> list[Launch]:
+        """Returns those of a group, as far as the group gets."""
         lanes = Lanes(width, is_vectorised=True, on_cpu=self.device.platform == "cpu")
         launcher, host = NotingLauncher(self.compiler), _BriefHost(self.host)
         arguments, count = self.arguments(width)
-        group = Group(self.compiler, host, launcher, lanes, count, self.must_pad)
+        group = _BriefGroup(self.compiler, host, launcher, lanes, count, self.must_pad)
         # TensorFlow may raise on a blank. A true fault will show in the real run.
         with contextlib.suppress(Exception):
             group.run(self.script, arguments)
         self.host.check()
-        return list({each.job.key: each for each in launcher.launches}.values())
+        return launcher.launches
 
-    def _work(self, launches: list[Launch], _: int) -> Work:
-        steps, rest = [costs.Kernels()], costs.Kernels()
-        for launch in launches:
+    def _kernels(self) -> ClientKernels:
+        steps, rest = [roofline.Kernels()], roofline.Kernels()
+        for launch in {each.job.key: each for each in self._launches}.values():
             if launch.is_step:
-                steps.append(costs.kernels_of(launch.job.module()))
+                steps.append(roofline.kernels_of(launch.job.module()))
             elif launch.job.function.func is not mapping.shared:
-                rest += costs.kernels_of(launch.job.module())
-        return Work(max(steps, key=costs.nbytes), rest)
+                rest += roofline.kernels_of(launch.job.module())
+        return ClientKernels(max(steps, key=roofline.nbytes), rest)
 
-    def _memory(self, launches: list[Launch], width: int) -> Memory:
+    def _memory(self, width: int) -> Memory:
         results, scratch, chunk = 0, 0, 0
-        for launch in launches:
+        for launch in self._launches_at(width):
             with contextlib.suppress(Unsupported):  # It will run on the host.
                 compiled = self.compiler.function(*launch, self.device)
-                results += compiled.result_bytes
                 scratch = max(scratch, compiled.scratch_bytes)
-                chunk = max(chunk, _chunk_bytes(launch) if launch.is_step else 0)
+                if launch.is_step:  # Its results take the place of its state.
+                    chunk = max(chunk, _chunk_bytes(launch))
+                else:
+                    results += compiled.result_bytes
         given = sum(_own_bytes(x, width) for x in self.arguments(width)[0])
         # A script keeps its stages' results to its end, and two chunks are under way.
         return Memory(working=given + results + scratch + 2 * chunk, waiting=results)
+
+
+class _BriefGroup(Group):
+    def repeat(
+        self, stage: Repeat, state: Sequence[Held], fixed: Sequence[Held]
+    ) -> Sequence[Held]:
+        """Takes two epochs, since each holds the last one's state beside its own."""
+        for _ in range(2):
+            state = self.run(stage.body, [*state, *fixed])
+        return state
 
 
 @dataclasses.dataclass(frozen=True)

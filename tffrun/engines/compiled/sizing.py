@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from tffrun.engines.compiled import costs
+from tffrun.engines.compiled import roofline
 from tffrun.engines.compiled.compiler import lacks_memory
 from tffrun.engines.compiled.mapping import Lanes
-from tffrun.engines.compiled.rehearsal import Memory, Rehearsal, Work
+from tffrun.engines.compiled.rehearsal import ClientKernels, Memory, Rehearsal
 from tffrun.execution.cards import Speed
 
 # On a CPU a group only saves calls, which matters for small models alone.
@@ -13,6 +13,7 @@ _CPU_BYTES, _CPU_WIDTH = 2**21, 64
 _MANY_CLIENTS = 32  # For each slot.
 
 MAX_WIDTH = 1024
+_WIDTH_IF_UNKNOWN = 32  # For when the first clients take no step.
 _NEAR_ENOUGH = 1.1  # To a client's time in the widest group.
 # Of a GPU's memory. The rest is for gaps between buffers, and for trying out kernels.
 _USABLE = 0.8
@@ -48,41 +49,42 @@ class Gpus:
 
 
 @dataclasses.dataclass(frozen=True)
-class Groups:
-    """`size` clients each. Those under way on a GPU hold at most `budgeted_bytes`."""
+class GroupSize:
+    """The groups of this size that are under way on a GPU hold `budgeted_bytes`."""
 
-    size: int
+    clients: int
     budgeted_bytes: int
 
 
-def on_gpus(trial: Rehearsal, gpus: Gpus, clients: int, shared_bytes: int) -> Groups:
-    """Returns equal groups that are as wide as pays, or else as wide as fits."""
-    each = _divided(clients, gpus.count)
-    width = min(useful_width(trial.work(), gpus.speed), _ceiling_power(each))
-    room = _USABLE * gpus.memory
+def on_gpus(
+    rehearsal: Rehearsal, gpus: Gpus, clients: int, shared_bytes: int
+) -> GroupSize:
+    """Returns a size that is as wide as pays, or else as wide as fits."""
+    each, kernels = _divided(clients, gpus.count), rehearsal.kernels()
+    widest = useful_width(kernels, gpus.speed) if kernels else _WIDTH_IF_UNKNOWN
+    width, room = min(widest, _ceiling_power(each)), _USABLE * gpus.memory
     while True:
-        groups = _divided(each, width)
         try:
-            needed = _held(trial.memory(width), groups, gpus.slots)
+            needed = _held(rehearsal.memory(width), _divided(each, width), gpus)
         except (RuntimeError, ValueError) as error:
             if not lacks_memory(error):  # XLA tries kernels out while it compiles.
                 raise
             needed = gpus.memory
         needed += _SHARED_COPIES * shared_bytes
         if needed <= room or width == 1:
-            return Groups(_divided(each, groups), needed)
+            return GroupSize(min(width, each), needed)
         width = _floor_power(min(width // 2, int(width * room / needed)))
 
 
-def useful_width(work: Work, speed: Speed) -> int:
+def useful_width(client: ClientKernels, speed: Speed) -> int:
     """Returns the width beyond which a GPU is no faster, as its kernels are full.
 
     More lanes would only take more memory, and idle while the longest client ends.
     """
-    kernels = work.step or work.rest
+    kernels = client.step or client.rest
 
     def seconds_a_client(width: int) -> float:
-        return costs.seconds(kernels, width, speed) / width
+        return roofline.seconds(kernels, width, speed) / width
 
     width = MAX_WIDTH
     while width > 1 and (
@@ -97,9 +99,11 @@ def vectorised_lanes(clients: int, *, on_cpu: bool) -> Lanes:
     return Lanes(_ceiling_power(clients), is_vectorised=True, on_cpu=on_cpu)
 
 
-def _held(memory: Memory, groups: int, slots: int) -> int:
-    working = min(groups, slots)
-    return working * memory.working + min(groups - working, slots) * memory.waiting
+def _held(memory: Memory, groups: int, gpus: Gpus) -> int:
+    working = min(groups, gpus.slots)
+    # The first GPU also takes another's results, to fold them in.
+    waiting = min(groups - working, gpus.slots) + (gpus.count > 1)
+    return working * memory.working + waiting * memory.waiting
 
 
 def _divided(number: int, parts: int) -> int:

@@ -51,12 +51,15 @@ class Setting:
         is_vectorised: Whether to avoid what has a device report back to the host.
         hidden_zero: 0.0, as an argument of the program, so that XLA cannot know it.
             Without it, XLA is free to simplify arithmetic.
+        is_live: Whether the result counts. An idle lane runs too, and so does a branch
+            that is not taken, on values for which a loop might never end.
     """
 
     on_cpu: bool
     is_vectorised: bool
     hidden_zero: jax.Array | None
     padding: Padding | None = None
+    is_live: Any = True
 
     @property
     def is_strict(self) -> bool:
@@ -83,11 +86,19 @@ class Site:
         return self.instruction.array
 
     def run(
-        self, which: int, arguments: Sequence[Traced], *, is_strict: bool = True
+        self,
+        which: int,
+        arguments: Sequence[Traced],
+        *,
+        may_simplify: bool = False,
+        counts_if: jax.Array | None = None,
     ) -> tuple[Traced, jax.Array]:
+        """Runs one of the computations that the instruction calls."""
         setting = self.setting
-        if not is_strict:
+        if may_simplify:
             setting = dataclasses.replace(setting, hidden_zero=None)
+        if counts_if is not None:
+            setting = dataclasses.replace(setting, is_live=setting.is_live & counts_if)
         return run(self.instruction.called[which], arguments, setting)
 
     def sealed(self, x: Traced) -> Traced:

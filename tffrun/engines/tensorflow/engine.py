@@ -149,7 +149,7 @@ class _Prepared:
     ) -> Outputs:
         executable = self._executable(routine, device)
         try:
-            with device.used_by("TensorFlow"):
+            with device.alone():
                 operands = routine.select([*broadcast.on(device, self._shared), *own])
                 return self._caller.call(executable, operands, key)
         except IndexOutOfRange:

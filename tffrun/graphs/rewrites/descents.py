@@ -59,15 +59,11 @@ def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
             return None
 
         # TensorFlow would copy a weight that some op has yet to use.
-        users = (user for each in reads for user in readers[each.name])
-        waits = [
-            *(f"^{u.name}" for u in users if u.name not in late and u != difference),
-            *(
-                w
-                for n in (assign, difference, product)
-                for w in nodes.control_inputs(n)
-            ),
-        ]
+        users = {user.name for each in reads for user in readers[each.name]}
+        users -= late | nodes.ancestors(scope, [difference.name])
+        waits = [nodes.control(user) for user in sorted(users)]
+        for node in (assign, difference, product):
+            waits += nodes.control_inputs(node)
         shape = builder.op("Shape", [read.name], T=dtype)
         gradient = builder.op("BroadcastTo", [gradient, shape], T=dtype)
         inputs = [handle.name, rate, gradient, *dict.fromkeys(waits)]

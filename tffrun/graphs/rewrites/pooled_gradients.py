@@ -10,12 +10,11 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library, rewrite_scopes
-from tffrun.graphs.ir.replacing import integers_for
 
 
 def take_before_unpooling(graph: GraphDef) -> GraphDef:
     """The graph must have its calls inlined, and its identities bypassed."""
-    if not any("Conv" in node.op for node in nodes.everywhere(graph)):
+    if not any(node.op == "MaxPoolGrad" for node in nodes.everywhere(graph)):
         return graph
     return rewrite_scopes(graph, _rewrite)
 
@@ -40,22 +39,20 @@ def _mask(builder: Builder, node: NodeDef) -> Replacement | None:
 
 
 def _sum(builder: Builder, node: NodeDef) -> Replacement | None:
-    if node.op != "BiasAddGrad" or nodes.attribute(node, "data_format").s != b"NHWC":
+    if node.op != "BiasAddGrad" or not _is_channels_last(node):
         return None
-    gradient, dtype = node.input[0], node.attr["T"].type
-    readers = builder.by_name.values()
-    if unpool := _unpooling(builder, gradient):
-        gradient = unpool.input[2]
-    elif any("BackpropFilter" in n.op and gradient in n.input for n in readers):
-        # TensorFlow would fuse the two, and oneDNN then adds one number at a time.
-        axis = integers_for(builder, node, 0)
-        gradient = builder.op("ExpandDims", [gradient, axis], T=dtype)
-    else:
+    if not (unpool := _unpooling(builder, node.input[0])):
         return None
-    total = builder.op(node.op, [gradient, *nodes.control_inputs(node)], T=dtype)
+    inputs = [unpool.input[2], *nodes.control_inputs(node)]
+    total = builder.op(node.op, inputs, T=node.attr["T"].type)
     return Replacement([total], total)
 
 
 def _unpooling(builder: Builder, tensor: str) -> NodeDef | None:
     node = builder.by_name[nodes.split(tensor)[0]]
-    return node if node.op == "MaxPoolGrad" else None
+    is_channels_last = node.op == "MaxPoolGrad" and _is_channels_last(node)
+    return node if is_channels_last else None
+
+
+def _is_channels_last(node: NodeDef) -> bool:
+    return nodes.attribute(node, "data_format").s == b"NHWC"

@@ -20,7 +20,7 @@ MAX_TURNS = 2**16
 def _call(site: Site, *operands: Traced) -> Traced:
     # TensorFlow has XLA compile such a module too, with all its simplifications.
     is_xlas = site.instruction.origin == "XlaCallModule"
-    result, sound = site.run(0, operands, is_strict=not is_xlas)
+    result, sound = site.run(0, operands, may_simplify=is_xlas)
     site.require(sound)
     return result
 
@@ -31,18 +31,24 @@ def _while(
 ) -> Traced:
     """The options are those of `trip_counts`."""
 
-    def turn(_: Traced, carried: Traced) -> Traced:
+    def turn(_: Traced, carried: Traced, is_due: Traced = None) -> Traced:
         state, was_sound = carried
-        following, sound = site.run(0, [state])
+        following, sound = site.run(0, [state], counts_if=is_due)
         return following, was_sound & sound & site.run(1, [state])[1]
 
     def turn_if_due(number: Traced, carried: Traced) -> Traced:
-        choose = functools.partial(lax.select, site.run(1, [carried[0]])[0])
-        return jax.tree.map(choose, turn(number, carried), carried)
+        is_due = site.run(1, [carried[0]])[0]
+        choose = functools.partial(lax.select, is_due)
+        return jax.tree.map(choose, turn(number, carried, is_due), carried)
 
-    def is_due(counted: Traced) -> jax.Array:
+    def has_more(counted: Traced) -> jax.Array:
         number, (state, _) = counted
-        return site.run(1, [state])[0] & (number < MAX_TURNS)
+        return site.run(1, [state])[0] & (number < MAX_TURNS) & site.setting.is_live
+
+    def counted_turn(counted: Traced) -> Traced:
+        # A lane that has ended goes on with the others, and its results are dropped.
+        number, carried = counted
+        return number + 1, turn(number, carried, has_more(counted))
 
     first = start, np.True_
     if turns is not None:
@@ -50,9 +56,7 @@ def _while(
     elif most_turns is not None and site.setting.is_vectorised:
         end, sound = lax.fori_loop(0, most_turns, turn_if_due, first)
     else:
-        _, (end, sound) = lax.while_loop(
-            is_due, lambda x: (x[0] + 1, turn(*x)), (np.int32(0), first)
-        )
+        _, (end, sound) = lax.while_loop(has_more, counted_turn, (np.int32(0), first))
     goes_on, is_test_sound = site.run(1, [end])
     site.require(sound & is_test_sound & ~goes_on)
     return end
@@ -69,7 +73,8 @@ def _conditional(site: Site, choice: jax.Array, *operands: Traced) -> Traced:
     which = jnp.minimum(which, len(branches) - 1).astype(np.int32)
     if site.setting.is_vectorised:  # A GPU would ask the host which branch to launch.
         choose = functools.partial(lax.select_n, which)
-        result, sound = jax.tree.map(choose, *(branch() for branch in branches))
+        outcomes = (run(counts_if=which == n) for n, run in enumerate(branches))
+        result, sound = jax.tree.map(choose, *outcomes)
     else:
         result, sound = lax.switch(which, branches)
     site.require(sound)

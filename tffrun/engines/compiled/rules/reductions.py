@@ -65,7 +65,7 @@ def _reduce(site: Site, *operands: jax.Array, dimensions: Sequence[int] = ()) ->
         raise site.instruction.refused("searches along the batch")
 
     def combine_tuples(left: Traced, right: Traced) -> Traced:
-        result, _ = site.run(0, [*left, *right], is_strict=False)
+        result, _ = site.run(0, [*left, *right], may_simplify=True)
         return result if len(arrays) > 1 else (result,)
 
     results = lax.reduce(arrays, starts, combine_tuples, dimensions)

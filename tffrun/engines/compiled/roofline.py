@@ -19,7 +19,7 @@ _UNFUSED = frozenset(
     {"dot", "convolution", "reduce", "reduce-window", "select-and-scatter", "scatter"}
     | {"batch-norm-training", "batch-norm-grad"}
 )
-_USUAL_TURNS = 20  # Of a loop whose count depends on the data.
+USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's, if not known.
 
 
 class Kernel(NamedTuple):
@@ -73,9 +73,8 @@ def _within(computation: Computation) -> Kernels:
             found[Kernel(_operations(each, operands), _nbytes(operands) + written)] += 1
             found[Kernel(0, 2 * written)] += 1  # The fused ops that follow it.
         elif each.opcode in ("call", "conditional", "while"):
-            turns = 1
-            if each.opcode == "while":
-                turns = max(each.options.values(), default=_USUAL_TURNS)
+            usual = USUAL_TURNS if each.opcode == "while" else 1
+            turns = each.options.get("turns", each.options.get("most_turns", usual))
             for called in each.called:
                 found.update({k: n * turns for k, n in _within(called).items()})
     return found

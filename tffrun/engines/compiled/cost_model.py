@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from tffrun.engines.compiled.hlo import Unsupported
+from tffrun.engines.compiled.roofline import USUAL_TURNS
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
 from tffrun.plan.blob import Blob
@@ -26,8 +28,6 @@ _SAVED_ON_A_CLIENT, _SAVED_ON_AN_OP = 2.5e-4, 5e-7  # On a CPU.
 # slower than oneDNN's.
 _LOST_ON_A_BYTE = 4e-11
 _USUAL_BATCH = 32
-_TOO_LITTLE = "It is too little work to pay for compiling."
-_USUAL_TURNS = 20  # Of a loop within a step, such as a recurrent layer's.
 
 _FREE = frozenset({"Const", "NoOp", "Identity"})
 
@@ -76,8 +76,8 @@ def survey(graph: GraphDef, script: Script, *, takes_key: bool) -> Survey:
 
     return Survey(
         written=count(steps, 1),
-        run=count(steps, _USUAL_TURNS),
-        around=count(calls, _USUAL_TURNS),
+        run=count(steps, USUAL_TURNS),
+        around=count(calls, USUAL_TURNS),
         variable_bytes=sum(
             4 * abs(math.prod(d.size for d in v.attr["shape"].shape.dim))
             for v in variables
@@ -88,32 +88,36 @@ def survey(graph: GraphDef, script: Script, *, takes_key: bool) -> Survey:
     )
 
 
-def objection_on_any_device(found: Survey) -> str:
-    """Like the two below, it returns why compiling would not pay, or else nothing."""
+def check(found: Survey, outlook: Outlook, model_bytes: int, *, on_cpu: bool) -> None:
+    """Raises `Unsupported` if the graph shows that compiling would not pay.
+
+    What a GPU would save shows only in the lowered program: see `check_saving`.
+    """
     if found.has_open_shapes:
-        return "Its tensors may differ in shape, and each shape is compiled anew."
-    return ""
-
-
-def objection_on_a_cpu(found: Survey, outlook: Outlook, model_bytes: int) -> str:
+        raise Unsupported(
+            "Its tensors may differ in shape, and each shape is compiled anew."
+        )
+    if not on_cpu:
+        return
     if found.has_convolution:
-        return "It has convolutions, which TensorFlow runs faster on a CPU."
+        raise Unsupported("It has convolutions, which TensorFlow runs faster on a CPU.")
     saving = Saving(found.run * _SAVED_ON_AN_OP, _SAVED_ON_A_CLIENT)
-    if not pays(found, outlook, saving):
-        return _TOO_LITTLE
+    check_saving(found, outlook, saving)
     lost = model_bytes * _LOST_ON_A_BYTE
     uses = found.run / max(1, found.written)
     net = Saving(saving.on_a_step - uses * lost, saving.on_a_client - lost)
-    if not pays(found, outlook, net):
-        return "Its time goes to large ops, which TensorFlow runs as fast on a CPU."
-    return ""
+    if not _pays(found, outlook, net):
+        raise Unsupported(
+            "Its time goes to large ops, which TensorFlow runs as fast on a CPU."
+        )
 
 
-def objection_on_a_gpu(found: Survey, outlook: Outlook, saving: Saving | None) -> str:
-    return "" if saving is None or pays(found, outlook, saving) else _TOO_LITTLE
+def check_saving(found: Survey, outlook: Outlook, saving: Saving) -> None:
+    if not _pays(found, outlook, saving):
+        raise Unsupported("It is too little work to pay for compiling.")
 
 
-def pays(found: Survey, outlook: Outlook, saving: Saving) -> bool:
+def _pays(found: Survey, outlook: Outlook, saving: Saving) -> bool:
     saved = outlook.clients * saving.on_a_client + outlook.steps * saving.on_a_step
     to_compile = _TO_COMPILE + found.written * _TO_COMPILE_AN_OP
     to_lower = _sizes_of_last_batch(found, outlook) * found.written * _TO_LOWER_AN_OP

@@ -101,6 +101,14 @@ def test_an_empty_batch_has_gradients_of_zero(name):
     np.testing.assert_array_equal(found, np.zeros(3 * 3 * 4 * 4 + 4))
 
 
+def test_a_nan_passes_through_a_convolutions_relu():
+    _, fast = before_and_after(gradients_in_a_loop(lambda *a: nn.relu(layer(*a))))
+
+    (found,) = call(fast, tf.fill([1, 6, 6, 4], np.nan))
+
+    assert np.isnan(found[: 6 * 6 * 4]).all()
+
+
 def test_explicit_padding_is_left_to_tensorflow():
     def network(x, w, b):
         return layer(x, w, b, [[0, 0], [2, 1], [0, 1], [0, 0]])

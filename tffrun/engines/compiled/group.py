@@ -20,8 +20,9 @@ from tffrun.plan.blob import Blob
 from tffrun.plan.stages import Call, Loop, Repeat, Script
 
 _UNSOUND = (
-    "A check failed, an index was out of range, a NaN was put in order, or a loop went "
-    "on and on."
+    "Compiled code met a case that only TensorFlow can judge: an assertion failed, an "
+    "index was out of range, a NaN or an infinity reached an op such as max pooling, "
+    "or a loop took over 65,536 turns."
 )
 
 

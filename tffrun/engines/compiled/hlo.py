@@ -78,8 +78,8 @@ class Instruction:
         return cast(list[Array], self.type)
 
     def refused(self, problem: str) -> Unsupported:
-        origin = f"the op {self.origin}" if self.origin else "an op"
-        return Unsupported(f"XLA's {self.opcode}, for {origin}, {problem}.")
+        origin = f", for the op {self.origin}," if self.origin else ""
+        return Unsupported(f"XLA's {self.opcode}{origin} {problem}.")
 
 
 @dataclasses.dataclass(frozen=True)

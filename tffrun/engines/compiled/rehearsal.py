@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
 
 class NotingLauncher:
-    """Runs nothing. Its results are zeros, which take no memory."""
+    """Runs nothing. Its results are blanks, all ones, which take no memory."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.launches: list[Launch] = []
@@ -65,7 +65,7 @@ class NotingLauncher:
         is_shared = job.function.func in (mapping.shared, folding.fold)
         lanes = () if is_shared else (job.lanes.width,)
         return [
-            np.broadcast_to(np.zeros((), kind.dtype), (*lanes, *kind.dims))
+            np.broadcast_to(np.ones((), kind.dtype), (*lanes, *kind.dims))
             for kind in kinds
         ]
 

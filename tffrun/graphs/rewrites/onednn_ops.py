@@ -6,6 +6,7 @@ a client is faster if it runs op after op on one thread, with the kernels named
 outright. They are TensorFlow's private ops, so check them with each new version of it.
 """
 
+import functools
 import re
 
 import tensorflow as tf
@@ -16,12 +17,13 @@ from tensorflow.python.util import _pywrap_util_port
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.builder import Builder, Replacement
 from tffrun.graphs.ir.library import Library, rewrite_scopes
+from tffrun.graphs.rewrites import branches
 
 _CONVOLUTIONS = re.compile(
     "(Conv2D|DepthwiseConv2dNative)(Backprop(Input|Filter))?"
     "|Conv3D(Backprop(Input|Filter)V2)?"
 )
-_POOLS = re.compile("(Max|Avg)Pool(3D)?(Grad)?")
+_POOLS = re.compile("MaxPool(3D)?|AvgPool(3D)?(Grad)?")
 
 
 def would_miss_any(graph: GraphDef) -> bool:
@@ -31,64 +33,78 @@ def would_miss_any(graph: GraphDef) -> bool:
 
 
 def with_onednn_ops(graph: GraphDef) -> GraphDef:
-    """It changes nothing where oneDNN is turned off."""
+    """For a graph that runs op after op. It does nothing if oneDNN is turned off."""
     if not _pywrap_util_port.IsMklEnabled():
         return graph
-    return rewrite_scopes(graph, _rewrite)
+    return branches.branches_to_loops(rewrite_scopes(graph, _rewrite))
 
 
 def _rewrite(scope: GraphDef, library: Library) -> GraphDef:
-    def fuse(builder: Builder, node: NodeDef) -> Replacement | None:
-        return _fused(builder, scope, node)
-
-    scope = Builder.replacing(scope, library, fuse)
-    by_name = {node.name: node for node in scope.node}
+    scope = Builder.replacing(scope, library, functools.partial(_with_bias, scope))
     for node in scope.node:
-        if (_CONVOLUTIONS.fullmatch(node.op) and _is_usual(node)) or (
-            node.op == "MatMul" and node.attr["T"].type == tf.float32
-        ):
+        if node.op == "MatMul" and node.attr["T"].type == tf.float32:
             _rename(node, node.op)
-    pools = [n for n in scope.node if _POOLS.fullmatch(n.op) and _is_usual(n)]
-    for node in filter(_pools_pixels, pools):
-        if not re.fullmatch("MaxPool(3D)?Grad", node.op):
+        is_pool = _POOLS.fullmatch(node.op) and _pools_pixels(node)
+        if (is_pool or _CONVOLUTIONS.fullmatch(node.op)) and _is_usual(node):
             _rename(node, node.op)
-        elif _is_gradient_of(node, pool := by_name[nodes.split(node.input[1])[0]]):
-            # The forward op notes which pixels it took, in a second output.
-            node.input.insert(3, f"{pool.name}:1")
-            node.attr["workspace_enabled"].b = pool.attr["workspace_enabled"].b = True
-            _rename(node, node.op)
-    return scope
+    return Builder.replacing(scope, library, _unpooling)
 
 
-def _fused(builder: Builder, scope: GraphDef, last: NodeDef) -> Replacement | None:
-    """Returns one op for a convolution, its bias, and any ReLU that follows."""
+def _with_bias(scope: GraphDef, builder: Builder, bias: NodeDef) -> Replacement | None:
+    """Returns one op for a convolution and its bias.
 
-    def only_reader(node: NodeDef) -> str:
-        readers = nodes.consumers(scope, node.name)
-        return readers[0].op if len(readers) == 1 else ""
-
-    def maker(node: NodeDef) -> NodeDef:
-        return builder.by_name[nodes.split(node.input[0])[0]]
-
-    bias = maker(last) if last.op == "Relu" else last
-    if bias.op != "BiasAdd" or (convolution := maker(bias)).op != "Conv2D":
+    A ReLU is not fused in, as oneDNN's would turn a NaN into 0.
+    """
+    if bias.op != "BiasAdd":
         return None
+    convolution = builder.by_name[nodes.split(bias.input[0])[0]]
     if not (
-        _is_usual(convolution)
-        and only_reader(convolution)
-        and (only_reader(bias) == "Relu") == (last.op == "Relu")
+        convolution.op == "Conv2D"
+        and _is_usual(convolution)
+        and len(nodes.consumers(scope, convolution.name)) == 1
         and _attributes(bias, "data_format") == _attributes(convolution, "data_format")
     ):
         return None
-    fused = builder.add(convolution, f"{last.name}/")
-    parts = (convolution, bias, last)
-    waits = (wait for part in parts for wait in nodes.control_inputs(part))
-    fused.input[2:] = [bias.input[1], *dict.fromkeys(waits)]
-    fused.attr["fused_ops"].list.s.extend([b"BiasAdd", b"Relu"][: 1 + (last != bias)])
+    fused = builder.add(convolution, f"{bias.name}/")
+    fused.input[2:] = [*bias.input[1:], *nodes.control_inputs(convolution)]
+    fused.attr["fused_ops"].list.s.append(b"BiasAdd")
     fused.attr["TArgs"].list.type.append(fused.attr["T"].type)
     fused.attr["num_args"].i = 1
     _rename(fused, "FusedConv2D")
     return Replacement([fused.name], fused.name)
+
+
+def _unpooling(builder: Builder, node: NodeDef) -> Replacement | None:
+    """Max pooling's gradient reads which pixels were taken, from a second output."""
+    if node.op not in ("MaxPoolGrad", "MaxPool3DGrad"):
+        return None
+    pool = builder.by_name[nodes.split(node.input[1])[0]]
+    if not _is_gradient_of(node, pool):
+        return None
+    pool.attr["workspace_enabled"].b = True
+    inputs = [*nodes.data_inputs(node), f"{pool.name}:1"]
+    dtypes = list(map(builder.dtype, inputs))
+
+    quick, empty = Builder(builder.library), Builder(builder.library)
+    gradient = quick.add(node, "quick/")
+    gradient.input[:] = map(quick.argument, dtypes)
+    gradient.attr["workspace_enabled"].b = True
+    _rename(gradient, node.op)
+    # On an empty batch that kernel ends the process.
+    image, *_ = map(empty.argument, dtypes)
+    zeros = empty.op("ZerosLike", [image], T=tf.float32)
+    size = builder.op("Size", [inputs[2]], T=tf.float32, out_type=tf.int64)
+    is_any = builder.op("Greater", [size, builder.constant(0, tf.int64)], T=tf.int64)
+    branch = builder.op(
+        "StatelessIf",
+        [is_any, *inputs, *nodes.control_inputs(node)],
+        Tcond=tf.bool,
+        Tin=dtypes,
+        Tout=[tf.float32],
+        then_branch=builder.library.add(quick.finish([gradient.name])),
+        else_branch=builder.library.add(empty.finish([zeros])),
+    )
+    return Replacement([branch], branch)
 
 
 def _rename(node: NodeDef, op: str) -> None:
@@ -111,7 +127,7 @@ def _pools_pixels(pool: NodeDef) -> bool:
 def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
     names = "ksize", "strides", "padding", "data_format"
     return (
-        gradient.op == f"{pool.op.removeprefix('_MklNative')}Grad"
+        f"_MklNative{gradient.op}" == f"{pool.op}Grad"
         and nodes.split(gradient.input[0]) == nodes.split(pool.input[0])
         and _attributes(gradient, *names) == _attributes(pool, *names)
     )

@@ -35,7 +35,6 @@ with mock.patch.dict(
     from tffrun.execution import eager
     from tffrun.graphs.pipeline import THREADS_PER_GRAPH
 
-    jax.config.update("jax_platforms", "cpu")  # Its CUDA plug-in only compiles here.
     jax.config.update("jax_num_cpu_devices", 2)  # To stand in for two GPUs.
     eager.set_threads(3 * THREADS_PER_GRAPH, 1)  # Those of a worker with two slots.
     tf.config.set_logical_device_configuration(

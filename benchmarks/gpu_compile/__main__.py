@@ -2,7 +2,7 @@
 
 Nothing runs. The engine's own code sizes the groups and makes its calls, and each call
 is compiled by XLA's GPU compiler and counted. It needs JAX's CUDA plug-in, which the
-`cuda` and `dev` extras both bring.
+`cuda` extra brings. `scripts/test` puts a smaller copy into `.venv-dev`.
 """
 
 import argparse
@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.speed.workloads import ON_A_GPU, WORKLOADS
+
+KEPT_APART = Path(sys.prefix, "gpu_compiler")  # Where `scripts/test` has the plug-in.
 
 
 def main() -> int:
@@ -26,6 +28,7 @@ def main() -> int:
         parser.error("--gigabytes and --clients must be at least 1.")
     if given.json and not given.json.parent.is_dir():
         parser.error(f"Cannot write {given.json}: its folder does not exist.")
+    sys.path.append(str(KEPT_APART))
     if not importlib.util.find_spec("jax_cuda12_plugin"):
         parser.error("JAX's CUDA plug-in is missing. Install tffrun's `cuda` extra.")
 

@@ -14,9 +14,7 @@ FORWARD, BACKWARD_INPUT, BACKWARD_FILTER = (
 _FREE = re.compile("parameter|constant|tuple|get-tuple-element|bitcast|.*-done")
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?\S+ = .*? ([a-z][\w-]*)\((.*)$", re.M)
-_CALLED = re.compile(
-    r"(?:condition|body|to_apply|_computations?)=\{?([^ }]+(?:, %\S+)*)"
-)
+_CALLED = re.compile(r"(?:condition|body|to_apply|_computations?)=(\{[^}]*|\S+)")
 _CUDNN = {
     "convForward": FORWARD,
     "convBiasActivationForward": FORWARD,

@@ -11,7 +11,7 @@ from tests import models
 from tests.in_process import first_assignment, run_shard
 from tffrun.engines import host
 from tffrun.engines.tensorflow import trace
-from tffrun.execution import eager
+from tffrun.execution import cards, eager
 from tffrun.execution.devices import Device
 from tffrun.launch import startup
 from tffrun_worker import hardware
@@ -45,6 +45,7 @@ def config(monkeypatch):
     monkeypatch.setattr(eager, "set_threads", fake.set_threads)
     monkeypatch.setattr(hardware, "_memory_limits", dict)
     monkeypatch.setattr(hardware, "_cuda_error", lambda: None)
+    monkeypatch.setattr(cards, "capability", lambda _: (9, 0))
     with mock.patch.dict(os.environ):
         yield fake
 

@@ -89,9 +89,12 @@ def differences(found, wanted, slack):
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
     if not is_float(wanted.dtype):
         return found != wanted
-    tolerance = slack * float(ml_dtypes.finfo(wanted.dtype).eps)
+    limits = ml_dtypes.finfo(wanted.dtype)
+    tolerance = slack * float(limits.eps)
+    # Both flush subnormal numbers to zero, but not after just the same ops.
+    least = max(tolerance, float(limits.tiny))
     both = found.astype("f8"), wanted.astype("f8")
-    return ~np.isclose(*both, tolerance, tolerance, equal_nan=True)
+    return ~np.isclose(*both, tolerance, least, equal_nan=True)
 
 
 def faults(label, name, arguments, found, wanted):
@@ -249,9 +252,11 @@ def agree_row_by_row(functions, arguments, slack=64, on_cpu=True):
                 wrong.append(f"{name} of {row} does not raise")
                 continue
             wrong += [
-                f"{name} of {row}: {ours[at]}, not {theirs.numpy()}"
+                f"{name} of {row}: {ours[at]}, not {theirs}"
                 for ours, theirs in zip(compiled, wanted, strict=True)
-                if differences(ours[at], np.asarray(theirs.numpy()), slack).any()
+                if differences(
+                    ours[at], np.asarray(tf.constant(theirs).numpy()), slack
+                ).any()
             ]
         found += wrong[:2]
     assert not found, "\n".join(found)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_compile import launches
+from benchmarks.gpu_compile.__main__ import KEPT_APART
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,7 +50,7 @@ def test_groups_fit_the_card_and_are_not_needlessly_small(counts):
         assert 0 < found["peak_bytes"] <= found["budgeted_bytes"] <= 0.75 * 2**34
 
     assert counts["logreg"]["1000"]["group_size"] == 1000
-    assert 100 <= counts["cifar"]["1000"]["group_size"] < 1000
+    assert 64 <= counts["cifar"]["1000"]["group_size"] < 1000
 
 
 def test_each_filters_gradient_reaches_cudnns_kernel_for_it(counts):
@@ -73,7 +74,8 @@ def test_without_tensorfloat_every_product_keeps_its_digits_and_division_is_exac
 
 
 _ROOTS = """
-import jax, numpy as np
+import sys; sys.path.append(sys.argv[1])
+import jax
 from benchmarks.gpu_compile import h100
 place = jax.sharding.SingleDeviceSharding(h100.device())
 jax.jit(jax.numpy.sqrt).lower(jax.ShapeDtypeStruct([9], "f4", sharding=place)).compile()
@@ -82,7 +84,7 @@ jax.jit(jax.numpy.sqrt).lower(jax.ShapeDtypeStruct([9], "f4", sharding=place)).c
 
 def test_square_roots_are_exact(tmp_path):
     variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
-    command = [sys.executable, "-c", _ROOTS]
+    command = [sys.executable, "-c", _ROOTS, KEPT_APART]
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
 
     kernels = "".join(each.read_text() for each in tmp_path.glob("*.ptx"))

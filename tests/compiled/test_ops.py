@@ -325,7 +325,23 @@ def test_ops_agree_with_one_compiled_step_for_all_sizes(assignments, step):
     loop = agree(assignments[step], worker, tolerance=2e-4)
 
     assert (loop.compiled, loop.why) == (2, "")
-    assert compiled_steps(worker, assignments[step]) == (3 if step is dilated else 1)
+    # XLA merges a JAX step's equal constants, and here the batch's size is among them.
+    count = 3 if step in (dilated, from_jax) else 1
+    assert compiled_steps(worker, assignments[step]) == count
+
+
+def test_jax_step_that_scatters_along_the_batch_is_padded():
+    def slope(x, y):
+        return jax.grad(lambda x: jnp.tanh(x[:, y[0]]).sum())(x)
+
+    converted = jax2tf.convert(slope, polymorphic_shapes=["n, 4", "n"])
+    step = tf.autograph.experimental.do_not_convert(
+        lambda x, y: converted(x, tf.cast(y, tf.int32))
+    )
+    given, worker = assigned(summing(step), clients((17, 7), batch=10)), new_worker()
+
+    assert agree(given, worker).compiled == 2
+    assert compiled_steps(worker, given) == 1
 
 
 @pytest.mark.parametrize("step", [windows, control_flow, draws, from_jax])

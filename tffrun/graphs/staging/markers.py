@@ -35,7 +35,13 @@ _FINITE = frozenset(
     | {"MaxPool", "MaxPool3D", "MaxPoolGrad", "MaxPool3DGrad"}
 )
 _LABELLED = frozenset({"SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"})
-_CHECKED = _NO_NAN | _BELOW_INFINITY | _FINITE | _LABELLED | {"Assert", "ClipByValue"}
+_CHECKED = (
+    _NO_NAN
+    | _BELOW_INFINITY
+    | _FINITE
+    | _LABELLED
+    | {"Assert", "ClipByValue", "MatrixBandPart"}
+)
 _PHILOX, _ANY_ALGORITHM = 1, 3
 
 
@@ -80,6 +86,15 @@ def _checked(builder: Builder, node: NodeDef) -> Replacement:
         conditions.append(builder.op("IsFinite", [first], T=dtype))
     if node.op == "ClipByValue":
         conditions.append(builder.op("LessEqual", node.input[1:3], T=dtype))
+    if node.op == "MatrixBandPart":  # The band must not be wider than the matrix.
+        kind = builder.dtype(node.input[1])
+        shape = builder.op("Shape", [first], T=dtype, out_type=kind)
+        bounds = (builder.constant([each], tf.int32) for each in (-2, 0, 1))
+        sides = builder.op(
+            "StridedSlice", [shape, *bounds], T=kind, Index=tf.int32, end_mask=1
+        )
+        band = builder.op("Pack", node.input[1:3], N=2, T=kind)
+        conditions.append(builder.op("LessEqual", [band, sides], T=kind))
     if node.op in _LABELLED:
         labels, kind = node.input[1], builder.dtype(node.input[1])
         shape = builder.op("Shape", [first], T=dtype, out_type=kind)

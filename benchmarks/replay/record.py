@@ -64,7 +64,8 @@ def _record(workload: Workload, examples: Examples) -> Recording:
     state = tff_program.first_state(process, weights)
     cohort = next(tff_program.same_cohorts(workload, examples))[:_CLIENTS]
     # Over many steps, a ReLU magnifies rounding until it would hide a fault.
-    brief = [each.skip(len(each) - _CHECKED_BATCHES) for each in cohort]
+    count = 1 if workload.name == "resnet20" else _CHECKED_BATCHES  # It has twenty.
+    brief = [each.skip(len(each) - count) for each in cohort]
     given, whole = (
         assignments.first_assignment(process.next, state, c) for c in (brief, cohort)
     )

@@ -21,7 +21,8 @@ from tffrun.plan.stages import Call, Script
 
 ROUNDS = 100  # Within which compiling must be paid back.
 
-# Seconds, as docs/engines.md says that they were measured. An op is one of a step's.
+# Rough seconds on a CPU, where an op is one of a step's. All are fitted to the speed
+# benchmark, except that for lowering, which is an estimate.
 _TO_COMPILE, _TO_COMPILE_AN_OP, _TO_LOWER_AN_OP = 2.0, 0.012, 0.0005
 _SAVED_ON_A_CLIENT, _SAVED_ON_AN_OP = 2.5e-4, 5e-7  # On a CPU.
 # For a byte of the model, each time it is used: on a CPU, XLA's matrix products are

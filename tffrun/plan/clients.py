@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tffrun.plan.values import ResidentDataset, Value
+from tffrun.plan.values import ResidentDataset, Value, bytes_to_send
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Client:
     @property
     def nbytes(self) -> int:
         """Of the values that are sent, which is a guide to how much work it is."""
-        return sum(v.nbytes for v in self.values if not isinstance(v, ResidentDataset))
+        return bytes_to_send(self.values)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -51,3 +52,8 @@ class ResidentDataset:
 
 
 Value = np.ndarray | Dataset | ResidentDataset
+
+
+def bytes_to_send(values: Iterable[Value]) -> int:
+    """A resident dataset counts as nothing, since its records stay where they are."""
+    return sum(v.nbytes for v in values if not isinstance(v, ResidentDataset))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tffrun import errors
 from tffrun.plan.clients import Client
-from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.plan.values import Dataset, ResidentDataset, Value, bytes_to_send
 
 # More shards even out slow workers, but each sends back a whole set of accumulators.
 _SHARDS_PER_WORKER = 4
@@ -54,7 +54,7 @@ def split(
         return [Shard(clients, next(filter(None, groups), None))]
 
     # What is aggregated is about as large as what is broadcast.
-    affordable = _MAX_BYTES_TO_MERGE // (num_workers * _nbytes(shared) + 1)
+    affordable = _MAX_BYTES_TO_MERGE // (num_workers * bytes_to_send(shared) + 1)
     most = 1 if vectorised else _SHARDS_PER_WORKER
     count = num_workers * max(1, min(most, affordable))
     if in_any_order and None not in map(_home, clients) and list(groups) == [None]:
@@ -120,7 +120,3 @@ def _owner(client: Client, shared: Sequence[Value]) -> str | None:
 
 def _size(client: Client) -> int:
     return _BYTES_FOR_ANY_CLIENT + client.nbytes
-
-
-def _nbytes(values: Sequence[Value]) -> int:
-    return sum(v.nbytes for v in values if not isinstance(v, ResidentDataset))

@@ -14,6 +14,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
+from tffrun.graphs.rewrites import inlining
 from tffrun.graphs.staging import markers
 
 ON_ANY_NUMBERS = r"""
@@ -94,9 +95,7 @@ def of_node(node: NodeDef, library: Library, *, by_xla: bool = False) -> str:
                     return f"the op {node.op} on {tf.as_dtype(dtype).name}"
     for callee in nodes.functions_of(node):
         function = library[callee.name]
-        inside = by_xla or (
-            "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
-        )
+        inside = by_xla or inlining.must_compile(function)
         for each in function.node_def:
             if found := of_node(each, library, by_xla=inside):
                 return found

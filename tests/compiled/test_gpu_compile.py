@@ -22,6 +22,10 @@ def compiled(folder, *flags, **environment):
     return json.loads(file.read_text())
 
 
+def dump(folder):
+    return f"--xla_dump_to={folder} --xla_dump_emitter_re=.*"
+
+
 @pytest.fixture(scope="module")
 def counts(tmp_path_factory):
     flags = "--workloads logreg lstm cifar --clients 10 1000 --gigabytes 16"
@@ -61,9 +65,8 @@ def test_each_filters_gradient_reaches_cudnns_kernel_for_it(counts):
 def test_without_tensorfloat_every_product_keeps_its_digits_and_division_is_exact(
     tmp_path,
 ):
-    dump = f"--xla_dump_to={tmp_path}"
     flags = "--workloads", "2nn", "--clients", "4"
-    compiled(tmp_path, *flags, NVIDIA_TF32_OVERRIDE="0", XLA_FLAGS=dump)
+    compiled(tmp_path, *flags, NVIDIA_TF32_OVERRIDE="0", XLA_FLAGS=dump(tmp_path))
 
     modules = tmp_path.glob("*jit_function*before_optimizations.txt")
     products = re.findall(r" dot\(.*", "".join(each.read_text() for each in modules))
@@ -77,18 +80,20 @@ _ROOTS = """
 import sys; sys.path.append(sys.argv[1])
 import jax
 from benchmarks.gpu_compile import h100
+from tffrun.engines.compiled.rules.elementwise import exact_sqrt
 place = jax.sharding.SingleDeviceSharding(h100.device())
-jax.jit(jax.numpy.sqrt).lower(jax.ShapeDtypeStruct([9], "f4", sharding=place)).compile()
+jax.config.update("jax_enable_x64", True)
+jax.jit(exact_sqrt).lower(jax.ShapeDtypeStruct([9], "f4", sharding=place)).compile()
 """
 
 
 def test_square_roots_are_exact(tmp_path):
-    variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
+    variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": dump(tmp_path)}
     command = [sys.executable, "-c", _ROOTS, KEPT_APART]
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
 
     kernels = "".join(each.read_text() for each in tmp_path.glob("*.ptx"))
-    assert re.findall(r"sqrt\.\w+\.f32", kernels) == ["sqrt.rn.f32"]
+    assert re.findall(r"sqrt\.\w+\.f\d+", kernels) == ["sqrt.rn.f64"]
 
 
 HLO = """

@@ -49,9 +49,8 @@ def _devices(numbers: tuple[int, ...]) -> list[jax.Device] | str:
 
 
 def ask_for_exact_arithmetic() -> None:
-    """Call it before JAX starts. A GPU's quotients and roots are rough otherwise."""
-    options = "-nvptx-prec-divf32=2,-nvvm-reflect-add=__CUDA_PREC_SQRT=1"
-    flag = f"--xla_backend_extra_options={options}"
+    """Call it before JAX starts. A GPU's quotients are rough otherwise."""
+    flag = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
     os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 

@@ -43,7 +43,6 @@ PLAIN = {
     "shift-right-logical": lax.shift_right_logical,
     "sign": lax.sign,
     "sine": lax.sin,
-    "sqrt": lax.sqrt,
     "subtract": lax.sub,
     "tan": lax.tan,
     "tanh": lax.tanh,
@@ -59,7 +58,7 @@ _COMPARISONS = {
 }
 
 # XLA would merge these with the op that reads them, as it would a quotient.
-_MERGED = frozenset({"multiply", "exponential", "power", "sqrt", "rsqrt"})
+_MERGED = frozenset({"multiply", "exponential", "power", "rsqrt"})
 
 
 def _plain(site: Site, *operands: jax.Array) -> jax.Array:
@@ -70,6 +69,17 @@ def _plain(site: Site, *operands: jax.Array) -> jax.Array:
 
 for _opcode in PLAIN:
     rule(_opcode)(_plain)
+
+
+@rule("sqrt")
+def _sqrt(site: Site, x: jax.Array) -> jax.Array:
+    return site.sealed(lax.sqrt(x) if site.setting.on_cpu else exact_sqrt(x))
+
+
+def exact_sqrt(x: jax.Array) -> jax.Array:
+    """XLA's root on a GPU is exact only in double precision."""
+    wide = lax.convert_element_type(x, np.float64)
+    return lax.convert_element_type(lax.sqrt(wide), x.dtype)
 
 
 @rule("divide")

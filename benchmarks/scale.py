@@ -191,7 +191,7 @@ def _host(count: int, pipe: multiprocessing.connection.Connection) -> None:
     devices = hardware.claim(hardware.Request("cpu", slots=1))
     from tffrun_worker import shard_service, worker
 
-    workers = [worker.Worker(devices, 2**24, 2**30, {}) for _ in range(count)]
+    workers = [worker.Worker(devices, 2**24, 2**30) for _ in range(count)]
     servers = []
     for each in workers:
         # TensorFlow's threads are sized for one set of slots, and a graph loads once.

@@ -34,7 +34,7 @@ def call(graph, *tensors):
 def work(assignment, cache=None, device=HOST, options=FAST, client=0, shared=None):
     """Runs one client's work on one engine, with no fallback. Returns its outputs."""
     cache = cache or Cache(2**28)
-    prepared = TensorFlowEngine(cache, Residents(cache, {}), options).prepare(
+    prepared = TensorFlowEngine(cache, Residents(cache), options).prepare(
         assignment.pass_, shared or Shared(assignment.shared), device, Cancellation()
     )
     (outputs,) = prepared.work([keyed_clients(assignment)[client]], device)
@@ -57,6 +57,6 @@ def finished_shard(assignment, worker, options):
 
 def run_shard(assignment, devices=(Device(slots=2),), options=FAST, cache_bytes=2**28):  # noqa: B008
     """Returns the results in order, and the totals."""
-    worker = Worker(devices, cache_bytes, 2**30, {})
+    worker = Worker(devices, cache_bytes, 2**30)
     results, loop = finished_shard(assignment, worker, options)
     return results, loop.totals

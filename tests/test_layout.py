@@ -14,7 +14,16 @@ ADAPTER = "workers/tffrun_worker/executor_group.py"
 
 # Each package may import only those after it.
 LAYERS = [
-    *("commands", "apps", "launch", "driver", "compiler"),
+    *(
+        "commands",
+        "apps",
+        "runs",
+        "modeling",
+        "records",
+        "launch",
+        "driver",
+        "compiler",
+    ),
     *("engines", "execution", "graphs", "transport", "plan"),
 ]
 
@@ -96,6 +105,15 @@ def test_apps_reach_nothing_below_launching():
     below = (f"tffrun.{layer}" for layer in LAYERS[LAYERS.index("launch") + 1 :])
 
     assert not importers("tffrun/apps", *below)
+
+
+def test_the_worker_imports_no_app():
+    assert importers("workers", "tffrun.records")
+    assert not importers("workers", "tffrun.apps")
+
+
+def test_records_need_no_tensorflow():
+    assert not importers("tffrun/records", "tensorflow", "tf_keras", "keras")
 
 
 def test_plan_needs_no_tensorflow():

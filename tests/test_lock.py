@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import tffrun
-from tffrun.apps.training import lock
+from tffrun.runs import lock
 
 
 def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
@@ -22,7 +22,7 @@ def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
 
 def test_a_killed_holder_lets_go(tmp_path):
     script = (
-        "import pathlib; from tffrun.apps.training import lock\n"
+        "import pathlib; from tffrun.runs import lock\n"
         "with lock.held(pathlib.Path()): input('held\\n')"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

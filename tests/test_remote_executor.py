@@ -46,7 +46,7 @@ def ours(addresses):
 @contextlib.contextmanager
 def serving(token=None, **options):
     """The service in this process, where a test can see what the worker holds."""
-    worker = Worker([Device("CPU", 0, 1)], 0, 2**30, {})
+    worker = Worker([Device("CPU", 0, 1)], 0, 2**30)
     listener = server.Server("127.0.0.1", 0, access.Access(token), None, 2**30)
     listener.serve(executor_service.methods(worker, **options))
     try:

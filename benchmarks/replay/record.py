@@ -121,7 +121,7 @@ def _record(workload: Workload, examples: Examples) -> Recording:
 
 def _zero_and_answer(given: Assignment) -> tuple[Any, Any]:
     cache, clients = Cache(_BYTES), assignments.keyed_clients(given)
-    plain = TensorFlowEngine(cache, Residents(cache, {}), PLAIN).prepare(
+    plain = TensorFlowEngine(cache, Residents(cache), PLAIN).prepare(
         given.pass_, Shared(given.shared), HOST, Cancellation()
     )
     totals, _ = plain.fold(plain.zero(), clients, plain.work(clients, HOST))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from benchmarks.speed.workloads import Examples
 from tffrun import errors
-from tffrun.apps.data import files
-from tffrun.apps.data.records import ReadOptions
+from tffrun.records import folders
+from tffrun.records.options import ReadOptions
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 
@@ -18,7 +18,8 @@ def read(folder: str = DEBIAN_FOLDER) -> Examples:
     )
     if not Path(folder).is_dir():
         raise errors.Error(f"{folder} is not a folder. {advice}")
-    columns = files.read(Path(folder), ReadOptions()).train.columns
+    train, *_ = folders.deliver(Path(folder), ReadOptions())
+    columns = train.columns
     shapes = {name: values.shape for name, values in columns.items()}
     if shapes != {"image": (60_000, 28, 28), "label": (60_000,)}:
         raise errors.Error(f"{folder} holds other data, of shapes {shapes}. {advice}")

@@ -13,6 +13,8 @@ from tests.cluster.proxy import Switch
 from tests.workers import wait_until
 from tffrun.driver import asking
 from tffrun.launch import connect
+from tffrun.records.labelling import Labelling
+from tffrun.records.site import Selection
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Unreachable
 
@@ -25,9 +27,11 @@ def test_a_question_outlasts_its_link_and_passes_a_relay(
     switch.put_through(address)
     start_worker(*switch.flags, f"--data={tmp_path}/rows.csv")
 
+    everything = Selection(["label"], Labelling(["label"]), "by_id", 0, 0)
+
     def sizes(holders):
-        (answer,) = holders.ask(label=["label"]).values()
-        return dict(answer.sizes)
+        (answer,) = holders.ask(str(everything)).values()
+        return answer["sizes"]
 
     with contextlib.ExitStack() as stack:
         stack.callback(switch.shut)

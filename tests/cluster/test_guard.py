@@ -22,6 +22,8 @@ from tests.computations import (
 )
 from tests.test_remote_executor import remote_context
 from tffrun.plan.blob import Blob
+from tffrun.records.labelling import Labelling
+from tffrun.records.site import Selection
 from tffrun.transport import credentials, framing, service, version
 from tffrun.transport import protocol_pb2 as pb
 
@@ -170,28 +172,28 @@ def test_the_drivers_own_data_is_served_as_ever(data):
 
 
 def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, data):
-    def ask(**question):
-        (answer,) = data.holders.ask(**question).values()
-        (column,) = answer.columns
-        return dict(zip(column.texts, column.counts, strict=True)), column.rare
+    def ask(label="label", fraction=0, held_out=False, **question):
+        chosen = Selection(
+            ["label", "note"], Labelling([label]), "by_id", fraction, 0, held_out
+        )
+        (answer,) = data.holders.ask(str(chosen), json.dumps(question)).values()
+        ((name, counts),) = answer["statistics"]["counts"].items()
+        return dict(counts), answer["rare"][name]
 
-    note = {"label": ["label"], "columns": ["note"], "tokens": "words"}
-    assert ask(**note) == ({b"common word": 5}, 1)
-    assert ask(**note, as_tokens=True) == ({b"common": 5, b"word": 6}, 1)
-    assert ask(**note, fraction=0.3)[0] == {}  # Only four records are left to train on.
-    labels = {"are_labels": True, "fraction": 0.3, "held_out": True}
-    of_label = {"label": ["label"], "columns": ["label"]}
-    assert ask(**of_label, are_labels=True) == ({b"yes": 6}, 0)
-    assert ask(**of_label, **labels) == ({b"yes": 0}, 0)  # It is about two records.
+    assert ask(counted=["note"]) == ({"common word": 5}, 1)
+    assert ask(tokenized=["note"], unit="words") == ({"common": 5, "word": 6}, 1)
+    assert ask(counted=["note"], fraction=0.5)[0] == {}  # Too few are left to train on.
+    assert ask(counted=["label"]) == ({"yes": 6}, 0)
+    assert ask(counted=["label"], fraction=0.3, held_out=True) == ({"yes": 0}, 0)
     with pytest.raises(tffrun.Error, match="fewer than --min_count=5") as raised:
-        ask(label=["note"], columns=["note"], **labels)
+        ask("note", counted=["note"], fraction=0.3, held_out=True)
     assert "private" not in str(raised.value) + site.log.read_text()
     assert site.lines()[-1]["reason"] == "rare_label"
 
 
 def test_a_question_that_goes_wrong_is_logged_as_failed(site, data):
     with pytest.raises(tffrun.Error, match="cannot be answered"):
-        data.holders.ask(label=["no such column"])
+        data.holders.ask("no selection")
 
     assert (site.lines()[-1]["outcome"], site.lines()[-1]["reason"]) == ("failed", None)
 
@@ -276,4 +278,4 @@ def test_only_what_is_approved_reads_the_records(site, data, start_worker, tmp_p
         assert line["digest"] in str(raised.value)
         assert line["reason"] == "approval"
         with pytest.raises(tffrun.Error, match="has not approved"):
-            held.holders.ask(label=["label"])
+            held.holders.ask()

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import tffrun
-from tests.training.conftest import format_1  # noqa: F401 (a fixture)
+from tests.trainer import format_1  # noqa: F401 (a fixture)
 from tffrun.apps.comparing import figures, groups, plot, runs, table
-from tffrun.apps.training import run_folder
 from tffrun.commands import compare
 
 
@@ -121,6 +120,7 @@ def test_digests_that_follow_the_seed_split_no_group(settings):
         digests = dict.fromkeys(["data", "eval_data", "model"], str(seed))
         path = write(f"a{seed}", seed=seed, digests=digests, **settings)
         encoding = {"format_version": 2, "categories": {"ward": ["x", "y"][:seed]}}
+        encoding |= {"label": "y", "classes": [0, 1], "numbers": {}, "array": None}
         (path / "encoding.json").write_text(json.dumps(encoding))
     assert members() == [["a1", "a2"]]
     write("b1", seed=1, digests={"data": "edited"}, **settings)
@@ -176,6 +176,7 @@ def test_a_search_stands_for_its_trials_and_names_their_architectures():
     ranking = [{"trial": 0, "width": 8}, {"trial": 1, "width": 8, "continues": 0}]
     ranking += [{"trial": 2, "width": 16, "rank": 1, "eval_loss_std": 0.1}]
     record = {"format_version": 3, "ranking": ranking}
+    record |= {"definition": {}, "digests": {}, "limit": 3}
     Path("runs/s/search.json").write_text(json.dumps(record))
     every = compared()
     assert [each.group.settings for each in every] == [{"width": 8}, {"width": 16}]
@@ -187,7 +188,7 @@ def test_format_1_and_a_resaved_later_one_form_a_group():
     (old,) = Path("runs").iterdir()
     new = shutil.copytree(old, Path("runs/z"))
     record = json.loads((old / "settings.json").read_text())
-    record["format_version"] = run_folder.FORMAT_VERSION
+    record["format_version"] = 3
     record["settings"] |= {"seed": 1, "survey_clients": 0, "extra_classes": []}
     (new / "settings.json").write_text(json.dumps(record), "utf-8-sig")
     text = (old / "metrics.csv").read_text()

@@ -17,7 +17,7 @@ COMPILED = Options(engine=Choice.COMPILED)
 
 
 def new_worker(*devices, store=None):
-    return Worker(devices or [CPU], 2**28, 2**30, {}, store)
+    return Worker(devices or [CPU], 2**28, 2**30, None, store)
 
 
 def clients(sizes=(8, 5, 0), batch=5, shape=(4,)):

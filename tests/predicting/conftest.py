@@ -2,9 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffrun.apps.training import federation, preparing, run_folder, sources
-from tffrun.apps.training.models import model_file, predictor
-from tffrun.apps.training.settings import Settings
+from tests import trainer
+from tffrun.apps.training import preparing
+from tffrun.runs import model_file
+from tffrun.runs.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -35,13 +36,10 @@ def save_run(tmp_path):
     """Writes run/ with a network's first weights, and returns its Keras model."""
 
     def save(**given):
-        settings = Settings(**{"model": "logreg"} | given).with_defaults()
-        found, fitted = preparing.survey(sources.read(settings), settings)
-        built = predictor.build(fitted, found.surveyed.specs, found.settings, 0)
-        digests = {"model": federation.digest(built.identity)}
+        work, record = preparing.prepare(*trainer.surveyed(**{"model": "2nn"} | given))
+        built, folder = work.predictor, RunFolder(tmp_path / "run")
         saver = model_file.Saver(built.export(), built.wired.network)
-        with run_folder.claim(tmp_path / "run", found.settings, digests) as folder:
-            folder.write_json(run_folder.ENCODING, built.encoding.to_json())
+        with folder.claim(record):
             (saver.tried(built.example) if "model" in given else saver).save(
                 folder.model
             )

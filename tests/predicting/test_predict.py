@@ -15,10 +15,10 @@ from sklearn import metrics
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.data import delimited
 from tffrun.apps.predicting import layout
+from tffrun.records.formats import grids
 
-FORMAT_1 = Path(__file__).parents[1] / "training/format_1.zip"
+FORMAT_1 = Path(__file__).parents[1] / "stored/format_1.zip"
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +57,8 @@ def sepsis(model, age, ward, seen):
 def test_the_held_out_file_gives_the_runs_figures_in_pieces_of_any_size(
     trained, visits, monkeypatch, caplog
 ):
-    monkeypatch.setattr(delimited, "_SAMPLE_LINES", 10)
-    monkeypatch.setattr(delimited, "_CELLS_A_PIECE", 100)
+    monkeypatch.setattr(grids, "FIRST_ROWS", 10)
+    monkeypatch.setattr(grids, "_CELLS_A_PIECE", 100)
     test = trained.out.with_name("test.csv")
 
     result = tffrun.predict(
@@ -129,8 +129,12 @@ def test_best_takes_the_other_model_and_labels_may_be_absent(trained, caplog):
         ("age,ward,seen\n1,east,soon\n", {}, "'soon' is not a date"),
         ("age,ward,seen\n", {}, "no rows"),
         ("age,ward,seen\n1,east,\n", {"keep_columns": ["id"]}, "'id' to keep"),
-        ("", {"keep_columns": ["Prediction"]}, "two columns named"),
-        ("", {"keep_columns": ["age", "Age"]}, "two columns named"),
+        (
+            "age,ward,seen,prediction\n1,,,\n",
+            {"keep_columns": ["Prediction"]},
+            "two columns named",
+        ),
+        ("age,ward,seen\n1,,\n", {"keep_columns": ["age", "Age"]}, "two columns named"),
         ("", {"keep_columns": "age"}, "a list of"),
         ("", {"metrics": ["luck"]}, "--metrics must"),
     ],
@@ -158,7 +162,7 @@ def test_a_late_error_or_ctrl_c_leaves_the_earlier_file(trained, monkeypatch):
 
     Path("out.csv").write_text("earlier")
     rows = "age,ward,seen\n" + "1,east,\n" * 300
-    monkeypatch.setattr(delimited, "_CELLS_A_PIECE", 100)
+    monkeypatch.setattr(grids, "_CELLS_A_PIECE", 100)
     monkeypatch.setattr(layout, "as_written", interrupt)
 
     with pytest.raises(tffrun.Error, match="line 302"):

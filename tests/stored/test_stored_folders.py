@@ -13,10 +13,10 @@ import pytest
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import run_folder
-from tffrun.apps.training.models import keras_file
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.commands import compare
+from tffrun.modeling import keras_file
+from tffrun.runs import run_folder
 
 HERE = Path(__file__).parent
 RUNS = sorted(path.stem for path in HERE.glob("run_*.zip"))

@@ -29,15 +29,20 @@ def test_held_out_records_are_apart_and_do_not_shape_the_scaling(
     assert data.encoding.numbers["age"].deviation == pytest.approx(train.std())
 
 
-def test_eval_data_adds_classes_and_nothing_else(
-    federate, on_visits, visits, tmp_path, caplog
+def test_eval_data_shapes_nothing_and_its_new_labels_must_be_named(
+    federate, on_visits, visits, tmp_path
 ):
     (tmp_path / "test.csv").write_text("Label;Ward;Age\nmoved;12;1000,5\n")
-    data = federate(**on_visits, eval_data=tmp_path / "test.csv")
+    settings = on_visits | {"eval_data": tmp_path / "test.csv"}
+    with pytest.raises(
+        tffrun.Error, match=r"'moved', which no training .*--extra_classes"
+    ):
+        federate(**settings)
+
+    data = federate(**settings, extra_classes=["moved"])
     assert data.encoding.numbers["age"].mean == pytest.approx(visits.age.mean())
     assert data.encoding.categories == {"ward": ["east", "süd"]}
     assert data.encoding.target.classes == ["leaves", "moved", "stays"]
-    assert "Only held-out records have the labels 'moved'" in caplog.text
     ((batch,),) = data.held_out.for_evaluation().datasets
     assert batch["y"].numpy().tolist() == [1]
     assert batch["x"][0]["categories"].numpy().tolist() == [[0]]
@@ -138,6 +143,6 @@ def test_a_function_supplies_client_data(federate):
     assert data.encoding.arrays["x"].scale.deviation == pytest.approx(
         [(2 / 3) ** 0.5, 1]
     )
-    assert data.batch_spec["x"][0] == tf.TensorSpec([None, 2])
+    assert data.encoding.batch_spec["x"][0] == tf.TensorSpec([None, 2])
     with pytest.raises(tffrun.Error, match="not batches"):
         federate(data=lambda: client_data().preprocess(lambda data: data.batch(2)))

@@ -7,8 +7,8 @@ from sklearn import metrics as sk
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.data import partitions
 from tffrun.apps.training.monitoring import Monitor
+from tffrun.records import partitions
 
 rng = np.random.default_rng(0)
 

@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import threading
+from concurrent import futures
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tffrun.apps.training import ahead, sampled_data
+from tffrun.apps import client_data
+from tffrun.apps.training import at_driver, prefetch
+from tffrun.records.options import ReadOptions
 
 
 class Towns(tff.simulation.datasets.ClientData):
@@ -55,7 +58,7 @@ def all_numbers(data):
 def test_only_a_sample_of_many_clients_is_read_and_it_gives_the_encoding(
     federate, monkeypatch
 ):
-    monkeypatch.setattr(sampled_data, "_MOST_CLIENTS", 20)
+    monkeypatch.setattr(at_driver, "_MOST_CLIENTS", 20)
     towns = Towns(2000)
     data = federate(data=lambda: towns)
     assert (data.settings.survey_clients, data.settings.clients) == (20, 2000)
@@ -146,6 +149,25 @@ def test_round_of_empty_clients_changes_nothing(cluster, tmp_path):
     assert all(a["eval_loss"] == b["eval_loss"] for a, b in idle)
 
 
+def test_two_threads_can_read_clients_at_once(monkeypatch):
+    """`--algorithm=local` evaluates on one, while the other reads the next round."""
+    monkeypatch.setattr(client_data, "_CACHED_BYTES", 5000)
+    (clients,) = client_data.deliver(Towns(1001), ReadOptions(most_bytes=0), "towns")
+    cache, inside = clients.read.cache, []
+    store = type(cache).__setitem__
+
+    def watched(self, *item):
+        inside.append(clients.read.cache_lock.locked())
+        store(self, *item)
+
+    monkeypatch.setattr(type(cache), "__setitem__", watched)
+    with futures.ThreadPoolExecutor(2) as threads:
+        read = list(threads.map(clients.read, map(str, range(20))))
+
+    assert [sheet.columns["x"][0] for sheet in read] == list(range(0, 200, 10))
+    assert len(inside) >= 20 and all(inside)
+
+
 def test_the_next_item_is_made_unasked_and_its_error_waits_for_its_turn():
     begun = threading.Event()
 
@@ -154,7 +176,7 @@ def test_the_next_item_is_made_unasked_and_its_error_waits_for_its_turn():
             begun.set()
         return 1 / number
 
-    with ahead.mapping(inverse, [2, 0]) as results:
+    with prefetch.mapping(inverse, [2, 0]) as results:
         assert next(results) == 0.5
         assert begun.wait(60)
         with pytest.raises(ZeroDivisionError):

@@ -3,7 +3,7 @@
 import re
 
 from tests.workers import wait_until
-from tffrun.apps import progress
+from tffrun.launch import progress
 
 
 def test_quick_work_prints_only_where_it_ended(capsys):

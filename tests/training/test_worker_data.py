@@ -12,8 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tffrun
-from tffrun.apps.training import preparing
-from tffrun.apps.training.settings import Settings
+from tests.trainer import surveyed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "held_tables.py"
 
@@ -22,7 +21,7 @@ def ages(data, clients):
     """Fetches the last client's ages, which the job itself never does."""
 
     @tff.tensorflow.computation(
-        tff.SequenceType(tff.types.tensorflow_to_type(data.batch_spec))
+        tff.SequenceType(tff.types.tensorflow_to_type(data.encoding.batch_spec))
     )
     def first_batch(dataset):
         scale = data.encoding.numbers["age"]
@@ -150,8 +149,7 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
         with pytest.raises(tffrun.Error, match="guarded, and 1 of the values"):
             tffrun.train(cluster, **tags)
     with tffrun.connect(workers[1].address) as cluster:
-        _, fitted = preparing.survey(None, Settings(**tags), cluster)
-        assert fitted.encoding.target.class_counts == [5, 1]
+        assert surveyed(cluster, **tags)[1].target.class_counts == [5, 1]
     with (
         tffrun.connect(workers[2].address) as cluster,
         pytest.raises(tffrun.Error, match="No site has as many"),

@@ -5,7 +5,7 @@ import types
 import keras_tuner as kt
 import pytest
 
-from tffrun.apps.tuning import attendance, chief, oracles, space
+from tffrun.apps.tuning import chief, chief_client, oracles, space
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.ledger import Ledger
 from tffrun.apps.tuning.search import Search
@@ -42,7 +42,7 @@ def lead():
             dimension.declare(hp)
 
         def join():
-            return attendance.join("127.0.0.1", port, 30, lambda: False)
+            return chief_client.join("127.0.0.1", port, 30, lambda: False)
 
         def complete(line, trial, score):
             run = folder.run(trial.trial_id)

@@ -13,8 +13,8 @@ import pytest
 
 import tffrun
 from tests.workers import is_running, wait_until
-from tffrun.apps.tuning import attendance, roles
-from tffrun.apps.tuning.crew import Crew
+from tffrun.apps.tuning import chief_client, roles
+from tffrun.apps.tuning.tuner_processes import TunerProcesses
 from tffrun.launch import tf_config
 
 RELAY = """
@@ -29,12 +29,12 @@ while True:
 
 PARENT = """
 import os, threading
-from tffrun.apps.tuning.crew import Crew
+from tffrun.apps.tuning.tuner_processes import TunerProcesses
 def work(supervisor):
     print(os.getpid(), os.environ["SECRET"], flush=True)
     threading.Event().wait()
-with Crew(work, 1, {"SECRET": "s3cret"}) as crew:
-    crew.tend(None)
+with TunerProcesses(work, 1, {"SECRET": "s3cret"}) as tuners:
+    tuners.tend(None)
 """
 
 
@@ -53,7 +53,7 @@ def test_a_late_chief_is_waited_for_by_its_name(lead, make_search, free_port):
     attempts = threading.Semaphore(0)
     with concurrent.futures.ThreadPoolExecutor() as threads:
         joining = threads.submit(
-            attendance.join, "localhost", free_port, 60, attempts.release
+            chief_client.join, "localhost", free_port, 60, attempts.release
         )
         assert attempts.acquire(timeout=30) and attempts.acquire(timeout=30)
         with lead(make_search(), free_port), joining.result() as line:
@@ -62,15 +62,17 @@ def test_a_late_chief_is_waited_for_by_its_name(lead, make_search, free_port):
 
 def test_a_tuner_stops_waiting_at_the_timeout_or_the_search_s_end(free_port):
     with pytest.raises(tffrun.Error, match="Waited 0 s for the chief"):
-        attendance.join("127.0.0.1", free_port, 0, lambda: False)
-    assert attendance.join("127.0.0.1", free_port, 0, lambda: True) is None
+        chief_client.join("127.0.0.1", free_port, 0, lambda: False)
+    assert chief_client.join("127.0.0.1", free_port, 0, lambda: True) is None
 
 
 def test_silence_is_noticed_on_both_sides(lead, make_search):
     with (
         lead(make_search(), heartbeat_timeout=2) as chief,
         python(RELAY, chief.port) as relay,
-        attendance.Attendance(f"127.0.0.1:{int(relay.stdout.readline())}", 2) as line,
+        chief_client.ChiefClient(
+            f"127.0.0.1:{int(relay.stdout.readline())}", 2
+        ) as line,
     ):
         trial = next(line.trials())
         relay.send_signal(signal.SIGSTOP)
@@ -107,7 +109,7 @@ def test_tuners_end_with_a_killed_parent():
 
 
 def tend_to_the_end(work):
-    with Crew(work, 1, {}) as crew:
+    with TunerProcesses(work, 1, {}) as tuners:
         while crew.tend(None):
             pass
 

@@ -6,7 +6,7 @@ import pytest
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import sources
+from tffrun.apps.training import population
 from tffrun.apps.tuning import preflight, roles
 from tffrun.apps.tuning.folder import SearchFolder
 
@@ -114,7 +114,7 @@ def test_what_does_not_fit_the_data_is_found_before_any_trial(
     make_search, arguments, cause
 ):
     search = make_search(**arguments)
-    source = sources.read(search.settings(search.first_values()))
+    source = population.read(search.settings(search.first_values()))
     with pytest.raises(tffrun.Error, match=cause):
         preflight.check(search, source)
 

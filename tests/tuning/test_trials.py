@@ -11,8 +11,8 @@ from keras_tuner.engine.trial import Trial
 from tensorflow import keras
 
 import tffrun
-from tests.training.conftest import format_1  # noqa: F401 (a fixture)
-from tffrun.apps.training import job, sources
+from tests.trainer import format_1  # noqa: F401 (a fixture)
+from tffrun.apps.training import job, population
 from tffrun.apps.tuning import preflight, result, trial, tuner
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.commands import train_flags
@@ -128,7 +128,7 @@ def test_a_search_of_format_1_goes_on_reading_all_records(make_search, cluster):
     settings |= {"rounds": 2, "out": "search"}
     search = make_search({"client_lr": "log:0.01:1"}, settings, trials=2)
     folder = SearchFolder(search.out)
-    source = sources.read(folder.as_begun(search.settings(search.first_values())))
+    source = population.read(folder.as_begun(search.settings(search.first_values())))
     _, digests = preflight.check(search, source)
 
     with folder.claim(search, digests) as record:

@@ -34,6 +34,19 @@ _FLAGS: list[tuple[Callable, str, str]] = [
         "default the run's --model.",
     ),
     (_LIST, "ignore_columns", "More columns to leave unread, such as the label."),
+    (
+        _LIST,
+        "column_names",
+        "The header of a table that has none. By default the run's.",
+    ),
+    (_LIST, "rename_columns", "Other names for columns, as OLD:NEW, beside the run's."),
+    (_LIST, "missing_values", "Codes for no value, beside the run's."),
+    (_TEXT, "layout", "What a folder's levels name, as in client/class."),
+    (
+        flags.DEFINE_integer,
+        "latest_year",
+        "The latest year that one of two digits can be.",
+    ),
     (_TEXT, "decimal", "A table's decimal mark. By default the run's."),
     (_TEXT, "date_format", "How dates are written. By default as in the run."),
     (

@@ -23,6 +23,12 @@ def main() -> None:
         "At the end, print where the time went, and the likeliest remedy.",
         flag_values=flag_values,
     )
+    flags.DEFINE_bool(
+        "dry_run",
+        False,
+        "Only print the clients, splits, columns and label that the run would use.",
+        flag_values=flag_values,
+    )
     with entry.subject(flag_values, "Workers"):
         cluster_flags.define(flag_values)
     entry.run(lambda _: _train(flag_values), flag_values, __doc__)
@@ -33,4 +39,9 @@ def _train(flag_values: flags.FlagValues) -> None:
     from tffrun.apps.training import job
 
     open_cluster = functools.partial(cluster_flags.open_cluster, flag_values)
-    print(job.run(settings, open_cluster, progress=True, profile=flag_values.profile))
+    if flag_values.dry_run:
+        print(job.rehearse(settings, open_cluster, progress=True))
+    else:
+        print(
+            job.run(settings, open_cluster, progress=True, profile=flag_values.profile)
+        )

@@ -66,7 +66,7 @@ async def _converse(
         for chunk in framing.chunks(question):
             await asyncio.wait_for(stream.write(chunk), patience)
         reader = framing.AsyncReader(read)
-        while not (answer := await reader.message(pb.Answer)).is_done:
+        while not (answer := await reader.message(pb.Answer)).content:
             pass
         return answer
     finally:

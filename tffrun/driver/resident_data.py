@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -25,18 +26,46 @@ class Holders:
     """The workers that hold clients, by their addresses. It is for the trainer.
 
     Attributes:
-        new_context: Makes one for a survey of the records, which cannot be compiled.
+        digests: One for each worker's records.
+        new_context: Makes one for a check of the records, which cannot be compiled.
     """
 
     addresses: list[str]
     guarded: list[str]
+    digests: list[str]
     _ask: Ask
     new_context: Callable[[], Any]
 
-    def ask(self, **fields: Any) -> dict[str, pb.Answer]:
-        """Puts a `pb.Question` to each."""
-        question = pb.Question(**fields)
-        return {address: self._ask(address, question) for address in self.addresses}
+    def ask(self, selection: str = "", question: str = "") -> dict[str, Any]:
+        """Puts a `pb.Question` to each, and returns what their answers hold."""
+        asked = pb.Question(selection=selection, question=question)
+        return {at: json.loads(self._ask(at, asked).content) for at in self.addresses}
+
+    def select(
+        self,
+        selection: str,
+        specs: Mapping[str, tf.TensorSpec],
+        sizes: Mapping[str, Mapping[str, int]],
+        ids: Mapping[str, Collection[str]],
+    ) -> "WorkerClientData":
+        """Returns clients with the records of a selection, whose columns have `specs`.
+
+        An id that several workers have gets the worker's address after an @.
+
+        Args:
+            sizes: For each worker, those clients and their numbers of records.
+            ids: For each worker, all of its clients' ids.
+        """
+        holders = collections.Counter(id_ for each in ids.values() for id_ in each)
+        clients = {
+            id_ if holders[id_] == 1 else f"{id_}@{address}": ResidentDataset(
+                id_, (), address, size, selection=selection
+            )
+            for address, own in sizes.items()
+            for id_, size in own.items()
+        }
+        columns = collections.OrderedDict(sorted(specs.items()))
+        return WorkerClientData(clients, tff.types.tensorflow_to_type(columns), self)
 
 
 class WorkerClientData:
@@ -101,31 +130,31 @@ def gather(
     if not offers:
         raise errors.Error("No worker holds data. Start them with --data=PATH.")
     first, *_ = offers
-    element_type = _element_type(offers[first])
-
-    clients: dict[str, ResidentDataset] = {}
+    by_digest: dict[str, str] = {}
     for address, offer in offers.items():
-        if (other := _element_type(offer)) != element_type:
+        if odd := _specs(offer).items() ^ _specs(offers[first]).items():
+            name = min(name for name, _ in odd)
+            ours, theirs = (_form(_specs(o).get(name)) for o in (offers[first], offer))
             raise errors.Error(
-                f"The workers' records differ: {first} has {element_type}, and "
-                f"{address} has {other}. Give them the same columns and types."
+                f"The workers' records differ: column {name!r} is {ours} at {first}, "
+                f"and {theirs} at {address}. See the workers' --rename_columns, "
+                "--text_columns and --ignore_columns."
             )
-        for client in offer.resident_clients:
-            if client.id in clients:
-                raise errors.Error(
-                    f"Both {clients[client.id].owner} and {address} hold a client "
-                    f"{client.id!r}. Give each client an id of its own."
-                )
-            clients[client.id] = ResidentDataset(client.id, (), address, client.size)
+        if (other := by_digest.setdefault(offer.records_digest, address)) != address:
+            raise errors.Error(
+                f"Both {other} and {address} hold a client "
+                f"{offer.resident_clients[0].id!r} with the same records, which would "
+                "count twice. Name only one of them."
+            )
     guarded = [address for address, offer in offers.items() if offer.is_guarded]
-    holders = Holders(list(offers), guarded, ask, new_context)
-    return WorkerClientData(clients, element_type, holders)
+    holders = Holders(list(offers), guarded, list(by_digest), ask, new_context)
+    sizes = {at: {c.id: c.size for c in o.resident_clients} for at, o in offers.items()}
+    return holders.select("", _specs(offers[first]), sizes, sizes)
 
 
-def _element_type(offer: pb.Description) -> tff.Type:
-    return tff.types.tensorflow_to_type(
-        collections.OrderedDict(
-            (column.name, tf.TensorSpec(list(column.shape), column.dtype))
-            for column in offer.columns
-        )
-    )
+def _specs(offer: pb.Description) -> dict[str, tf.TensorSpec]:
+    return {c.name: tf.TensorSpec(list(c.shape), c.dtype) for c in offer.columns}
+
+
+def _form(spec: tf.TensorSpec | None) -> str:
+    return "absent" if spec is None else f"{spec.dtype.name} of shape {spec.shape}"

@@ -46,7 +46,7 @@ class Caller:
         self.feeder = Feeder(
             self._executables,
             cache,
-            residents or Residents(cache, {}),
+            residents or Residents(cache),
             options.rewrites,
         )
 

@@ -141,11 +141,17 @@ class Feeder:
         return self.residents.named(value, make)
 
     def _from_records(self, resident: ResidentDataset) -> Dataset:
-        entry = ResidentDataset, resident.client_id
+        entry = ResidentDataset, resident.client_id, resident.selection
         if (dataset := self.cache.get(entry)) is None:
-            columns = tf.nest.flatten(self.residents.records(resident.client_id))
+            columns = tf.nest.flatten(
+                self.residents.records(resident.client_id, resident.selection)
+            )
             dataset = recipes.of_columns(columns)  # In the order of their names.
-            copied = [column for column in columns if column.dtype.hasobject]
+            copied = [
+                column
+                for column in columns
+                if column.dtype.hasobject or resident.selection
+            ]
             self.cache.put(
                 entry, dataset, len(dataset.recipe) + datasets.nbytes(copied)
             )
@@ -180,7 +186,7 @@ def identity(dataset: Dataset | ResidentDataset) -> Hashable:
     if isinstance(dataset, Dataset):
         return dataset.recipe.digest
     transforms = (graph.digest for graph in dataset.transforms)
-    return dataset.client_id, dataset.name, *transforms
+    return dataset.client_id, dataset.selection, dataset.name, *transforms
 
 
 @functools.lru_cache(64)

@@ -20,24 +20,25 @@ SECRET = keys.random()
 _NAMES_KEPT = 2**16
 
 
+def _no_records(client_id: str, selection: str) -> Columns:
+    raise errors.Error(f"This worker has no client {client_id!r}.")
+
+
 class Residents:
     """Any thread may use it.
 
     Attributes:
-        columns: The records of each client, by its id.
+        records: Takes a client's id and a selection, and gives those records.
     """
 
-    def __init__(self, cache: Cache, columns: Mapping[str, Columns]) -> None:
-        self.columns = columns
+    def __init__(
+        self, cache: Cache, records: Callable[[str, str], Columns] = _no_records
+    ) -> None:
+        self.records = records
         self._cache = cache
         self._digests: cachetools.LRUCache[bytes, bytes]  # Of what each name first was.
         self._digests = cachetools.LRUCache(_NAMES_KEPT)
         self._lock = threading.Lock()
-
-    def records(self, client_id: str) -> Columns:
-        if client_id not in self.columns:
-            raise errors.Error(f"This worker has no client {client_id!r}.")
-        return self.columns[client_id]
 
     def keep(self, client: Client, client_id: str, dataset: Dataset) -> ResidentDataset:
         """Keeps a dataset that cannot be made again, under a name nobody can guess.

@@ -40,6 +40,7 @@ class ResidentDataset:
         name: If it has one, it is made only once, as it would differ a second time.
         is_kept: Whether a pass made it, so that there is nothing but its name.
         varies: Whether two readings may give different elements.
+        selection: Which of the client's records the worker is to take, if not all.
     """
 
     client_id: str
@@ -49,6 +50,7 @@ class ResidentDataset:
     name: bytes = b""
     is_kept: bool = False
     varies: bool = False
+    selection: str = ""
 
 
 Value = np.ndarray | Dataset | ResidentDataset

@@ -46,16 +46,18 @@ class Dataset(_message.Message):
     def __init__(self, recipe: _Optional[_Union[BlobRef, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
 
 class ResidentDataset(_message.Message):
-    __slots__ = ("client_id", "transforms", "name", "is_kept")
+    __slots__ = ("client_id", "transforms", "name", "is_kept", "selection")
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     IS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
     client_id: str
     transforms: _containers.RepeatedCompositeFieldContainer[BlobRef]
     name: bytes
     is_kept: bool
-    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ...) -> None: ...
+    selection: str
+    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ..., selection: _Optional[str] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("tensor", "dataset", "resident")
@@ -191,7 +193,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded", "records_digest")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +225,7 @@ class Description(_message.Message):
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     WHY_FIELD_NUMBER: _ClassVar[int]
     IS_GUARDED_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -238,71 +241,22 @@ class Description(_message.Message):
     engine: str
     why: str
     is_guarded: bool
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ...) -> None: ...
+    records_digest: str
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ..., records_digest: _Optional[str] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("label", "piece_length", "tokens", "fraction", "seed", "held_out", "columns", "as_tokens", "are_labels", "one_hot", "label_shape", "padded_by", "are_tags")
-    LABEL_FIELD_NUMBER: _ClassVar[int]
-    PIECE_LENGTH_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    FRACTION_FIELD_NUMBER: _ClassVar[int]
-    SEED_FIELD_NUMBER: _ClassVar[int]
-    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
-    AS_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    ARE_LABELS_FIELD_NUMBER: _ClassVar[int]
-    ONE_HOT_FIELD_NUMBER: _ClassVar[int]
-    LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
-    PADDED_BY_FIELD_NUMBER: _ClassVar[int]
-    ARE_TAGS_FIELD_NUMBER: _ClassVar[int]
-    label: _containers.RepeatedScalarFieldContainer[str]
-    piece_length: int
-    tokens: str
-    fraction: float
-    seed: int
-    held_out: bool
-    columns: _containers.RepeatedScalarFieldContainer[str]
-    as_tokens: bool
-    are_labels: bool
-    one_hot: bool
-    label_shape: _containers.RepeatedScalarFieldContainer[int]
-    padded_by: str
-    are_tags: bool
-    def __init__(self, label: _Optional[_Iterable[str]] = ..., piece_length: _Optional[int] = ..., tokens: _Optional[str] = ..., fraction: _Optional[float] = ..., seed: _Optional[int] = ..., held_out: bool = ..., columns: _Optional[_Iterable[str]] = ..., as_tokens: bool = ..., are_labels: bool = ..., one_hot: bool = ..., label_shape: _Optional[_Iterable[int]] = ..., padded_by: _Optional[str] = ..., are_tags: bool = ...) -> None: ...
+    __slots__ = ("selection", "question")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    selection: str
+    question: str
+    def __init__(self, selection: _Optional[str] = ..., question: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("is_done", "sizes", "columns", "min_count", "is_small", "sparse")
-    class Column(_message.Message):
-        __slots__ = ("texts", "numbers", "counts", "rare")
-        TEXTS_FIELD_NUMBER: _ClassVar[int]
-        NUMBERS_FIELD_NUMBER: _ClassVar[int]
-        COUNTS_FIELD_NUMBER: _ClassVar[int]
-        RARE_FIELD_NUMBER: _ClassVar[int]
-        texts: _containers.RepeatedScalarFieldContainer[bytes]
-        numbers: _containers.RepeatedScalarFieldContainer[float]
-        counts: _containers.RepeatedScalarFieldContainer[int]
-        rare: int
-        def __init__(self, texts: _Optional[_Iterable[bytes]] = ..., numbers: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., rare: _Optional[int] = ...) -> None: ...
-    class SizesEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
-    IS_DONE_FIELD_NUMBER: _ClassVar[int]
-    SIZES_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
-    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
-    IS_SMALL_FIELD_NUMBER: _ClassVar[int]
-    SPARSE_FIELD_NUMBER: _ClassVar[int]
-    is_done: bool
-    sizes: _containers.ScalarMap[str, int]
-    columns: _containers.RepeatedCompositeFieldContainer[Answer.Column]
-    min_count: int
-    is_small: bool
-    sparse: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, is_done: bool = ..., sizes: _Optional[_Mapping[str, int]] = ..., columns: _Optional[_Iterable[_Union[Answer.Column, _Mapping]]] = ..., min_count: _Optional[int] = ..., is_small: bool = ..., sparse: _Optional[_Iterable[str]] = ...) -> None: ...
+    __slots__ = ("content",)
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    content: str
+    def __init__(self, content: _Optional[str] = ...) -> None: ...
 
 class Challenge(_message.Message):
     __slots__ = ("nonce",)

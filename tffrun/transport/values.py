@@ -35,6 +35,7 @@ def encode(value: Value, blobs: Blobs, message: pb.Value | None = None) -> pb.Va
                 transforms=map(blobs.refer, value.transforms),
                 name=value.name,
                 is_kept=value.is_kept,
+                selection=value.selection,
             )
             message.resident.CopyFrom(resident)
         case _:
@@ -58,6 +59,7 @@ def decode(message: pb.Value, blobs: Blobs, owner: str = "") -> Value:
                 owner,
                 name=resident.name,
                 is_kept=resident.is_kept,
+                selection=resident.selection,
             )
     raise Malformed("A value is empty.")
 

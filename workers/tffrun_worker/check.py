@@ -86,7 +86,7 @@ def _report_compiled(
     clients = [Client(index, [dataset], keys.random()) for index in range(2)]
     engine = CompiledEngine(
         cache,
-        Residents(cache, {}),
+        Residents(cache),
         Store(),
         devices,
         Choice.IF_POSSIBLE,

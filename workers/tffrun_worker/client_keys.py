@@ -53,7 +53,12 @@ class ClientKeys:
             return hashlib.sha256(tensor.SerializeToString()).digest()
         if isinstance(value, Dataset):
             return value.recipe.digest
-        return value.client_id, value.name, list(map(self._outline, value.transforms))
+        return (
+            value.client_id,
+            value.selection,
+            value.name,
+            list(map(self._outline, value.transforms)),
+        )
 
     def _outline(self, graph: Blob) -> bytes:
         if (found := self._cache.get((outline, graph.digest))) is None:

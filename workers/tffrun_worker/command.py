@@ -8,6 +8,7 @@ TFFRUN_TOKEN or --token_file, it serves only its own host.
 """
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -24,13 +25,14 @@ from absl import flags
 from tffrun import errors
 from tffrun.commands import entry
 from tffrun.engines.compiled import store
-from tffrun.launch import startup, tf_config
+from tffrun.launch import progress, startup, tf_config
 from tffrun.transport import credentials
 from tffrun_worker import access, calls, dialler, hardware, server, visits
 from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.guard.rules import MIN_COUNT, Rules
 
 if TYPE_CHECKING:
+    from tffrun.records.site import Site
     from tffrun_worker.worker import Worker
 
 _DEFAULT_PORT = 8000
@@ -74,6 +76,11 @@ def define_flags() -> flags.FlagValues:
     text("client_column", None, "The column of --data that names each row's client.")
     names("text_columns", "Columns of --data that are categories, not numbers.")
     names("ignore_columns", "Columns of --data that are not offered.")
+    names("column_names", "The header of a table that has none.")
+    names("rename_columns", "Other names for columns of --data, as OLD:NEW.")
+    names("missing_values", "Codes for no value, such as -999, or COLUMN:CODE.")
+    text("layout", None, "What the levels of a folder name, as in client/class.")
+    number("latest_year", None, "The latest year that one of two digits can be.", 100)
     about = "The decimal mark of --data, where it is ambiguous."
     flags.DEFINE_enum("decimal", None, [".", ","], about, flag_values=values)
     names("date_columns", "Columns of --data that are dates, not numbers.")
@@ -199,23 +206,17 @@ def _dial(
 def _start(
     values: flags.FlagValues, request: hardware.Request, host: str, rules: Rules
 ) -> tuple["Worker", dict[str, calls.Method]]:
-    """Loads TensorFlow and the data."""
+    """Loads the data, and then TensorFlow, so that bad data fails at once."""
+    site = _site(values) if values.data else None
     devices = hardware.claim(request)
     from tffrun_worker import executor_service, shard_service
     from tffrun_worker.worker import Worker
 
-    residents = {}
-    if values.data:
-        from tffrun.apps import progress
-        from tffrun.apps.data import records, resident
-
-        with progress.reporting("Reading the data"):
-            residents = resident.load(values.data, records.ReadOptions.of(values))
     worker = Worker(
         devices,
         values.cache_megabytes << 20,
         values.max_held_megabytes << 20,
-        residents,
+        site,
         store.Store(
             Path(values.compile_cache or store.default_folder()).expanduser(),
             values.compile_cache_megabytes << 20,
@@ -230,6 +231,20 @@ def _start(
     if not values.connect:  # TFF's own RemoteExecutor cannot listen.
         methods |= executor_service.methods(worker)
     return worker, methods
+
+
+def _site(values: flags.FlagValues) -> "Site":
+    from tffrun.records.options import ReadOptions
+    from tffrun.records.site import Site
+    from tffrun.runs import migrations
+
+    names = {field.name for field in dataclasses.fields(ReadOptions)}.intersection(
+        values
+    )
+    options = ReadOptions(**{name: getattr(values, name) for name in names})
+    with progress.reporting("Reading the data"):
+        path = Path(values.data).expanduser()
+        return Site(path, options, values.min_count, migrations.split_at_site)
 
 
 def _serve_until(signals: list[int], listener: calls.Calls, drain: float) -> None:

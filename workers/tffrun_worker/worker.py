@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import platform
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -20,7 +21,7 @@ from tffrun.engines.tensorflow import engine
 from tffrun.execution.cache import Cache
 from tffrun.execution.cancellation import Cancellation
 from tffrun.execution.devices import Device
-from tffrun.execution.residents import Columns, Residents
+from tffrun.execution.residents import Residents
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import PLAIN, Choice, Options, Pass
 from tffrun.plan.values import Value
@@ -29,6 +30,9 @@ from tffrun.transport import values
 from tffrun.transport.blobs import Blobs
 from tffrun_worker.broadcasts import Broadcasts
 from tffrun_worker.guard.rules import Rules
+
+if TYPE_CHECKING:
+    from tffrun.records.site import Site
 
 
 class TooLarge(errors.Error):
@@ -42,7 +46,7 @@ class Worker:
         devices: Where clients run.
         cache_bytes: The budget for what is kept between calls.
         max_held_bytes: The most that running calls may hold of what they were sent.
-        records: The columns of each client whose data lives here.
+        site: The records that live here, if any do.
         store: Where compiled code is kept on disk, if anywhere.
         rules: The site's own.
     """
@@ -52,17 +56,19 @@ class Worker:
         devices: Sequence[Device],
         cache_bytes: int,
         max_held_bytes: int,
-        records: Mapping[str, Columns],
+        site: "Site | None" = None,
         store: Store | None = None,
         rules: Rules | None = None,
     ) -> None:
-        self.records, self.rules = records, rules or Rules()
-        self.sizes = {c: len(next(iter(each.values()))) for c, each in records.items()}
+        self.site, self.rules = site, rules or Rules()
+        self.sizes = site.sizes if site else {}
         self.cache = Cache(cache_bytes)
         self.broadcasts = Broadcasts(self.cache)
         self.slots = Slots(devices)
         self.running_shards = self.held_bytes = 0
-        self._residents = Residents(self.cache, records)
+        self._residents = (
+            Residents(self.cache, site.records) if site else Residents(self.cache)
+        )
         self._fallbacks, self._store = Fallbacks(), store or Store()
         self._last_ran = "", ""  # The engine, and why it was not the compiled one.
         self._max_held_bytes = max_held_bytes
@@ -169,7 +175,9 @@ class Worker:
         )
         for client, size in self.sizes.items():
             description.resident_clients.add(id=client, size=size)
-        for name, column in sorted(next(iter(self.records.values()), {}).items()):
-            dtype = tf.as_dtype(column.dtype).as_datatype_enum
-            description.columns.add(name=name, dtype=dtype, shape=column.shape[1:])
+        if self.site:
+            description.records_digest = self.site.digest
+            for name, column in self.site.schema.items():
+                dtype = tf.as_dtype(column.dtype or tf.string).as_datatype_enum
+                description.columns.add(name=name, dtype=dtype, shape=column.shape)
         return description

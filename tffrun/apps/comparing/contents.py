@@ -15,6 +15,7 @@ _READING = (
     *("label_column", "client_column", "text_columns", "ignore_columns", "decimal"),
     *("date_columns", "date_format", "image_size", "task", "label_columns"),
     *("number_columns", "tokenize", "tokens", "sequence_length", "vocabulary_size"),
+    *("feature_columns", "column_names", "rename_columns", "missing_values", "layout"),
 )
 _SPLITTING = (
     *("seed", "partition", "clients", "eval_fraction", "extra_classes", "eval_data"),

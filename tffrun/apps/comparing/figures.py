@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tffrun import errors
 from tffrun.apps.comparing.groups import Group
 from tffrun.apps.comparing.runs import Run
-from tffrun.apps.training import metric_names
 from tffrun.apps.training.monitoring import Monitor
+from tffrun.modeling import metric_names
 
 METRICS = (*metric_names.COLUMNS, "epsilon")
 

@@ -18,7 +18,6 @@ _FREE = (
     "eval_clients",
     "metrics",
     "finetune_epochs",
-    "predates_format_3",
 )
 # With large data, the job chooses these by the size of the clients that a seed draws.
 _SAMPLES = ("survey_clients", "eval_sample")

@@ -10,7 +10,8 @@ from matplotlib import figure, style, ticker
 
 from tffrun.apps.comparing import groups
 from tffrun.apps.comparing.figures import Figures
-from tffrun.apps.training import atomic, metric_names
+from tffrun.modeling import metric_names
+from tffrun.runs import atomic
 
 # Okabe and Ito's palette for colour-blind readers, without its faint yellow.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#000000", "#D55E00", "#56B4E9", "#CC79A7")

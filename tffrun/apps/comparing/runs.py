@@ -5,16 +5,15 @@ import dataclasses
 import json
 import logging
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.settings import DEFAULTS
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.apps.tuning import search
-
-FORMAT_VERSIONS = (1, 2, 3)
+from tffrun.runs.run_folder import RunFolder
 
 _DEEPEST = 2  # Folders between one that is named and a run or a search.
 
@@ -86,12 +85,12 @@ def _find(path: Path, architecture: dict[str, Any], depth: int) -> Iterator[Run]
 
 def _find_trials(path: Path) -> Iterator[Run]:
     """A trial that Hyperband has promoted is only the start of the later one."""
-    record = _read_record(path / "search.json", search_folder.READABLE_VERSIONS)
+    ranking = search_folder.SearchFolder(path).load().ranking
     try:
-        rows = {row["trial"]: dict(row) for row in record["ranking"]}
+        rows = {row["trial"]: dict(row) for row in ranking}
     except (KeyError, TypeError, ValueError):
         raise errors.Error(f"{path / 'search.json'} lists no trials.") from None
-    known = {*search.COLUMNS, *vars(Settings())}
+    known = {*search.COLUMNS, *DEFAULTS}
     for trial in sorted(rows.keys() - {row.get("continues") for row in rows.values()}):
         own = {name: v for name, v in rows[trial].items() if name not in known}
         folder = search_folder.SearchFolder(path).run(trial)
@@ -102,39 +101,17 @@ def _find_trials(path: Path) -> Iterator[Run]:
 
 
 def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
-    record = _read_record(path / "settings.json", FORMAT_VERSIONS)
-    settings, digests = record.get("settings"), record.get("digests", {})
-    if not isinstance(settings, dict) or not isinstance(digests, dict):
-        raise errors.Error(f"{path / 'settings.json'} has no settings of a run.")
-    settings = vars(Settings()) | settings
-    if not all(isinstance(settings[name], int) for name in ("rounds", "seed")):
+    record = RunFolder(path, DEFAULTS).read()
+    if not all(isinstance(record.settings[name], int) for name in ("rounds", "seed")):
         raise errors.Error(f"{path / 'settings.json'} has no whole rounds and seed.")
-    encoding = None
-    if (file := path / "encoding.json").exists():
-        # Its fractions are means and deviations, which differ with every split.
-        outline = _read_record(file, FORMAT_VERSIONS, parse_float=lambda _: 0)
-        array = outline.get("array") or {}
-        facts = [outline.get(k) for k in ("label", "classes", "numbers", "categories")]
-        facts += [sorted(outline.get(kind, ())) for kind in ("times", "texts")]
-        encoding = json.dumps(
-            [*facts, array.get("name"), array.get("shape")], sort_keys=True
-        )
+    outline = None
+    if encoding := record.encoding:  # Without the means, which differ with every split.
+        facts = [encoding[kind] for kind in ("label", "classes", "categories")]
+        facts += [sorted(encoding[kind]) for kind in ("numbers", "times", "texts")]
+        facts += [{name: each["shape"] for name, each in encoding["arrays"].items()}]
+        outline = json.dumps(facts, sort_keys=True)
     history = _read_history(path / "metrics.csv")
-    return Run(path, settings, architecture, digests, encoding, history)
-
-
-def _read_record(file: Path, versions: Container[int], **options: Any) -> dict:
-    try:
-        record = json.loads(file.read_bytes(), **options)
-        version = record["format_version"]
-    except (KeyError, TypeError, ValueError):
-        raise errors.Error(f"{file} is damaged, or tffrun did not write it.") from None
-    if version not in versions:
-        raise errors.Error(
-            f"{file.parent} is in format {version}, which is newer than this tffrun. "
-            "Upgrade to compare it."
-        )
-    return record
+    return Run(path, record.settings, architecture, record.digests, outline, history)
 
 
 def _read_history(file: Path) -> dict[int, dict[str, float]]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tabulate
 
-from tffrun.apps import tabular
 from tffrun.apps.comparing import groups
 from tffrun.apps.comparing.figures import METRICS, Figures, Spread
+from tffrun.runs import csv_files
 
 
 def as_text(every: Sequence[Figures], metric: str, target: float | None) -> str:
@@ -58,7 +58,7 @@ def write(
             row["never_reached"] = None if rounds is None else len(ends) - len(rounds)
         row["folders"] = "; ".join(str(run.path) for run in each.counted)
         rows.append(row)
-    tabular.write_table(path, list(rows[0]), rows)
+    csv_files.write_table(path, list(rows[0]), rows)
 
 
 def _metrics(every: Sequence[Figures]) -> list[str]:

@@ -1,17 +1,19 @@
 """Predicting from end to end: the run's files, the records, the table."""
 
+import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.predicting import trained
-from tffrun.apps.progress import reporting
+from tffrun.apps.predicting import reading, trained
 from tffrun.apps.training import rules
 from tffrun.apps.training.settings import Location, Settings
 from tffrun.launch import keras_2, startup
+from tffrun.launch.progress import reporting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Result:
 
 def predict(
     run: Location,
-    data: Location | Callable[[], Any],
+    data: Any,
     out: Location,
     *,
     keep_columns: Sequence[str] = (),
@@ -46,6 +48,11 @@ def predict(
     best: bool = False,
     model: Location | Callable[..., Any] | None = None,
     ignore_columns: Sequence[str] = (),
+    column_names: Sequence[str] = (),
+    rename_columns: Sequence[str] | Mapping[str, str] = (),
+    missing_values: Sequence[str | float] = (),
+    layout: str | None = None,
+    latest_year: int | None = None,
     decimal: str | None = None,
     date_format: str | None = None,
     image_size: int | None = None,
@@ -71,26 +78,47 @@ def predict(
             raise errors.Error(f"{name} must be {rule.expected}, not {value!r}.")
     if isinstance(data, str) and data == "workers":
         raise errors.Error("--data cannot be workers. Predict on each worker's host.")
-    given: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
-    given |= {"image_size": image_size, "ignore_columns": ignore_columns}
-    Settings(data=data, metrics=metrics, model=model or "2nn", **given)  # Checks them.
+    overriding: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
+    overriding |= {
+        "image_size": image_size,
+        "latest_year": latest_year,
+        "column_names": column_names,
+    }
+    adding: dict[str, Any] = {
+        "ignore_columns": ignore_columns,
+        "rename_columns": rename_columns,
+    }
+    adding |= {"missing_values": missing_values}
+    given = Settings(
+        data=data,
+        metrics=metrics,
+        model=model or "2nn",
+        layout=layout,
+        **overriding,
+        **adding,
+    )
     found = trained.read(Path(run).expanduser(), best)
     path = Path(out).expanduser()
-    trained.refuse_as_out(path, data, found)
-    given["ignore_columns"] = [*found.settings["ignore_columns"], *ignore_columns]
-    settings = found.settings | {name: v for name, v in given.items() if v is not None}
+    trained.refuse_as_out(path, given.data, found)
+    settings: dict[str, Any] = {**found.record.settings, "layout": layout}
+    settings |= {name: getattr(given, name) or settings[name] for name in overriding}
+    settings |= {name: [*getattr(given, name), *settings[name]] for name in adding}
+    record = dataclasses.replace(found.record, settings=settings)
+    reader = reading.Reader(record, given.data, keep_columns)
+    with contextlib.closing(reader.chunks()) as chunks:
+        with reporting("Reading the data", enabled=progress):
+            first = next(chunks)
+        with reporting("Loading TensorFlow", enabled=progress), startup.without_noise():
+            startup.import_tensorflow()
+            keras_2.check_tensorflow()
+        from tffrun.apps.predicting import writing
 
-    with reporting("Loading TensorFlow", enabled=progress), startup.without_noise():
-        startup.import_tensorflow()
-        keras_2.check_tensorflow()
-    from tffrun.apps.predicting import writing
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        table = writing.Table(dataclasses.replace(found, settings=settings), data)
-        table.write(path, keep_columns, metrics, model, progress)
-    except OSError as error:
-        reason = error.strerror or error
-        at = os.fspath(error.filename or path)
-        raise errors.Error(f"Cannot write {path}: {reason} ({at}).") from None
+        with reporting("Loading the model", enabled=progress):
+            table = writing.Table(found, model, given.metrics, reader)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            table.write(path, itertools.chain([first], chunks), keep_columns, progress)
+        except OSError as error:
+            reason, at = error.strerror or error, os.fspath(error.filename or path)
+            raise errors.Error(f"Cannot write {path}: {reason} ({at}).") from None
     return Result(path, table.rows, table.metrics, table.unseen, table.notes)

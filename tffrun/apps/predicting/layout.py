@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.apps.data.records import column_name
-from tffrun.apps.training.encoding.encoding import Target
+from tffrun.modeling.encoding import Target
+from tffrun.records.records import column_name
 
 _TOO_MANY = 1000  # Classes or numbers, to have a column each.
 _TOP = 5

@@ -2,110 +2,121 @@
 
 import collections
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from tffrun import errors
-from tffrun.apps.data import client_data, files, named, sheets
-from tffrun.apps.data.records import (
-    Columns,
-    ReadOptions,
-    Records,
-    column_name,
-    is_text,
-    listing,
-)
-from tffrun.apps.predicting import labels as labelling
-from tffrun.apps.training import user_code
-from tffrun.apps.training.encoding.encoding import Encoding
-from tffrun.apps.training.encoding.feeds import Array
-from tffrun.apps.training.encoding.values import Scale
-from tffrun.launch import startup
+from tffrun.apps import reading
+from tffrun.modeling import user_code
+from tffrun.records import files, schema, sheets, stores, streaming
+from tffrun.records.cells import Cells
+from tffrun.records.labelling import Labelling
+from tffrun.records.options import Column, ReadOptions
+from tffrun.records.records import Columns, Records, listing, plain
+from tffrun.records.sheets import ByClient, Sheet
+from tffrun.runs.run_folder import Record
 
 _log = logging.getLogger(__name__)
 
 _EXAMPLES = 3
 
 
-def options(
-    encoding: Encoding, settings: Mapping[str, Any], data: Any, kept: Sequence[str]
-) -> ReadOptions:
-    """Takes the run's settings, with any that are overridden."""
-    target, features = encoding.target, encoding.columns
-    labels = labelling.columns(target)
-    numbers = [name for name in features if name in encoding.numbers]
-    texts = [n for n in features if n not in numbers and n not in encoding.arrays]
-    # In a table, a word among numbered classes is then just an unknown label.
-    if labelling.are_text(target) or (labelling.are_single(target) and _is_table(data)):
-        texts += labels
-    elif len(labels) == 1:  # Each of several may hold true and false.
-        numbers += labels
-    shape = tuple(encoding.arrays["image"].shape) if "image" in encoding.arrays else ()
-    return ReadOptions(
-        label_column=labels[0],
-        text_columns=tuple(texts),
-        number_columns=tuple(numbers),
-        only_columns=frozenset([*features, *labels, target.padded_by or labels[0]]),
-        ignore_columns=tuple(map(column_name, settings["ignore_columns"])),
-        written_columns=tuple(map(column_name, kept)),
-        decimal=settings.get("decimal"),
-        image_size=settings["image_size"],
-        image_shape=shape if len(shape) > 1 else (),
-        date_format=settings.get("date_format"),
-        known_dates={n: time.order for n, time in encoding.times.items() if n in texts},
-        names_are_optional=True,
-        predates_format_3=settings["predates_format_3"],
-    )
+class Reader:
+    """It needs no TensorFlow, so that bad data fails at once.
 
+    Attributes:
+        label: The columns that the label is made of.
+    """
 
-def chunks(data: Any, options: ReadOptions) -> Generator[Records, None, None]:
-    """All records in their order, those of a test split last."""
-    if _is_table(data):
-        yield from files.chunks(Path(data).expanduser(), options)
-        return
-    splits = _splits(data, options)
-    if len(splits) > 1:
-        _log.warning(
-            "%s has %d training records and then %d test records. Rows and metrics are "
-            "of both.",
-            user_code.describe(data),
-            *map(len, splits),
+    def __init__(self, record: Record, data: Any, kept: Sequence[str]) -> None:
+        encoding: Any = record.encoding
+        self._data, self._where = data, user_code.describe(data)
+        self._target = encoding
+        inputs = [each["columns"] for each in encoding["inputs"].values()]
+        self._features = [
+            n for each in inputs or encoding["offered"].values() for n in each
+        ]
+        self.label = encoding["label_columns"] or [encoding["label"]]
+        self._labelling = Labelling(self.label, no_label=record.choices.no_label)
+        needed = {*self._features, *self.label, encoding.get("padded_by")}
+        columns = {n: Column(**c) for n, c in encoding["schema"].items() if n in needed}
+        if (
+            encoding["task"] == "classification"
+            and columns.get(encoding["label"], Column("")).shape == ()
+            and not self.label[1:]
+        ):
+            # A word among numbered classes is then just an unknown label.
+            columns[encoding["label"]] = Column("text")
+        self._options = record.choices.config(
+            ReadOptions,
+            record.settings,
+            label_column=None if self.label[1:] else self.label[0],
+            client_column=None,
+            schema=columns,
+            only_columns=needed - {None},
+            written_columns=kept,
+            classes=set(map(str, encoding["classes"] or ())),
         )
-    yield from splits
 
+    def chunks(self) -> Generator[tuple[Records, Columns], None, None]:
+        """Yields all records in their order, with the cells that are to be kept."""
+        with files.explained(self._where):
+            for sheet, count in self._sheets():
+                names = listing(sheet.columns)
+                if absent := [
+                    n
+                    for n in self._features
+                    if sheet.columns.get(n) is None or self._options.ignores(n)
+                ]:
+                    raise errors.Error(
+                        f"{self._where} lacks {listing(absent)}, which the model needs. "
+                        f"Its columns are {names}. See --rename_columns."
+                    )
+                kept = {}
+                for name in self._options.written_columns:
+                    if name not in sheet.columns:
+                        raise errors.Error(
+                            f"{self._where} has no column {name!r} to keep. Its columns are {names}."
+                        )
+                    kept[name] = schema.written(sheet, name)[:count]
+                yield schema.read(sheet, self._options)[1].take(np.arange(count)), kept
 
-def features(records: Records, encoding: Encoding, where: str) -> Columns:
-    """The columns that the model takes."""
-    if missing := [name for name in encoding.columns if name not in records.columns]:
-        raise errors.Error(
-            f"{where} lacks {listing(missing)}, which the model needs. It takes "
-            f"{listing(encoding.columns)}. A column may have empty cells."
+    def labels(self, records: Records) -> np.ndarray:
+        """Returns the labels as training had them. A word among numbers is infinite."""
+        labels, classes = (
+            self._labelling.values(records),
+            self._target["classes"] or [""],
         )
-    columns = {name: records.columns[name] for name in encoding.columns}
-    for name, values in columns.items():
-        array = encoding.arrays.get(name)
-        wants_text = not array and name not in encoding.numbers
-        wanted = form(wants_text, array.shape if array else ())
-        if (found := form(is_text(values), values.shape[1:])) != wanted:
-            raise errors.Error(
-                f"{where}: {name!r} holds {found}, but the model was trained on "
-                f"{wanted}."
-            )
-        if array and (other := _other_values(array, values)):
-            raise errors.Error(
-                f"{where}: {name!r} holds {values.dtype} from {values.min():g} to "
-                f"{values.max():g}, but the model was trained on {other}."
-            )
-    return columns
+        if labels.dtype != object or isinstance(classes[0], str):
+            return labels
+        column = pa.chunked_array([pa.array(labels, pa.binary()).cast(pa.string())])
+        (cells,) = Cells.of(sheets.of_columns({"": column}, self._where), [""])
+        with_point = cells.numbers(".")
+        numbers = np.where(np.isin(with_point, classes), with_point, cells.numbers(","))
+        return np.where(np.isnan(numbers) & ~cells.missing, np.inf, numbers)
 
-
-def form(holds_text: bool, shape: Sequence[int]) -> str:
-    kind = "text" if holds_text else "numbers"
-    return f"{kind} of shape {tuple(shape)}" if shape else kind
+    def _sheets(self) -> Iterator[tuple[Sheet, int]]:
+        """One table comes in pieces. Other data comes a split at a time."""
+        data, options = self._data, self._options
+        if not (isinstance(data, user_code.Given) or user_code.is_function(data)):
+            path = Path(data).expanduser()
+            if files.is_table(path) and not path.is_dir():
+                yield from streaming.pieces(path, options)
+                return
+        found: list[Any] = [*reading.deliver(data, options)]
+        splits = [stores.whole(s) if isinstance(s, ByClient) else s for s in found]
+        if len(splits) > 1:
+            _log.warning(
+                "%s has %d training records and then %d test records. Rows and metrics "
+                "are of both.",
+                *(self._where, splits[0].count, splits[1].count),
+            )
+        yield from ((sheet, sheet.count) for sheet in splits)
 
 
 class Strangers:
@@ -122,49 +133,16 @@ class Strangers:
             known = dict.fromkeys([*self._examples.get(name, ()), *first])
             self._examples[name] = list(known)[:_EXAMPLES]
 
-    def add_categories(self, columns: Columns, encoding: Encoding) -> None:
-        as_text = [i.columns[0] for i in encoding.inputs.values() if i.form == "text"]
-        for name, values in columns.items():
-            if name in encoding.categories and name not in as_text:
-                known = [b"", *map(str.encode, encoding.categories[name])]
-                self.add(name, values[~pd.Index(values, object).isin(known)])
+    def add_categories(self, records: Records, encoding: Any) -> None:
+        for each in encoding.inputs.values():
+            for name in each.columns if each.form != "text" else ():
+                if name in encoding.categories:
+                    known, values = (
+                        [b"", *map(str.encode, encoding.categories[name])],
+                        records[name],
+                    )
+                    self.add(name, values[~pd.Index(values, object).isin(known)])
 
     def examples(self, name: str) -> str:
         values = self._examples[name]
-        return listing(
-            [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
-        )
-
-
-def _splits(data: Any, options: ReadOptions) -> list[Records]:
-    if user_code.is_function(data) or data in named.WITH_CLIENTS:
-        startup.load_driver()
-        clients = (
-            user_code.load(data)()
-            if user_code.is_function(data)
-            else named.clients(data, options.label_column)
-        )
-        source = client_data.read(clients, options, user_code.describe(data))
-    elif data in named.NAMES:
-        source = named.read(data, options)
-    else:
-        return list(files.chunks(Path(data).expanduser(), options))
-    return list(filter(None, (source.train, source.test)))
-
-
-def _is_table(data: Any) -> bool:
-    if user_code.is_function(data):
-        return False
-    path = Path(data).expanduser()
-    return sheets.is_table(path) and not path.is_dir()
-
-
-def _other_values(array: Array, values: np.ndarray) -> str | None:
-    """What the model was trained on, if these cannot be that."""
-    is_whole = values.dtype.kind != "f" or bool((values == np.floor(values)).all())
-    if array.dtype == "uint8" or array.scale == Scale(0.0, 255.0):
-        fits = is_whole and values.min() >= 0 and values.max() <= 255
-        return None if fits else "whole numbers from 0 to 255"
-    if array.dtype == "int64":
-        return None if is_whole else "whole numbers"
-    return "floats, and not on bytes" if values.dtype == np.uint8 else None
+        return listing([v if isinstance(v, str) else plain(v) for v in values])

@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.apps.data.records import Columns
-from tffrun.apps.training.encoding import survey, tokens
-from tffrun.apps.training.models.metrics import Metrics
-from tffrun.apps.training.models.predictor import Predictor
+from tffrun.modeling.metrics import Metrics
+from tffrun.modeling.predictor import Predictor
+from tffrun.modeling.values import Batch, is_filled
+from tffrun.records import tokens
+from tffrun.records.records import Columns
 
 _VALUES_A_BATCH = 1 << 22
 
@@ -70,16 +71,13 @@ class Scorer:
         name = self._encoding.target.label
         text = self._encoding.texts[name]
         for rows in self._batches(len(texts)):
-            batch = tf.constant(texts[rows])
-            pieces, _ = tokens.pieces(batch, text.tokens, text.length)
+            pieces, _ = tokens.pieces(texts[rows], text.tokens, text.length)
             for some in self._batches(len(pieces)):
-                cut = {name: pieces[some]}
+                cut = {name: tf.constant(pieces[some], tf.string)}
                 self._run(cut, self._encoding.targets(cut))
-            ends = tokens.split(batch, text.tokens)[:, -text.length :]
-            between = "" if text.tokens == "chars" else " "
-            joined = tf.strings.reduce_join(ends, 1, separator=between)
-            last = ends.row_lengths().numpy() - 1
-            following = self._run({name: joined}, None)[np.arange(len(last)), last]
+            ends, sizes = tokens.endings(texts[rows], text.tokens, text.length)
+            last = sizes - 1
+            following = self._run({name: ends}, None)[np.arange(len(last)), last]
             yield np.where(last[:, None] < 0, np.float32("nan"), following)
 
     def _batches(self, count: int) -> list[slice]:
@@ -107,7 +105,7 @@ class Scorer:
             self.sums[name] = self.sums.get(name, 0) + np.asarray(value, np.float64)
         return values.numpy()
 
-    def _forward(self, batch: survey.Batch, y: tf.Tensor | None = None) -> Any:
+    def _forward(self, batch: Batch, y: tf.Tensor | None = None) -> Any:
         encoding, objective = self._encoding, self.metrics.objective
         target = encoding.target
         compact = [feed.encode(batch) for feed in encoding.feeds]
@@ -122,7 +120,7 @@ class Scorer:
             shape = tf.shape(values)[: 1 + len(target.label_shape)]
             is_real = objective.counted(tf.zeros(shape), raw) > 0
             if target.padded_by in batch:
-                is_real &= survey.is_filled(batch[str(target.padded_by)])
+                is_real &= is_filled(batch[str(target.padded_by)])
             is_real = is_real[..., None] if target.classes else is_real
             values = tf.where(is_real, values, math.nan)
         if y is None:

@@ -3,12 +3,15 @@
 import dataclasses
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import run_folder, user_code
+from tffrun.apps.training.settings import DEFAULTS
+from tffrun.modeling import user_code
+from tffrun.runs import run_folder
 
 _log = logging.getLogger(__name__)
 
@@ -21,15 +24,11 @@ class Trained:
 
     Attributes:
         model: The `.keras` file. Only the weights beside it may exist.
-        settings: Without those that the run's release did not have.
-        digest: Of the network's architecture.
         metrics: Those that it reported beside the loss and the usual score.
     """
 
     model: Path
-    settings: dict[str, Any]
-    encoding: dict[str, Any]
-    digest: str
+    record: run_folder.Record
     metrics: list[str]
 
 
@@ -50,11 +49,11 @@ def refuse_as_out(out: Path, data: Any, run: Trained) -> None:
         raise errors.Error(f"--out must name a .csv file, not {out}.")
     sources = {
         "--data": data,
-        "the run's training data": run.settings["data"],
-        "the run's held-out data": run.settings["eval_data"],
+        "the run's training data": run.record.settings["data"],
+        "the run's held-out data": run.record.settings["eval_data"],
     }
     for what, source in sources.items():
-        if not source or user_code.is_function(source):
+        if not isinstance(source, str | os.PathLike) or user_code.is_function(source):
             continue
         path = Path(source).expanduser()
         if path.exists() and out.exists() and out.samefile(path):
@@ -88,19 +87,16 @@ def _read(folder: Path, best: bool) -> Trained:
             f"{folder} is not the folder of a run or of a search, which has a "
             "settings.json or a search.json."
         )
-    record = json.loads((folder / "settings.json").read_bytes())
-    if (version := record["format_version"]) > run_folder.FORMAT_VERSION:
+    record = run_folder.RunFolder(folder, DEFAULTS).read()
+    model = _model(folder, record.settings, best)
+    if record.encoding is None:
         raise errors.Error(
-            f"{folder} is in format {version}, and this tffrun reads formats up to "
-            f"{run_folder.FORMAT_VERSION}. Upgrade it."
+            f"{folder} has no {run_folder.ENCODING}. Repeat its training command."
         )
-    settings = {"predates_format_3": version < 3} | record["settings"]
-    model = _model(folder, settings, best)
-    encoding = json.loads((folder / run_folder.ENCODING).read_bytes())
-    metrics, history = list(settings.get("metrics", ())), folder / "metrics.csv"
+    metrics, history = list(record.settings["metrics"]), folder / "metrics.csv"
     if history.exists() and b"eval_auc" in history.read_bytes():
         metrics.append("auc")  # A run with skewed classes has it unasked.
-    return Trained(model, settings, encoding, record["digests"]["model"], metrics)
+    return Trained(model, record, metrics)
 
 
 def _model(folder: Path, settings: dict[str, Any], best: bool) -> Path:

@@ -1,7 +1,5 @@
 """Takes records through the model into a file, and says what it met on the way."""
 
-import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tffrun import errors
-from tffrun.apps.data.records import Columns, Records, column_name, listing
-from tffrun.apps.predicting import labels, layout, reading, restoring
+from tffrun.apps.predicting import layout
+from tffrun.apps.predicting.reading import Reader, Strangers
 from tffrun.apps.predicting.scoring import Scorer
 from tffrun.apps.predicting.trained import Trained
-from tffrun.apps.progress import bar, reporting
-from tffrun.apps.tabular import write_table
-from tffrun.apps.training import user_code
-from tffrun.apps.training.encoding.encoding import Encoding
+from tffrun.launch.progress import bar
+from tffrun.records.records import Columns, Records, column_name, listing
+from tffrun.runs import restoring
+from tffrun.runs.csv_files import write_table
 
 _log = logging.getLogger(__name__)
 
@@ -29,17 +26,15 @@ class Table:
         notes: Lines for the summary.
     """
 
-    def __init__(self, run: Trained, data: Any) -> None:
-        self._run, self._data, self._where = run, data, user_code.describe(data)
-        try:
-            self._encoding = Encoding.from_json(run.encoding)
-        except (LookupError, TypeError) as error:
-            raise errors.Error(
-                f"{run.model.with_name('encoding.json')} is damaged. "
-                + errors.describe(error)
-            ) from None
-        self._target = self._encoding.target
-        self._strangers = reading.Strangers()
+    def __init__(
+        self, run: Trained, model: Any, asked: Sequence[str], reader: Reader
+    ) -> None:
+        predictor = restoring.trained(run.record, run.model, model)
+        self._run, self._reader, self._asked = run, reader, asked
+        self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
+        self._encoding, self._target = predictor.encoding, predictor.encoding.target
+        self._strangers = Strangers()
+        self._lacking: list[str] = []  # The columns that the metrics would need.
         self.rows = self._blank = 0
         self.metrics: dict[str, float] = {}
         self.notes: list[str] = []
@@ -51,43 +46,32 @@ class Table:
     def write(
         self,
         out: Path,
+        chunks: Iterable[tuple[Records, Columns]],
         kept: Sequence[str],
-        asked: Sequence[str],
-        model: Any,
         progress: bool,
     ) -> None:
-        run, encoding = self._run, self._encoding
         header = layout.header(self._target, kept)
-        options = reading.options(encoding, run.settings, self._data, kept)
-        with contextlib.closing(reading.chunks(self._data, options)) as chunks:
-            with reporting("Reading the data", enabled=progress):
-                first = next(chunks)
-            reading.features(first, encoding, self._where)
-            with reporting("Loading the model", enabled=progress):
-                predictor = restoring.restore(run, encoding, model)
-            scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
-            with bar(enabled=progress, unit=" records") as shown:
-                every = itertools.chain([first], chunks)
-                write_table(out, header, self._rows(every, scorer, kept, shown.update))
+        with bar(enabled=progress, unit=" records") as shown:
+            write_table(out, header, self._rows(chunks, kept, shown.update))
         self._warn()
-        self._sum_up(scorer, first, asked)
+        self._sum_up()
 
     def _rows(
         self,
-        chunks: Iterable[Records],
-        scorer: Scorer,
+        chunks: Iterable[tuple[Records, Columns]],
         kept: Sequence[str],
         advance: Callable[[int], Any],
     ) -> Iterator[dict[str, Any]]:
-        for records in chunks:
-            features = reading.features(records, self._encoding, self._where)
-            self._strangers.add_categories(features, self._encoding)
-            done = 0
-            for values in scorer.predict(features, self._labels(records, scorer)):
+        for records, written in chunks:
+            self._strangers.add_categories(records, self._encoding)
+            features, done = records.columns(self._encoding.columns), 0
+            for name in features.keys() & self._encoding.arrays.keys():
+                self._encoding.arrays[name].check(features[name])
+            for values in self._scorer.predict(features, self._labels(records)):
                 count = len(values)
                 columns = layout.columns(self._target, values)
                 for name in kept:
-                    cells = records.written[column_name(name)][done : done + count]
+                    cells = written[column_name(name)][done : done + count]
                     columns[name] = layout.as_written(cells)
                 for row in zip(*columns.values(), strict=True):
                     yield dict(zip(columns, row, strict=True))
@@ -97,24 +81,25 @@ class Table:
                 advance(count)
             self.rows += done
 
-    def _labels(self, records: Records, scorer: Scorer) -> np.ndarray | None:
+    def _labels(self, records: Records) -> np.ndarray | None:
         target = self._target
-        if target.task == "next_token" or self._lacking(records):
+        needed = filter(None, [*self._reader.label, target.padded_by])
+        self._lacking = [name for name in needed if name not in records.arrays]
+        if target.task == "next_token" or self._lacking:
             return None
-        given = labels.of(records.columns, target, self._where)
-        columns: Columns = records.columns | {target.label: given}
-        y, unknown = scorer.labels(columns)
+        given = self._reader.labels(records)
+        columns = records.columns(filter(None, [target.padded_by])) | {
+            target.label: given
+        }
+        y, unknown = self._scorer.labels(columns)
         if target.one_hot:
             given = np.array([str(row) for row in given[unknown].tolist()], object)
         else:
-            given = records.columns.get(target.label, given)[unknown]
+            given = (
+                records[target.label] if target.label in records.arrays else given
+            )[unknown]
         self._strangers.add(target.label, given)
         return y
-
-    def _lacking(self, records: Records) -> list[str]:
-        """The columns that the metrics would need."""
-        needed = [*labels.columns(self._target), self._target.padded_by]
-        return [name for name in needed if name and name not in records.columns]
 
     def _warn(self) -> None:
         for name, count in self.unseen.items():
@@ -133,17 +118,18 @@ class Table:
                 self._blank,
             )
 
-    def _sum_up(self, scorer: Scorer, first: Records, asked: Sequence[str]) -> None:
-        scoring, sums, target = scorer.metrics, scorer.sums, self._target
+    def _sum_up(self) -> None:
+        scoring, sums, target = self._scorer.metrics, self._scorer.sums, self._target
         if not sums.get("labels"):
-            lacking = self._lacking(first)
-            cause = f"column {listing(lacking)}" if lacking else "known label"
-            say = _log.warning if asked else _log.info
-            say("There are no metrics, since %s has no %s.", self._where, cause)
+            cause = (
+                f"column {listing(self._lacking)}" if self._lacking else "known label"
+            )
+            say = _log.warning if self._asked else _log.info
+            say("There are no metrics, since the data has no %s.", cause)
             return
         report = scoring.report(sums, "eval")
         self.metrics = {name.removeprefix("eval_"): v for name, v in report.items()}
-        if self._run.settings.get("loss") and not scoring.objective.choice:
+        if self._run.record.settings["loss"] and not scoring.objective.choice:
             del self.metrics["loss"]
             _log.warning(
                 "The loss is left out. It needs the compiled model as --model."

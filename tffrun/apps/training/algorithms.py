@@ -46,14 +46,17 @@ def with_client_rate(state: Any, rate: float, settings: Settings) -> Any:
     return state._replace(client_work=state.client_work | change)
 
 
-def adjusted(
-    gradients: list[tf.Tensor], weights: Sequence[tf.Variable], settings: Settings
+def clip_and_decay(
+    gradients: list[tf.Tensor],
+    weights: Sequence[tf.Variable],
+    clip_norm: float | None,
+    weight_decay: float,
 ) -> list[tf.Tensor]:
-    """A step's gradients: clipped, and then with the weights' decay."""
-    if settings.clip_norm:
-        gradients, _ = tf.clip_by_global_norm(gradients, settings.clip_norm)
-    if decay := settings.weight_decay:
-        gradients = [g + decay * w for g, w in zip(gradients, weights, strict=True)]
+    if clip_norm:
+        gradients, _ = tf.clip_by_global_norm(gradients, clip_norm)
+    if weight_decay:
+        pairs = zip(gradients, weights, strict=True)
+        gradients = [gradient + weight_decay * weight for gradient, weight in pairs]
     return gradients
 
 

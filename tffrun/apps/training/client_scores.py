@@ -4,11 +4,12 @@ from collections.abc import Generator
 from typing import Any
 
 import tffrun
-from tffrun.apps import progress
-from tffrun.apps.training import ahead
-from tffrun.apps.training.federation import Batching, Cohort, Draw
+from tffrun.apps.training import prefetch
+from tffrun.apps.training.client_work import ClientWork
+from tffrun.apps.training.federation import Batching, Cohort
 from tffrun.apps.training.personal import Personal
-from tffrun.apps.training.recipe import Recipe
+from tffrun.launch import progress
+from tffrun.runs.seeds import Draw
 
 # A call holds the records of this many rounds, and so of at most this many clients.
 _COHORTS_A_CALL = 10
@@ -17,22 +18,22 @@ _CLIENTS_A_CALL = 500
 TUNED = "finetuned"
 
 
-def columns(recipe: Recipe) -> list[str]:
-    names = recipe.scoring.names
+def columns(work: ClientWork) -> list[str]:
+    names = work.scoring.names
     found = [f"{part}_{n}" for part in ("train", "eval") for n in ("examples", *names)]
-    tuned = [f"{TUNED}_{name}" for name in names if recipe.settings.finetune_epochs]
+    tuned = [f"{TUNED}_{name}" for name in names if work.settings.finetune_epochs]
     return ["client", *found, *tuned]
 
 
 def rows(
-    recipe: Recipe, weights: Any, shows_progress: bool
+    work: ClientWork, weights: Any, shows_progress: bool
 ) -> Generator[dict, None, None]:
     """Yields each client's metrics on its training records and its held-out ones.
 
     Args:
         weights: Of the one model, or a dict of each client's by its id.
     """
-    data, settings, personal = recipe.data, recipe.settings, Personal(recipe)
+    data, settings, personal = work.data, work.settings, Personal(work)
     parts = {"train": data.train, "eval": data.held_out_by_client}
     members = {part: set(clients.ids) for part, clients in parts.items()}
     ids = list(dict.fromkeys([*parts["train"].ids, *parts["eval"].ids]))
@@ -44,7 +45,7 @@ def rows(
     def fetch(group: list[str]) -> dict[str, Cohort]:
         cohorts = {
             part: clients.for_evaluation(
-                [c for c in group if c in members[part]], recipe.evaluation_batch
+                [c for c in group if c in members[part]], work.evaluation_batch
             )
             for part, clients in parts.items()
         }
@@ -71,7 +72,7 @@ def rows(
         return personal.score_shared(weights, clients.datasets)
 
     showing = progress.bar(total=len(ids), unit="client", enabled=shows_progress)
-    with showing as bar, ahead.mapping(fetch, groups) as fetched:
+    with showing as bar, prefetch.mapping(fetch, groups) as fetched:
         for group, cohorts in zip(groups, fetched, strict=True):
             table: dict[str, dict] = {client: {} for client in group}
             for part, clients in cohorts.items():
@@ -81,6 +82,6 @@ def rows(
                     each = scores(part, cohorts) if clients.sizes else []
                 for (id_, size), sums in zip(clients.sizes.items(), each, strict=True):
                     table[id_][f"{part}_examples"] = size
-                    table[id_] |= recipe.scoring.report(sums, part)
+                    table[id_] |= work.scoring.report(sums, part)
             yield from ({"client": id_, **row} for id_, row in table.items() if row)
             bar.update(len(group))

@@ -1,47 +1,20 @@
 """A job's clients: their ids, sizes and encoded datasets."""
 
 import dataclasses
-import enum
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tffrun import errors
-from tffrun.apps.training.encoding.encoding import Encoding
-from tffrun.apps.training.encoding.labels import Surveyed
-from tffrun.apps.training.encoding.survey import Fold
 from tffrun.apps.training.settings import Settings
+from tffrun.modeling.encoding import Encoding
+from tffrun.runs.seeds import Draw
 
 Pipeline = Callable[[tf.data.Dataset], tf.data.Dataset]
 
-EVAL_FRACTION = 0.2
 CLIENTS_PER_ROUND = 10
 _LARGE_BATCH = 4096
-
-
-class Draw(enum.IntEnum):
-    """What is drawn from --seed. Each has its own stream, so none shifts another."""
-
-    PARTITION = 1
-    HOLD_OUT = 2
-    WEIGHTS = 3
-    COHORT = 4
-    SHUFFLE = 5
-    TRAINING = 7
-    EVALUATION = 8
-    SAMPLE = 9
-    GROUPS = 10
-    TEST_OWNERS = 11
-    FINE_TUNING = 12
-
-    def rng(self, seed: int, round_: int = 0) -> np.random.Generator:
-        return np.random.default_rng([int(self), round_, seed])
-
-    def seed(self, seed: int, round_: int = 0) -> int:
-        return int(self.rng(seed, round_).integers(1, 2**31 - 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +71,8 @@ class Clients:
 
     Attributes:
         ids: Sorted, if they are clients and not groups.
-        sizes: The number of records by id, or None if only reading them tells.
+        sizes: The number of records by id, which may be 0, or None if only reading
+            them tells.
         fetch: Takes ids, their batching and a seed. Their order follows that seed, or
             else the `tffrun.seeded` block in which they are used.
     """
@@ -106,6 +80,10 @@ class Clients:
     ids: Sequence[str]
     sizes: dict[str, int] | None
     fetch: Callable[[Sequence[str], Batching, int | None], Cohort]
+
+    @classmethod
+    def none(cls) -> "Clients":
+        return cls([], {}, lambda *_: Cohort({}, []))
 
     def for_evaluation(
         self, ids: Sequence[str] | None = None, size: int = 256
@@ -119,27 +97,17 @@ class Federation:
 
     Attributes:
         settings: With the choices that depend on the data made.
-        specs: Of a raw record.
-        batch_spec: Of the datasets, once they are batched.
         held_out: The held-out records to evaluate on, in groups that need not be
             clients.
         held_out_by_client: All held-out records that belong to a client.
-        folds: Over the raw "training" records that were surveyed, and the "held-out"
-            ones if any.
-        checks: What records that were not surveyed go through as they are read, with
-            the name of their part. It is None if all were surveyed.
-        pooled: All training records as one client, where the driver has them.
+        pooled: All training records as one client, for --algorithm=pooled.
     """
 
     settings: Settings
     encoding: Encoding
-    specs: dict[str, tf.TensorSpec]
-    batch_spec: Any
     train: Clients
     held_out: Clients
     held_out_by_client: Clients
-    folds: dict[str, Fold]
-    checks: list[Callable[[str, Fold], None]] | None = None
     pooled: Clients | None = None
 
     @property
@@ -163,7 +131,7 @@ class Federation:
     def for_training(self, round_: int) -> Cohort:
         """That round's clients, with their records shuffled."""
         seed = Draw.SHUFFLE.seed(self.settings.seed, round_)
-        if self.pooled and self.settings.algorithm == "pooled":
+        if self.pooled:
             return self.pooled.fetch(self.pooled.ids, self.batching, seed)
         cohort = self.train.fetch(self.cohort(round_), self.batching, seed)
         if cohort.datasets:
@@ -174,67 +142,7 @@ class Federation:
         return Cohort({}, next(each.datasets for each in fetched if each.datasets))
 
 
-@dataclasses.dataclass(frozen=True)
-class Found:
-    """A job's records, dealt to clients but not yet encoded.
-
-    Attributes:
-        clients: How many there are.
-        digests: By setting, to tell whether a resumed run has the same data. It takes
-            the encoding that was just fitted.
-        federate: Takes the last settings, and the encoding to train with.
-    """
-
-    settings: Settings
-    surveyed: Surveyed
-    clients: int
-    digests: Callable[[Encoding], dict[str, str]]
-    federate: Callable[[Settings, Encoding], Federation]
-
-
-def folds(surveyed: Surveyed) -> dict[str, Fold]:
-    parts = {"training": surveyed.train, "held-out": surveyed.held_out}
-    return {part: fold for part, fold in parts.items() if fold}
-
-
 def sample(ids: Sequence[str], count: int | None, seed: int) -> list[str]:
     """That many clients at random, or else all. A larger sample starts the same."""
     order = Draw.SAMPLE.rng(seed).permutation(len(ids))
     return [ids[index] for index in order[: count or None]]
-
-
-def settle(settings: Settings, encoding: Encoding, clients: int) -> Settings:
-    """Makes the last choices, and checks the settings against the clients."""
-    if settings.clients not in (None, clients):
-        raise errors.Error(
-            f"--clients={settings.clients}, but the data has {clients} of its own. "
-            "Leave the flag out, or deal the records anew with --partition."
-        )
-    if (settings.clients_per_round or 0) > clients:
-        raise errors.Error(
-            f"--clients_per_round={settings.clients_per_round}, but there are only "
-            f"{clients} clients."
-        )
-    if not settings.label_columns:
-        settings = dataclasses.replace(settings, label_column=encoding.target.label)
-    most = clients if settings.algorithm == "local" else CLIENTS_PER_ROUND
-    return settings.filled(
-        clients=clients,
-        clients_per_round=min(most, clients),
-        task=encoding.target.task,
-        survey_clients=0,
-    )
-
-
-def digest(parts: Iterable[Any]) -> str:
-    """Of numeric arrays, and of other values by their `repr`."""
-    sha = hashlib.sha256()
-    for part in parts:
-        if not isinstance(part, np.ndarray):
-            with np.printoptions(legacy="1.21"):  # NumPy 2 writes scalars otherwise.
-                sha.update(repr(part).encode())
-        elif part.dtype == object:
-            sha.update(repr(part.tolist()).encode())
-        else:
-            sha.update(np.ascontiguousarray(part).data)
-    return sha.hexdigest()

@@ -8,22 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tffrun
-from tffrun.apps.data.records import Source
-from tffrun.apps.data.stored import StoredSource
-from tffrun.apps.progress import reporting
-from tffrun.apps.training import metric_names, run_folder, sources, user_code
+from tffrun.apps import well_known
+from tffrun.apps.training import population
 from tffrun.apps.training.profile import Profile
-from tffrun.apps.training.settings import Settings, refuse_unknown
+from tffrun.apps.training.settings import DEFAULTS, Settings, refuse_unknown
 from tffrun.launch import connect, startup
+from tffrun.launch.progress import reporting
+from tffrun.modeling import metric_names, user_code
+from tffrun.records.options import Column
+from tffrun.records.stores import Data
+from tffrun.runs.run_folder import Record, RunFolder
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from tffrun.apps.training.recipe import Recipe
+    from tffrun.apps.training.client_work import ClientWork
+    from tffrun.runs.seen_clients import SeenClients
 
 _log = logging.getLogger(__name__)
 
 _Workers = tffrun.Cluster | connect.ContextOnly
+_Opener = Callable[[], contextlib.AbstractContextManager[_Workers]]
 _BUILDING = "building the model"
 _READING = "reading and surveying the data"
 
@@ -57,14 +62,32 @@ class Result:
         return "\n".join([*self._notes, headline])
 
 
+@dataclasses.dataclass(frozen=True)
+class DryRun:
+    """What a run would train on. Printing it lists the clients and the columns.
+
+    Attributes:
+        settings: Each flag, with the value that the run would use.
+        encoding: What the run would write to encoding.json.
+    """
+
+    settings: dict[str, Any] = dataclasses.field(repr=False)
+    encoding: dict[str, Any] = dataclasses.field(repr=False)
+    _text: str = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def train(
     cluster: tffrun.Cluster | None = None,
     *,
     progress: bool = True,
     profile: bool = False,
+    dry_run: bool = False,
     on_round: Callable[[dict[str, float]], Any] | None = None,
     **settings: Any,
-) -> Result:
+) -> Result | DryRun:
     """Does what `tffrun-train` does. Called again with the same `out`, it resumes.
 
     Args:
@@ -72,16 +95,21 @@ def train(
             else a local worker that is started for the call.
         progress: Whether to show a progress bar.
         profile: Whether to print where the time went, and the likeliest remedy.
+        dry_run: Whether only to print what the run would train on.
         on_round: Gets each new row of the history. If it returns True, the run stops
             there and writes its results.
-        **settings: The command's flags, by the same names. `data` and `model` can
-            also be the functions themselves.
+        **settings: The command's flags, by the same names. `model` can also be the
+            function itself. `data` and `eval_data` can be a function, a DataFrame,
+            arrays `(x, y)` or a `ClientData`.
 
     Raises:
         tffrun.Error: For bad settings, data or model, and when the run cannot go on.
     """
     refuse_unknown(settings)
     opener = contextlib.nullcontext(cluster) if cluster else _default_cluster()
+    if dry_run:
+        print(plan := rehearse(Settings(**settings), lambda: opener, progress=progress))
+        return plan
     return run(
         Settings(**settings),
         lambda: opener,
@@ -93,51 +121,96 @@ def train(
 
 def run(
     settings: Settings,
-    open_cluster: Callable[[], contextlib.AbstractContextManager[_Workers]],
+    open_cluster: _Opener,
     *,
     progress: bool,
     profile: bool = False,
     on_round: Callable[[dict[str, float]], Any] | None = None,
 ) -> Result:
+    times = Profile()
+    with _prepared(settings, open_cluster, times, progress) as (cluster, job):
+        from tffrun.apps.training import describing
+
+        for line in describing.summary(job.work.data):
+            _log.info("%s", line)
+        timings = cluster.timings if profile else list
+        result = _train(job, times, timings, progress, on_round)
+    if profile:
+        print(times)
+    return result
+
+
+def rehearse(settings: Settings, open_cluster: _Opener, *, progress: bool) -> DryRun:
+    """Does all that comes before the first round. Only sites' data needs workers."""
+    opener = open_cluster if settings.data == "workers" else None
+    with _prepared(settings, opener, Profile(), progress) as (_, job):
+        from tffrun.apps.training import describing
+
+        text = describing.plan(job.work.data)
+        return DryRun(job.record.settings, job.record.encoding or {}, text)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    work: "ClientWork"
+    record: Record
+    folder: RunFolder
+    seen: "SeenClients | None"
+
+
+@contextlib.contextmanager
+def _prepared(
+    settings: Settings, open_cluster: _Opener | None, times: Profile, progress: bool
+) -> Iterator[tuple[Any, _Job]]:
     """Reads the user's data before all else, so that bad data fails at once.
 
     A well-known set needs TensorFlow, which the cluster loads while its workers start.
     """
-    out = Path(settings.out or run_folder.default_path(settings)).expanduser()
-    settings = run_folder.as_begun(out, settings).with_defaults().filled(out=out)
-    times = Profile()
 
-    def read() -> Source | StoredSource:
+    def read(settings: Settings, begun: Record | None) -> Data:
+        stored = (begun.encoding or {}).get("schema", {}) if begun else {}
         if user_code.is_function(settings.data):
             with times.stage("starting"):
                 startup.load_driver()
         with times.stage(_READING), reporting("Reading the data", enabled=progress):
-            return sources.read(settings)
+            return population.read(
+                settings, {n: Column(**c) for n, c in stored.items()}
+            )
 
-    source = read() if sources.is_the_users(settings.data) else None
+    data, content = None, ""
+    if settings.out is None and isinstance(settings.data, user_code.Given):
+        data = read(settings.with_defaults(), None)
+        content = population.content_of(data)
+    out = Path(settings.out or settings.default_out(content)).expanduser()
+    folder = RunFolder(out, DEFAULTS)
+    begun = folder.under_way()
+    settings = settings.as_begun(begun).with_defaults().filled(out=out)
+    if data is None and settings.data not in ("workers", *well_known.NAMES):
+        data = read(settings, begun)
+
     with contextlib.ExitStack() as stack:
         with times.stage("starting"):
-            cluster = stack.enter_context(open_cluster())
+            cluster = stack.enter_context(open_cluster()) if open_cluster else None
+            startup.load_driver()
             import tensorflow_federated as tff
 
-            stack.enter_context(
-                tff.framework.get_context_stack().install(cluster.context)
-            )
-        if source is None and settings.data != "workers":
-            source = read()
-        from tffrun.apps.training import preparing
+            from tffrun.apps.training import preparing
 
+            if cluster:
+                stack.enter_context(
+                    tff.framework.get_context_stack().install(cluster.context)
+                )
+        if data is None and settings.data != "workers":
+            data = read(settings, begun)
         with times.stage(_READING), reporting("Surveying the data", enabled=progress):
-            found, fitted = preparing.survey(source, settings, cluster)
-        del source
+            clients = preparing.population_of(data, settings, cluster)
+            encoding = preparing.encoding_for(clients, begun)
+        del data
         with times.stage(_BUILDING), reporting("Building the model", enabled=progress):
-            recipe, digests = preparing.recipe(found, fitted, out)
-        preparing.describe(recipe.data)
-        timings = cluster.timings if profile else list
-        result = _train(recipe, digests, out, times, timings, progress, on_round)
-    if profile:
-        print(times)
-    return result
+            work, record = preparing.prepare(clients, encoding, folder, begun)
+        seen = clients.seen
+        del clients
+        yield cluster, _Job(work, record, folder, seen)
 
 
 @contextlib.contextmanager
@@ -150,25 +223,27 @@ def _default_cluster() -> Iterator[_Workers]:
 
 
 def _train(
-    recipe: "Recipe",
-    digests: dict[str, str],
-    out: Path,
+    job: _Job,
     times: Profile,
     timings: Callable[[], list],
     progress: bool,
     on_round: Callable[[dict[str, float]], Any] | None,
 ) -> Result:
-    from tffrun.apps.training import alone, learner, privacy, results, rounds
+    from tffrun.apps.training import learner, local_training, privacy, results, rounds
 
-    settings, notes = recipe.settings, []
+    work, folder = job.work, job.folder
+    settings, notes = work.settings, []
     with contextlib.ExitStack() as stack:
         with times.stage(_BUILDING):
             is_local = settings.algorithm == "local"
-            trainer = alone.Alone(recipe) if is_local else learner.Federated(recipe)
-            writer = results.Results(recipe)
-            folder = stack.enter_context(run_folder.claim(out, settings, digests))
-            folder.write_json(run_folder.ENCODING, recipe.data.encoding.to_json())
-            run = rounds.Run(recipe, trainer, folder, times, timings)
+            trainer = (
+                local_training.LocalTraining(work)
+                if is_local
+                else learner.Federated(work)
+            )
+            writer = results.Results(work)
+            stack.enter_context(folder.claim(job.record))
+            run = rounds.Run(work, trainer, folder, times, job.seen, timings)
 
         def publish() -> Any:
             with times.stage("writing the model and the plot"):
@@ -191,4 +266,4 @@ def _train(
             model = publish()
     if settings.dp_noise_multiplier:
         _log.warning("%s", privacy.Budget(settings).statement(len(run.history)))
-    return Result(out, run.history, model, [*writer.notes(run), *notes])
+    return Result(folder.path, run.history, model, [*writer.notes(run), *notes])

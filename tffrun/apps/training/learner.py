@@ -12,11 +12,13 @@ import tensorflow_federated as tff
 import tffrun
 from tffrun import errors
 from tffrun.apps.training import algorithms, privacy
-from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.federation import Cohort, Draw
-from tffrun.apps.training.models import steps
-from tffrun.apps.training.models.metrics import Sums
-from tffrun.apps.training.recipe import Recipe
+from tffrun.apps.training.client_work import ClientWork
+from tffrun.apps.training.federation import Cohort
+from tffrun.modeling import steps
+from tffrun.modeling.metrics import Sums
+from tffrun.runs import migrations
+from tffrun.runs.checkpoints import Row
+from tffrun.runs.seeds import Draw
 
 _log = logging.getLogger(__name__)
 
@@ -42,41 +44,36 @@ class Learner(Protocol):
     def weights(self, state: Any) -> Any:
         """Those of the one model, or a dict of each client's by its id."""
 
+    def frozen(self, state: Any) -> list[np.ndarray]:
+        """Returns the weights that no round changes."""
+
 
 class Federated:
     """A `Learner` with one model, at the server."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._settings = recipe, recipe.settings
+    def __init__(self, work: ClientWork) -> None:
+        self._work, self._settings = work, work.settings
         private = self._settings.dp_noise_multiplier
         self._budget = privacy.Budget(self._settings) if private else None
         self._process = algorithms.build(
-            recipe.training_model_fn(), recipe.optimizer, self._settings
+            work.training_model_fn(), work.optimizer, self._settings
         )
         self._warn_once = functools.cache(_log.warning)
 
     def first_state(self) -> Any:
-        weights = self._recipe.weights.values()
+        weights = self._work.weights.values()
         return self._process.initialize()._replace(global_model_weights=weights)
 
     def restored(self, leaves: list[np.ndarray]) -> Any:
-        state = self.first_state()
-        if (
-            len(leaves) < len(tf.nest.flatten(state))
-            and self._settings.proximal_strength
-        ):
-            # Before format 3, FedProx's state did not have the clients' learning rate.
-            stored = tf.nest.pack_sequence_as(state._replace(client_work=()), leaves)
-            return stored._replace(client_work=state.client_work)
-        return tf.nest.pack_sequence_as(state, leaves)
+        return migrations.learning_state(self.first_state(), leaves)
 
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
-        recipe, settings = self._recipe, self._settings
+        work, settings = self._work, self._settings
         if not (cohort.sizes or self._budget):  # There is nothing to take the mean of.
             return state, {"round": round_}
         row: Row = {"round": round_}
         if settings.varies_rate:
-            row["client_lr"] = recipe.rate(round_)
+            row["client_lr"] = work.rate(round_)
             state = algorithms.with_client_rate(state, row["client_lr"], settings)
         with tffrun.seeded(Draw.TRAINING.seed(settings.seed, round_)):
             output = self._process.next(state, cohort.datasets)
@@ -86,7 +83,7 @@ class Federated:
             self.weights(output.state),
         )
         # TFF drops a client whose update is not finite, and its metrics with it.
-        expected = sum(map(recipe.data.batching.seen, cohort.sizes.values()))
+        expected = sum(map(work.data.batching.seen, cohort.sizes.values()))
         is_whole = sums[steps.RECORDS] == expected and math.isfinite(sums["loss"])
         is_sound = not output.metrics["finalizer"]["update_non_finite"] and is_finite(
             weights
@@ -99,14 +96,14 @@ class Federated:
             )
         row |= {
             n: v
-            for n, v in recipe.training.report(sums, "train").items()
+            for n, v in work.training.report(sums, "train").items()
             if math.isfinite(v)
         }
         if self._budget:
             row["epsilon"] = self._budget.epsilon(round_)
-        weights = recipe.weights.with_statistics(weights, sums)
+        weights = work.weights.with_statistics(weights, sums)
         weights = weights._replace(
-            trainable=recipe.weights.constrained(weights.trainable)
+            trainable=work.weights.constrained(weights.trainable)
         )
         return output.state._replace(global_model_weights=weights), row
 
@@ -120,11 +117,14 @@ class Federated:
     def weights(self, state: Any) -> Any:
         return state.global_model_weights
 
+    def frozen(self, state: Any) -> list[np.ndarray]:
+        return self._work.weights.frozen(self.weights(state))
+
     @functools.cached_property
     def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any, list]:
-        recipe = self._recipe
-        process = tff.learning.algorithms.build_fed_eval(recipe.scoring_model_fn())
-        held_out = recipe.data.held_out.for_evaluation(size=recipe.evaluation_batch)
+        work = self._work
+        process = tff.learning.algorithms.build_fed_eval(work.scoring_model_fn())
+        held_out = work.data.held_out.for_evaluation(size=work.evaluation_batch)
         return process, process.initialize(), held_out.datasets
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tffrun.apps.training import metric_names
+from tffrun.modeling import metric_names
 
 Row = dict[str, float]
 

@@ -7,19 +7,19 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tffrun.apps.training.recipe import ModelFn, Recipe
+from tffrun.apps.training.client_work import ClientWork, ModelFn
 
 
 class Personal:
     """Each is built on first use. Its lists have an entry for each client."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        values = recipe.weights.values()
+    def __init__(self, work: ClientWork) -> None:
+        self._work = work
+        values = work.weights.values()
         specs = tf.nest.map_structure(lambda w: tf.TensorSpec(w.shape, w.dtype), values)
         self._weights = tff.types.tensorflow_to_type(specs)
         self._dataset = tff.SequenceType(
-            tff.types.tensorflow_to_type(recipe.data.batch_spec)
+            tff.types.tensorflow_to_type(work.data.encoding.batch_spec)
         )
 
     @functools.cached_property
@@ -41,7 +41,7 @@ class Personal:
     @functools.cached_property
     def evaluate_all(self) -> tff.Computation:
         """From their weights and datasets to the sums over all of them."""
-        score = self._score(self._recipe.scoring_model_fn())
+        score = self._score(self._work.scoring_model_fn())
         return tff.federated_computation(
             lambda weights, datasets: tff.federated_sum(
                 tff.federated_map(score, (weights, datasets))
@@ -90,7 +90,7 @@ class Personal:
 
     @functools.cached_property
     def _brief(self) -> tff.Computation:
-        return self._score(self._recipe.scoring_model_fn(is_full=False))
+        return self._score(self._work.scoring_model_fn(is_full=False))
 
     def _score(self, model_fn: ModelFn) -> tff.Computation:
         @tff.tensorflow.computation(self._weights, self._dataset)
@@ -112,7 +112,7 @@ class Personal:
         return score
 
     def _fit(self) -> tff.Computation:
-        optimizer, model_fn = self._recipe.optimizer, self._recipe.training_model_fn()
+        optimizer, model_fn = self._work.optimizer, self._work.training_model_fn()
 
         @tff.tensorflow.computation(self._weights, np.float32, self._dataset)
         def fit(weights: Any, rate: tf.Tensor, dataset: tf.data.Dataset) -> Any:

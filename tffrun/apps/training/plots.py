@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tffrun.apps.training import atomic
-from tffrun.apps.training.checkpoints import Row
+from tffrun.runs import atomic
+from tffrun.runs.checkpoints import Row
 
 
 def curves(path: Path, history: list[Row], measures: Sequence[str]) -> None:

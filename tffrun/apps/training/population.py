@@ -1,98 +1,191 @@
-"""Stored data as clients, whose labelled records are read a cohort at a time."""
+"""A run's clients before they are encoded: which data, which label, and where it is."""
 
-import bisect
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tffrun import errors
-from tffrun.apps.data import partitions
-from tffrun.apps.data.records import Records, joined
-from tffrun.apps.data.stored import StoredClients, StoredRecords
-from tffrun.apps.training.federation import Draw
-from tffrun.apps.training.shaping import lack_label
+from tffrun.apps import reading, well_known
+from tffrun.apps.training.settings import Settings
+from tffrun.records.labelling import Labelling
+from tffrun.records.options import ReadOptions, Schema
+from tffrun.records.records import column_name, digest, listing
+from tffrun.records.stores import Data, Rows, Store
+
+if TYPE_CHECKING:
+    from tffrun.apps.training.federation import Federation
+    from tffrun.modeling.encoding import Encoding
+    from tffrun.modeling.ranges import Ranges
+    from tffrun.modeling.survey import Survey
+    from tffrun.runs.seen_clients import SeenClients
 
 _log = logging.getLogger(__name__)
 
-# Takes a client's place among the ids and its size. Marks the records to read.
-_Choice = Callable[[int, int], np.ndarray]
-_Read = Callable[[list[int], _Choice], tuple[Records, list[int]]]
+# Data whose records take more than this is read as rounds need it.
+LARGE_BYTES = 256 << 20
+
+_WEIGHTS = "sample_weight"
+_PIECE_LENGTHS = {"words": 20, "chars": 80}
+# With --feature_columns these are read too, as one may say which records are held out.
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "phase", "usage")
+
+# `Cluster.client_data`, which keeps what it has read and sent.
+Host = Callable[[Any], Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Population:
-    """Clients with sorted `ids`, and a choice among each one's records."""
+class Population(Protocol):
+    """Clients that are dealt and split, at the driver or at sites.
 
-    ids: list[str]
-    at_places: _Read
-    choose: _Choice = lambda _, size: np.ones(size, bool)
+    Attributes:
+        settings: With the choices about the label and the clients made.
+        schema: Of the columns that the run reads.
+        clients: How many there are.
+        digests: By setting, to tell whether a resumed run has the same data.
+        withheld: See `Encoding`.
+        seen: Watches the clients, if `digests` cannot cover them all.
+    """
 
-    def read(self, ids: Sequence[str]) -> tuple[Records, list[int]]:
-        """Those clients' records end to end, and how many each has."""
-        places = [bisect.bisect_left(self.ids, client) for client in ids]
-        return self.at_places(places, self.choose)
+    settings: Settings
+    schema: Schema
+    clients: int
+    digests: dict[str, str]
+    survey: "Survey"
+    withheld: list[dict[str, list[str]]]
+    seen: "SeenClients | None"
 
-    def split(self, fraction: float, seed: int) -> tuple["Population", "Population"]:
-        """The training records and the held-out ones. No client's depend on another."""
-
-        def held_out(place: int, size: int) -> np.ndarray:
-            rng = Draw.HOLD_OUT.rng(seed, place + 1)
-            return partitions.held_out_alone(size, fraction, rng)
-
-        return (
-            dataclasses.replace(self, choose=lambda *client: ~held_out(*client)),
-            dataclasses.replace(self, choose=held_out),
-        )
-
-
-def of_clients(stored: StoredClients, label: str, what: str) -> Population:
-    warn_once = functools.cache(_log.warning)
-
-    def read(places: list[int], choose: _Choice) -> tuple[Records, list[int]]:
-        parts = []
-        for place in places:
-            records = stored.read(stored.ids[place])
-            rows = np.flatnonzero(~lack_label(records.columns[label]))
-            if len(rows) < len(records):
-                warn_once("Records of %s that have no label are left out.", what)
-            parts.append(records.take(rows[choose(place, len(rows))]))
-        return joined(parts), list(map(len, parts))
-
-    return Population(stored.ids, read)
+    def federate(
+        self, settings: Settings, encoding: "Encoding", ranges: "Ranges | None"
+    ) -> "Federation":
+        """Encodes the clients, and checks their labels and ids."""
 
 
-def of_records(
-    stored: StoredRecords,
-    label: str,
-    what: str,
-    deal: Callable[[np.ndarray], dict[str, np.ndarray]] | None,
-) -> Population:
-    """`deal` takes the labels and gives each client's rows. Without it, owners do."""
-    index, labelled = stored.index, None
-    if (missing := lack_label(index.columns[label])).all():
-        raise errors.Error(f"No record in {what} has a value for {label!r}.")
-    if missing.any():
-        _log.warning(
-            "Left out %d records of %s that have no label.", missing.sum(), what
-        )
-        labelled = np.flatnonzero(~missing)
-        index = index.take(labelled)
-    if deal:
-        hands = deal(index.columns[label])
-        ids, order = list(hands), np.concatenate(list(hands.values()))
-        sizes = np.array(list(map(len, hands.values())))
+def read_options(settings: Settings, schema: Schema | None = None) -> ReadOptions:
+    """`schema` is that of the run's first rounds, if it is resumed."""
+    survey = settings.survey_clients
+    options = settings.config(
+        ReadOptions,
+        text_columns=[*settings.text_columns, *settings.tokenize],
+        schema=schema or {},
+        most_bytes={None: LARGE_BYTES, 0: None}.get(survey, 0),
+        keeps_clients=settings.partition in (None, "natural"),
+    )
+    if not settings.feature_columns:
+        return options
+    wanted = [*settings.feature_columns, settings.weight_column or _WEIGHTS]
+    wanted += [*options.labels_among(("label",)), "y", "labels", *_SPLIT_COLUMNS]
+    return dataclasses.replace(options, only_columns=set(map(column_name, wanted)))
+
+
+def read(settings: Settings, schema: Schema | None = None) -> Data:
+    """Opens --data, with the records that are held out if they are apart from it."""
+    options = read_options(settings, schema)
+    data = reading.open_data(settings.data, options)
+    parts = label_of(settings, data.train.schema, quiet=True)[1].parts
+    if settings.eval_data is not None:
+        options = reading.with_classes_of(data.train, options)
+        return Data(data.train, read_held_out(settings, options, data.train.schema))
+    if data.test is None or settings.eval_fraction is not None:
+        return Data(data.train)
+    if any(name not in data.test.schema for name in parts):
+        _log.warning("The test split has no labels, so it is not used.")
+        return Data(data.train)
+    return Data(data.train, _checked(data.test, settings, data.train.schema))
+
+
+def read_held_out(settings: Settings, options: ReadOptions, schema: Schema) -> Store:
+    """Opens --eval_data. It stays in its files only if it and --data are large."""
+    if options.most_bytes is not None:
+        options = dataclasses.replace(options, most_bytes=LARGE_BYTES)
+    return _checked(
+        reading.open_held_out(settings.eval_data, options, schema), settings, schema
+    )
+
+
+def content_of(data: Data) -> str:
+    """Tells data that has no name from other data, to name its run's folder."""
+    store = data.train
+    return (
+        store.digest() if isinstance(store, Rows) else digest([store.ids, store.schema])
+    )
+
+
+def label_of(
+    settings: Settings, schema: Schema, *, quiet: bool = False
+) -> tuple[Settings, Labelling]:
+    """Settles which columns are the label, the weights, and text to tokenize."""
+    options = read_options(settings)
+    texts = [name for name, column in schema.items() if column.kind == "text"]
+    tokenize = list(map(column_name, settings.tokenize))
+    is_text_alone = len(schema) == len(texts) == 1 and not settings.label_columns
+    if settings.task == "next_token" or (settings.task is None and is_text_alone):
+        parts = tokenize = tokenize or texts
+        if len(parts) != 1 or parts[0] not in texts:
+            raise errors.Error(
+                "Say with --tokenize which one column of text to predict, of "
+                f"{listing(texts) or 'none'}."
+            )
+        settings = settings.filled(task="next_token")
     else:
-        ids, order, sizes = index.grouped()
-    order = order if labelled is None else labelled[order]
-    bounds = np.concatenate([[0], np.cumsum(sizes)])
-    take, form = stored.take, stored.form
+        parts = list(dict.fromkeys(options.labels_among(schema)))
+        if not parts or any(name not in schema for name in parts):
+            flag = "label_columns" if settings.label_columns else "label_column"
+            raise errors.Error(
+                f"Say with --{flag} which of {listing(schema)} to predict."
+            )
+        if settings.data in well_known.NAMES and not settings.label_column:
+            settings = settings.filled(task="classification")
+    settings = _with_weights(settings, schema, parts, quiet)
 
-    def read(places: list[int], choose: _Choice) -> tuple[Records, list[int]]:
-        parts = [order[bounds[p] : bounds[p + 1]][choose(p, sizes[p])] for p in places]
-        rows = np.concatenate(parts)
-        return take(rows) if len(rows) else form, list(map(len, parts))
+    others = schema.keys() - {*parts, settings.weight_column}
+    is_prose = others == {"text"} and "text" in texts and settings.choices.finds_text
+    if is_prose and not (tokenize or settings.text_columns):
+        tokenize = ["text"]
+    for name in () if tokenize else ("tokens", "sequence_length"):
+        if getattr(settings, name):
+            raise errors.Error(f"--{name} needs --tokenize.")
+    if tokenize:
+        unit = settings.tokens or (
+            "chars" if settings.data == "shakespeare" else "words"
+        )
+        settings = dataclasses.replace(settings, tokenize=tokenize, tokens=unit)
+    if settings.task == "next_token":
+        settings = settings.filled(sequence_length=_PIECE_LENGTHS[str(settings.tokens)])
+        return settings, Labelling(
+            parts, settings.sequence_length or 0, str(settings.tokens)
+        )
+    classes = set(map(str, settings.extra_classes))
+    no_label = [word for word in settings.choices.no_label if word not in classes]
+    return settings, Labelling(parts, no_label=no_label)
 
-    return Population(ids, read)
+
+def _with_weights(
+    settings: Settings, schema: Mapping[str, Any], parts: list[str], quiet: bool
+) -> Settings:
+    if settings.weight_column:
+        name = column_name(settings.weight_column)
+        if name not in schema or name in parts or settings.task == "next_token":
+            raise errors.Error(
+                f"--weight_column names {name!r}, but beside the label there are only "
+                f"{listing([n for n in schema if n not in parts])}."
+            )
+        return dataclasses.replace(settings, weight_column=name)
+    named = [*parts, *map(column_name, settings.feature_columns)]
+    is_found = _WEIGHTS in schema and _WEIGHTS not in named
+    if (
+        not (is_found and settings.choices.finds_weights)
+        or settings.task == "next_token"
+    ):
+        return settings
+    if not quiet:
+        _log.info("Column %r weighs the records. See --weight_column.", _WEIGHTS)
+    return settings.filled(weight_column=_WEIGHTS)
+
+
+def _checked(held_out: Store, settings: Settings, schema: Schema) -> Store:
+    weight = column_name(settings.weight_column or _WEIGHTS)
+    unused = () if not settings.feature_columns else _SPLIT_COLUMNS
+    for name in schema:
+        if name not in (*held_out.schema, weight, *unused):
+            raise errors.Error(f"The held-out data has no column {name!r}.")
+    return held_out

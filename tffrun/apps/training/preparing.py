@@ -2,133 +2,132 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
-from tffrun.apps.data.records import Source, listing
-from tffrun.apps.data.stored import StoredSource
-from tffrun.apps.training import (
-    driver_data,
-    federation,
-    ranges,
-    run_folder,
-    sampled_data,
-    worker_data,
-)
-from tffrun.apps.training.encoding import fitting
-from tffrun.apps.training.encoding.encoding import Encoding
-from tffrun.apps.training.encoding.features import Fitted
-from tffrun.apps.training.federation import Draw, Federation, Found
-from tffrun.apps.training.models import predictor
-from tffrun.apps.training.recipe import Recipe
+from tffrun import errors
+from tffrun.apps.training.at_driver import AtDriver
+from tffrun.apps.training.at_sites import AtSites
+from tffrun.apps.training.client_work import ClientWork
+from tffrun.apps.training.federation import CLIENTS_PER_ROUND
+from tffrun.apps.training.population import Population
 from tffrun.apps.training.settings import Settings
+from tffrun.modeling import fitting, networks, predictor
+from tffrun.modeling.encoding import Encoding
+from tffrun.modeling.options import FeatureOptions, LabelOptions, ModelOptions
+from tffrun.modeling.predictor import Predictor
+from tffrun.modeling.ranges import Ranges
+from tffrun.records.stores import Data
+from tffrun.runs import migrations, restoring
+from tffrun.runs.run_folder import Record, RunFolder
+from tffrun.runs.seeds import Draw
 
 _log = logging.getLogger(__name__)
 
-
-def survey(
-    source: Source | StoredSource | None, settings: Settings, cluster: Any = None
-) -> tuple[Found, Fitted]:
-    """No source means the workers' data, and no cluster means plain datasets."""
-    host = cluster.client_data if cluster else lambda data: data
-    if isinstance(source, StoredSource):
-        found = sampled_data.find(source, settings, host)
-    elif source is not None:
-        found = driver_data.find(source, settings, host)
-    else:
-        found = worker_data.find(cluster.client_data(), settings, host)
-    fitted = fitting.fit(found.surveyed, found.settings)
-    settled = federation.settle(found.settings, fitted.encoding, found.clients)
-    return dataclasses.replace(found, settings=settled), fitted
+# Far above an ordinary step's gradient, and low enough that no step can run away.
+_DEFAULT_CLIP_NORM = 10.0
 
 
-def recipe(
-    found: Found, fitted: Fitted, out: Path | None = None
-) -> tuple[Recipe, dict[str, str]]:
-    """Checks the model on the data. Also returns the digests of both.
-
-    A run that `out` holds goes on with the encoding that it has stored.
-    """
-    settings = found.settings
-    seed = Draw.WEIGHTS.seed(settings.seed)
-    model = predictor.build(fitted, found.surveyed.specs, settings, seed)
-    digests = found.digests(fitted.encoding) | {
-        "model": federation.digest(model.identity)
-    }
-    began_with = run_folder.stored_model_digest(out) if out else None
-    if began_with and began_with == federation.digest(model.identity_in_2_14):
-        digests["model"] = began_with
-    if out and (stored := run_folder.stored_encoding(out, settings, digests)):
-        encoding = Encoding.from_json(stored)
-        if "inputs" not in stored:  # It has the scales, the categories and the classes.
-            encoding = model.encoding.with_values_of(encoding)
-        model = dataclasses.replace(model, encoding=encoding)
-    data = found.federate(settings, model.encoding)
-    ranges.check(data, model)
-    return Recipe(data, model), digests
+def population_of(
+    data: Data | None, settings: Settings, cluster: Any = None
+) -> Population:
+    """No data means the workers', and no cluster means plain datasets."""
+    host = cluster.client_data if cluster else lambda clients: clients
+    if data is None:
+        return AtSites(cluster.client_data(), settings, host)
+    return AtDriver(data, settings, host)
 
 
-def describe(data: Federation) -> None:
-    settings = data.settings
-    clients = f"{len(data.train.ids)} clients ({settings.partition})"
-    held_out = f"{sum((data.held_out.sizes or {}).values())} held out"
-    if settings.eval_sample:
-        held_out += f" in a sample of up to {settings.eval_sample} clients"
-    if data.train.sizes is None:
-        _log.info(
-            "%s, whose records are read as rounds need them, and %s. The encoding is "
-            "fitted on a sample of %d clients.",
-            clients,
-            held_out,
-            min(settings.survey_clients or 0, len(data.train.ids)),
-        )
-    else:
-        records = sum(data.train.sizes.values())
-        _log.info("%d records in %s, and %s.", records, clients, held_out)
-    _log.info(
-        "Predicting %s, from %s.", _target(data.encoding), _features(data.encoding)
+def encoding_for(clients: Population, begun: Record | None = None) -> Encoding:
+    """Fits one, unless the run has begun and has stored its own."""
+    if begun and begun.encoding:
+        return restoring.encoding_of(begun)
+    settings = clients.settings
+    options = settings.config(LabelOptions), settings.config(FeatureOptions)
+    fitted = fitting.fit(clients.survey, *options)
+    return dataclasses.replace(
+        fitted, schema=dict(clients.schema), withheld=clients.withheld
     )
 
 
-def _target(encoding: Encoding) -> str:
-    target = encoding.target
-    classes = target.classes or []
-    if target.task == "next_token":
-        return f"each next token, one of {len(classes)}"
-    if target.task == "tags":
-        return f"{target.label!r}, any of the tags {listing(classes)}"
-    if target.task == "regression":
-        numbers = f"{target.outputs} numbers" if target.label_shape else "a number"
-        return f"{target.label!r}, {numbers}"
-    steps = " at each step" * bool(target.label_shape)
-    padding = f" where {target.padded_by!r} is not 0" * bool(target.padded_by)
-    return f"{target.label!r}, one of {listing(classes)}{steps}{padding}"
+def prepare(
+    clients: Population,
+    encoding: Encoding,
+    folder: RunFolder | None = None,
+    begun: Record | None = None,
+) -> tuple[ClientWork, Record]:
+    """Builds the model, and checks it on the data. Also returns the run's record.
+
+    A run that has `begun` in `folder` is refused if its settings, its data or its
+    model have changed.
+    """
+    settings = settled(clients, encoding)
+    if folder and begun:
+        described = settings.described()
+        del described["model"]  # It is compared once it is built.
+        folder.refuse_changes(begun, described, clients.digests)
+        is_unproven = begun.digests["data"] != clients.digests["data"]
+        if (
+            begun.encoding
+            and is_unproven
+            and migrations.have_moved(begun.encoding, clients.survey.train)
+        ):
+            raise folder.refusal("the content of --data has changed")
+        if clients.seen:
+            clients.seen.resume(folder.checkpoints)
+    model = _model(encoding, settings, begun)
+    record = Record(
+        settings.described(),
+        settings.choices,
+        clients.digests | {"model": model.identity},
+        model.encoding.to_json(),
+    )
+    if folder and begun:
+        folder.refuse_changes(begun, record.settings, record.digests)
+    data = clients.federate(settings, model.encoding, Ranges(model))
+    return ClientWork(data, model), record
 
 
-def _features(encoding: Encoding) -> str:
-    forms = {
-        name: each.form for each in encoding.inputs.values() for name in each.columns
-    }
-    used = {name for name, form in forms.items() if form != "text"}
-    kinds = {
-        "numbers": [name for name in encoding.numbers if name in used],
-        "categories": [name for name in encoding.categories if name in used],
-        "text": [name for name in forms if name not in used],
-    }
-    parts = [f"the {kind} {listing(names)}" for kind, names in kinds.items() if names]
-    parts += [
-        f"the dates or times {name!r} ({', '.join(time.parts)})"
-        for name, time in encoding.times.items()
-        if name in used
-    ]
-    parts += [
-        f"{n!r} of shape {tuple(a.shape)}"
-        for n, a in encoding.arrays.items()
-        if n in used
-    ]
-    parts += [
-        f"up to {text.length} {text.tokens} of {name!r} ({len(text.vocabulary)} ids)"
-        for name, text in encoding.texts.items()
-        if name in used
-    ]
-    return " and ".join(parts)
+def settled(clients: Population, encoding: Encoding) -> Settings:
+    """Makes the last choices, and checks the settings against the clients."""
+    settings, count = clients.settings, clients.clients
+    if settings.clients not in (None, count):
+        raise errors.Error(
+            f"--clients={settings.clients}, but the data has {count} of its own. "
+            "Leave the flag out, or deal the records anew with --partition."
+        )
+    if (settings.clients_per_round or 0) > count:
+        raise errors.Error(
+            f"--clients_per_round={settings.clients_per_round}, but there are only "
+            f"{count} clients."
+        )
+    if not settings.label_columns:
+        settings = dataclasses.replace(settings, label_column=clients.survey.label)
+    if _may_run_away(settings, encoding):
+        _log.info(
+            "Each step's gradient is clipped to a norm of %g, so that extreme records "
+            "cannot make training diverge. --clip_norm=0 turns that off.",
+            _DEFAULT_CLIP_NORM,
+        )
+        settings = settings.filled(clip_norm=_DEFAULT_CLIP_NORM)
+    most = count if settings.algorithm == "local" else CLIENTS_PER_ROUND
+    return settings.filled(
+        clients=count, clients_per_round=min(most, count), task=encoding.target.task
+    )
+
+
+def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
+    """A squared error's gradient grows with the error, so one wild step feeds the next.
+
+    At a rate that the user has raised, clipping would only hide that it is too high.
+    """
+    is_ours = networks.is_built_in(settings.model) and settings.choices.clips_by_default
+    is_default = settings.clip_norm is None and settings.client_lr <= Settings.client_lr
+    return is_ours and is_default and encoding.target.task == "regression"
+
+
+def _model(encoding: Encoding, settings: Settings, begun: Record | None) -> Predictor:
+    if begun and begun.encoding:
+        return restoring.with_first_weights(begun, settings.model)
+    seed = Draw.WEIGHTS.seed(settings.seed)
+    model = predictor.build(encoding, settings.config(ModelOptions), seed)
+    return restoring.recognised(model, begun, settings.model) if begun else model

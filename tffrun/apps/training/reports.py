@@ -8,19 +8,17 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tffrun.apps.tabular import write_table
-from tffrun.apps.training.checkpoints import Row
-from tffrun.apps.training.recipe import Recipe
+from tffrun.apps.training.client_work import ClientWork
+from tffrun.runs.checkpoints import Row
+from tffrun.runs.csv_files import write_table
 
 
-def metric_columns(recipe: Recipe, history: list[Row]) -> list[str]:
-    settings = recipe.settings
+def metric_columns(work: ClientWork, history: list[Row]) -> list[str]:
+    settings = work.settings
     columns = ["round", "train_loss", "train_accuracy", "eval_loss", "eval_accuracy"]
     columns += ["seconds"]
-    for name in recipe.scoring.names:
-        columns += [f"train_{name}"] * (name in recipe.training.names) + [
-            f"eval_{name}"
-        ]
+    for name in work.scoring.names:
+        columns += [f"train_{name}"] * (name in work.training.names) + [f"eval_{name}"]
     columns += ["epsilon"] * bool(settings.dp_noise_multiplier)
     columns += ["client_lr"] * settings.varies_rate
     return list(dict.fromkeys([*columns, *(name for row in history for name in row)]))

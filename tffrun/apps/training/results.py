@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tffrun.apps.tabular import write_table
-from tffrun.apps.training import client_scores, metric_names, plots, run_folder
-from tffrun.apps.training.models import model_file, networks
-from tffrun.apps.training.models.metrics import Sums
-from tffrun.apps.training.recipe import Recipe
+from tffrun.apps.training import client_scores, plots
+from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.rounds import Run
+from tffrun.modeling import metric_names, networks
+from tffrun.modeling.metrics import Sums
+from tffrun.runs import model_file, run_folder
+from tffrun.runs.csv_files import write_table
 
 _log = logging.getLogger(__name__)
 
@@ -21,17 +22,17 @@ _log = logging.getLogger(__name__)
 class Results:
     """Made before round 1, so that a model that cannot be saved is known of then."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._settings = recipe, recipe.settings
-        self._first = recipe.weights.values()
+    def __init__(self, work: ClientWork) -> None:
+        self._work, self._settings = work, work.settings
+        self._first = work.weights.values()
         self._is_ours = networks.is_built_in(self._settings.model)
         self._saver = None
         if self._settings.algorithm != "local":
             saver = model_file.Saver(
-                recipe.predictor.export(), recipe.predictor.wired.network
+                work.predictor.export(), work.predictor.wired.network
             )
             self._saver = (
-                saver if self._is_ours else saver.tried(recipe.predictor.example)
+                saver if self._is_ours else saver.tried(work.predictor.example)
             )
 
     def withdraw(self, folder: run_folder.RunFolder, done: int) -> None:
@@ -53,16 +54,14 @@ class Results:
         self, folder: run_folder.RunFolder, run: Run, weights: Any
     ) -> tf.keras.Model | None:
         """Returns the last round's model, if there is one for all clients."""
-        plots.curves(
-            folder.path / "curves.png", run.history, self._recipe.scoring.names
-        )
+        plots.curves(folder.path / "curves.png", run.history, self._work.scoring.names)
         if run.reached.held_out is not None and "confusion" in run.reached.held_out:
             self._write_confusion(folder, run.reached.held_out)
         notice = folder.path / run_folder.UNFINISHED
         if self._saver is None:
             notice.unlink(missing_ok=True)
             return None
-        variables = self._recipe.weights
+        variables = self._work.weights
         if best := run.best[1]:
             variables.assign(tf.nest.pack_sequence_as(weights, best))
             self._saver.save(folder.path / "best.keras")
@@ -78,8 +77,8 @@ class Results:
         self, folder: run_folder.RunFolder, weights: Any, shows_progress: bool
     ) -> list[str]:
         """Writes clients.csv and its plot. Returns lines for the summary."""
-        recipe = self._recipe
-        name = str(self._settings.monitor).partition("_")[2] or recipe.scoring.score
+        work = self._work
+        name = str(self._settings.monitor).partition("_")[2] or work.scoring.score
         spread: dict[str, list[float]] = {
             "eval": [],
             client_scores.TUNED: [],
@@ -93,10 +92,10 @@ class Results:
                 yield row
 
         with contextlib.closing(
-            client_scores.rows(recipe, weights, shows_progress)
+            client_scores.rows(work, weights, shows_progress)
         ) as rows:
             write_table(
-                folder.path / "clients.csv", client_scores.columns(recipe), noted(rows)
+                folder.path / "clients.csv", client_scores.columns(work), noted(rows)
             )
         if spread["eval"]:
             del spread["train"]
@@ -111,8 +110,8 @@ class Results:
 
     def notes(self, run: Run) -> list[str]:
         """What helps to judge the last round's scores."""
-        scoring, monitor, lines = self._recipe.scoring, run.monitor, []
-        target = self._recipe.data.encoding.target
+        scoring, monitor, lines = self._work.scoring, run.monitor, []
+        target = self._work.data.encoding.target
         if monitor.has_run_out:
             lines.append(
                 f"Stopped early, after {self._settings.patience} evaluations without a "
@@ -148,7 +147,7 @@ class Results:
         return lines
 
     def _write_confusion(self, folder: run_folder.RunFolder, sums: Sums) -> None:
-        target = self._recipe.data.encoding.target
+        target = self._work.data.encoding.target
         classes = target.classes or []
         counts = np.asarray(sums["confusion"]).round().astype(int)
         if target.task == "tags":

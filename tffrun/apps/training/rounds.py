@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tffrun.apps import progress
-from tffrun.apps.training import ahead, checkpoints, metric_names, reports, run_folder
-from tffrun.apps.training.checkpoints import Row
+from tffrun.apps.training import prefetch, reports
+from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Cohort
 from tffrun.apps.training.learner import Diverged, Learner
-from tffrun.apps.training.models.metrics import Sums
 from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.training.profile import Profile
-from tffrun.apps.training.recipe import Recipe
+from tffrun.launch import progress
+from tffrun.modeling import metric_names
+from tffrun.modeling.metrics import Sums
+from tffrun.runs import checkpoints, run_folder
+from tffrun.runs.checkpoints import Row
+from tffrun.runs.seen_clients import SeenClients
 
 _log = logging.getLogger(__name__)
 
@@ -42,20 +45,22 @@ class Run:
     """Owns the state and the history.
 
     Args:
+        seen: What notes the clients that are read, if anything does.
         timings: `Cluster.timings`, if the rounds are to be split up in `profile`.
     """
 
     def __init__(
         self,
-        recipe: Recipe,
+        work: ClientWork,
         learner: Learner,
         folder: run_folder.RunFolder,
         profile: Profile,
+        seen: SeenClients | None,
         timings: Callable[[], list] = list,
     ) -> None:
-        self._recipe, self._learner, self._settings = recipe, learner, recipe.settings
+        self._work, self._learner, self._settings = work, learner, work.settings
         self._folder, self._profile, self._timings = folder, profile, timings
-        self._checkpoints = checkpoints.Series(folder.checkpoints)
+        self._checkpoints, self._seen = checkpoints.Series(folder.checkpoints), seen
         self.history: list[Row] = []
         if checkpoint := self._checkpoints.latest():
             self.history = checkpoint.history
@@ -97,7 +102,7 @@ class Run:
             if not isinstance(error, Diverged):
                 raise
             raise Diverged(
-                f"{error} {run_folder.last_good(self._folder)} Try a lower --client_lr "
+                f"{error} {self._folder.last_good()} Try a lower --client_lr "
                 "or --server_lr."
             ) from None
 
@@ -113,8 +118,8 @@ class Run:
         settings, remaining = self._settings, self.remaining
         if not remaining:  # For the summary, and in case that round had no evaluation.
             self._evaluate_last()
-        columns = reports.metric_columns(self._recipe, self.history)
-        shown = settings.monitored or f"eval_{self._recipe.scoring.score}"
+        columns = reports.metric_columns(self._work, self.history)
+        shown = settings.monitored or f"eval_{self._work.scoring.score}"
         showing = progress.bar(
             total=settings.rounds,
             initial=len(self.history),
@@ -122,7 +127,7 @@ class Run:
             enabled=shows_progress,
         )
         writing = reports.live_metrics(self._folder.path, columns, self.history)
-        reading = ahead.mapping(self._recipe.data.for_training, remaining)
+        reading = prefetch.mapping(self._work.data.for_training, remaining)
         with showing as bar, writing as add, reading as cohorts:
             for round_ in remaining:
                 row = self._advance(round_, cohorts)
@@ -171,7 +176,7 @@ class Run:
 
     def _evaluate(self, state: Any, row: Row) -> Sums | None:
         """Adds the held-out metrics that `row` lacks, if anything is held out."""
-        if not self._recipe.data.held_out.ids:
+        if not self._work.data.held_out.ids:
             return None
         again = self._profile.has("the first evaluation")
         with self._profile.stage("evaluating" if again else "the first evaluation"):
@@ -180,7 +185,7 @@ class Run:
             raise Diverged(
                 f"The held-out loss is NaN or infinite in round {row['round']}."
             )
-        scores = self._recipe.scoring.report(sums, "eval")
+        scores = self._work.scoring.report(sums, "eval")
         row |= {n: v for n, v in scores.items() if n not in row and math.isfinite(v)}
         return sums
 
@@ -193,9 +198,10 @@ class Run:
         del self.history[reached.rounds :]
         if reached.rounds > self._saved:
             leaves = tf.nest.flatten(reached.state)
-            self._checkpoints.save(
-                checkpoints.Checkpoint(leaves, self.history, reached.best)
-            )
+            checkpoint = checkpoints.Checkpoint(leaves, self.history, reached.best)
+            self._checkpoints.save(checkpoint, self._learner.frozen(reached.state))
+            if self._seen:
+                self._seen.save(self._folder.checkpoints, is_first=not self._saved)
             self._saved = reached.rounds
 
 

@@ -8,7 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tffrun.apps.training import metric_names, schedules
+from tffrun.apps.training import schedules
+from tffrun.modeling import metric_names
+from tffrun.modeling.user_code import Given
 
 MOST = 99_999_999
 
@@ -83,6 +85,20 @@ DATE_FORMAT = Rule(
 )
 PATH = Rule(str, "a path", _is_path)
 SOURCE = Rule(str, "a name, path or function", lambda v: _is_path(v) or callable(v))
+DATA = Rule(
+    str,
+    "a name, a path, a function, a DataFrame, arrays (x, y) or a ClientData",
+    lambda value: isinstance(value, Given) or SOURCE.accepts(value),
+)
+CODES = _list_of("codes", LABEL.accepts)
+RENAMES = _list_of("OLD:NEW", lambda pair: isinstance(pair, str) and ":" in pair)
+LAYOUT = Rule(
+    str,
+    "split, client, class or * for each level of a folder, as in client/class",
+    lambda text: bool(
+        re.fullmatch(r"((split\+)?(client|class)/|split/|\*/)+", f"{text}/")
+    ),
+)
 PARTITION = Rule(
     str, "natural, iid, shards or dirichlet:ALPHA with ALPHA above 0", _is_partition
 )

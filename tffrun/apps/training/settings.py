@@ -4,16 +4,24 @@
 
 import dataclasses
 import difflib
+import hashlib
+import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 from tffrun import errors
 from tffrun.apps.training import conflicts, rules, schedules
 from tffrun.apps.training.rules import Rule
+from tffrun.modeling import user_code
+from tffrun.runs import run_folder
+from tffrun.runs.choices import Choices
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 
@@ -39,16 +47,16 @@ _run = _subject("The run")
 class Settings:
     """A job's settings, checked. None means that the job chooses."""
 
-    data: Location | Callable[[], Any] = _data(
+    data: Any = _data(
         "digits",
-        rules.SOURCE,
-        "A .csv, .tsv, .parquet, .npz, .json, .h5 or .sqlite file; a folder of tables, "
+        rules.DATA,
+        "A .csv, .xlsx, .parquet, .npz, .json, .h5 or .sqlite file; a folder of tables, "
         "images, texts or IDX files; digits, mnist, fashion_mnist, cifar10, cifar100, "
-        "emnist or shakespeare; "
-        "module:function returning a TFF ClientData; or workers, for what they hold.",
+        "emnist or shakespeare; module:function returning a DataFrame, arrays or a TFF "
+        "ClientData; or workers, for what they hold.",
     )
-    eval_data: Location | Callable[[], Any] | None = _data(
-        None, rules.SOURCE, "Held-out data, in any form that --data takes but workers."
+    eval_data: Any = _data(
+        None, rules.DATA, "Held-out data, in any form that --data takes but workers."
     )
     eval_fraction: float | None = _clients(
         None,
@@ -57,7 +65,9 @@ class Settings:
         "test split is used, or else 0.2.",
     )
     label_column: str | None = _features(
-        None, rules.NAME, "The column to predict. By default the one named label or y."
+        None,
+        rules.NAME,
+        "The column to predict. By default the one named label, y or labels.",
     )
     label_columns: Sequence[str] = _features(
         (),
@@ -66,6 +76,14 @@ class Settings:
     )
     client_column: str | None = _data(
         None, rules.NAME, "The column that says which client a record belongs to."
+    )
+    feature_columns: Sequence[str] = _features(
+        (), rules.NAMES, "The features, in order. By default all other columns."
+    )
+    weight_column: str | None = _features(
+        None,
+        rules.NAME,
+        "Each record's weight in training. By default a column named sample_weight.",
     )
     text_columns: Sequence[str] = _features(
         (),
@@ -104,6 +122,29 @@ class Settings:
         "pixels over 255. auto goes by what the model computes.",
     )
     ignore_columns: Sequence[str] = _data((), rules.NAMES, "Columns to leave out.")
+    column_names: Sequence[str] = _data(
+        (), rules.NAMES, "The header of a table that has none."
+    )
+    rename_columns: Sequence[str] = _data(
+        (),
+        rules.RENAMES,
+        "Other names for columns, as OLD:NEW. All other flags take the new ones.",
+    )
+    missing_values: Sequence[str | float] = _data(
+        (),
+        rules.CODES,
+        "Codes for no value, such as -999, or COLUMN:CODE for one column.",
+    )
+    layout: str | None = _data(
+        None,
+        rules.LAYOUT,
+        "What a folder's levels name, as in client/split/class, where that is ambiguous.",
+    )
+    latest_year: int | None = _data(
+        None,
+        rules.at_least(100, 9999),
+        "The latest year that one of two digits can be.",
+    )
     decimal: str | None = _data(
         None, rules.one_of(".", ","), "A table's decimal mark, where it is ambiguous."
     )
@@ -198,7 +239,10 @@ class Settings:
         0.0, rules.NOT_NEGATIVE, "This times each weight is added to its gradient."
     )
     clip_norm: float | None = _recipe(
-        None, rules.POSITIVE, "The L2 norm to which each step's gradient is clipped."
+        None,
+        rules.NOT_NEGATIVE,
+        "The L2 norm to which each step's gradient is clipped, or 0 for none. By default "
+        "10 for a built-in model's regression at up to the default --client_lr.",
     )
     client_lr_schedule: str | None = _recipe(
         None,
@@ -307,8 +351,7 @@ class Settings:
         rules.PATH,
         "The run folder. By default one under runs/ for these settings.",
     )
-    # No flag. Such a run goes on without dates, ids or probing of its model's scaling.
-    predates_format_3: bool = False
+    choices: Choices = dataclasses.field(default_factory=Choices)  # It is no flag.
 
     def __post_init__(self) -> None:
         for field in FIELDS:
@@ -317,8 +360,12 @@ class Settings:
                 continue
             if rule.kind is list and isinstance(value, str):  # As a flag has it.
                 value = value.split(",")
+            if rule is rules.RENAMES and isinstance(value, Mapping):
+                value = [f"{old}:{new}" for old, new in value.items()]
+            if rule is rules.DATA and not (rule.accepts(value) or _is_plain(value)):
+                object.__setattr__(self, field.name, value := user_code.Given(value))
             if not rule.accepts(value):
-                is_plain = isinstance(value, str | numbers.Number | list | tuple | None)
+                is_plain = _is_plain(value) or isinstance(value, list | tuple)
                 shown = repr(value)[:200] if is_plain else f"a {type(value).__name__}"
                 raise errors.Error(
                     f"--{field.name} must be {rule.expected}, not {shown}."
@@ -373,6 +420,47 @@ class Settings:
             return self
         return dataclasses.replace(self, metrics=[*self.metrics, name])
 
+    def config(self, kind: type[T], **others: Any) -> T:
+        """Makes the options of one part of the job, such as `ReadOptions`."""
+        return self.choices.config(kind, vars(self), **others)
+
+    def described(self) -> dict[str, Any]:
+        """Returns the flags as JSON takes them."""
+        values = {name: getattr(self, name) for name in RULES}
+        for name in ("data", "eval_data", "model", "out"):
+            values[name] = values[name] and user_code.describe(values[name])
+        return values
+
+    def default_out(self, content: str = "") -> Path:
+        """Returns the same folder for the same command, so that it resumes.
+
+        `content` tells apart data that has no name.
+        """
+        fixed = {
+            name: value
+            for name, value in self.described().items()
+            # Unless a later setting is given, a folder keeps its name.
+            if name not in run_folder.FREE
+            and (name in FIRST_NAMES or value != DEFAULTS[name])
+        }
+        digest = hashlib.sha256((json.dumps(fixed) + content).encode()).hexdigest()[:8]
+        name = re.sub(r"\W+", "_", Path(fixed["data"]).stem.strip("<>"))[:40]
+        return Path("runs", f"{name}-{digest}")
+
+    def as_begun(self, record: run_folder.Record | None) -> "Settings":
+        """A run that goes on keeps its first choices, whatever the defaults are now."""
+        if record is None:
+            return self
+        was, schedule = record.settings, self.client_lr_schedule
+        if f"{was['client_lr_schedule']}:".startswith(f"{schedule}:"):
+            schedule = was["client_lr_schedule"]
+        begun = self.filled(
+            survey_clients=was["survey_clients"], eval_sample=was["eval_sample"]
+        )
+        return dataclasses.replace(
+            begun, choices=record.choices, client_lr_schedule=schedule
+        )
+
     def filled(self, **choices: Any) -> "Settings":
         """A copy with `choices` in place of the settings that are None."""
         open_ = {name: v for name, v in choices.items() if getattr(self, name) is None}
@@ -391,6 +479,13 @@ FIRST_NAMES = (
     *("seed", "eval_every", "eval_clients", "checkpoint_every", "out"),
 )
 RULES: dict[str, Rule] = {field.name: field.metadata["rule"] for field in FIELDS}
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | numbers.Number | None)
+
+
+DEFAULTS = Settings().described()
 
 
 def refuse_unknown(names: Iterable[str]) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import atomic, lock
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning.search import Search
+from tffrun.runs import atomic, lock, migrations
+from tffrun.runs.choices import Choices
 
-FORMAT_VERSION = 3
-READABLE_VERSIONS = (1, 2, FORMAT_VERSION)
+FORMAT_VERSION = 4
 
 _RECORD = "search.json"
 
@@ -28,9 +28,9 @@ class Record:
         limit: The most trials that the search was last given.
         ranking: The rows of trials.csv.
         oracle: Its snapshot, once it has one.
-        survey_clients: The default of that setting for the trials. A search that began
-            in format 1 read all records, and goes on so.
-        predates_format_3: Whether its trials read the data as runs of that time did.
+        survey_clients: The default of that setting for the trials.
+        choices: Those of the trials, so that later ones train as the first did.
+        is_migrated: Whether `digests` are from a file in an older format.
     """
 
     definition: dict[str, Any]
@@ -40,7 +40,8 @@ class Record:
     ranking: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     oracle: dict[str, Any] | None = None
     survey_clients: int | None = None
-    predates_format_3: bool = False
+    choices: dict[str, Any] = dataclasses.field(default_factory=lambda: vars(Choices()))
+    is_migrated: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ class SearchFolder:
             raise errors.Error(f"Cannot read {self.path}: {error.strerror}.") from None
         if names <= {lock.FILE, atomic.DRAFT_PREFIX + _RECORD}:
             return None
-        record = self._load()
+        record = self.load()
         was, now = record.definition, search.definition()
         self._refuse(
             f"{name} was {was.get(name, 'unset')} and is now {now.get(name, 'unset')}"
@@ -87,10 +88,8 @@ class SearchFolder:
         """A trial's settings, with the defaults under which the search began."""
         if not (self.path / _RECORD).exists():
             return settings
-        record = self._load()
-        begun = dataclasses.replace(
-            settings, predates_format_3=record.predates_format_3
-        )
+        record = self.load()
+        begun = dataclasses.replace(settings, choices=Choices(**record.choices))
         return begun.filled(survey_clients=record.survey_clients)
 
     def finished(self, search: Search) -> Record | None:
@@ -112,8 +111,13 @@ class SearchFolder:
                 self._refuse(
                     f"the content of {name} has changed"
                     for name in record.digests | digests
-                    if record.digests.get(name) != digests.get(name)
+                    if not migrations.is_same_data(
+                        record.digests.get(name, ""),
+                        digests.get(name, ""),
+                        is_migrated=record.is_migrated,
+                    )
                 )
+                record = dataclasses.replace(record, digests=digests, is_migrated=False)
                 if record.limit != search.limit:
                     record = dataclasses.replace(
                         record, limit=search.limit, finished=False
@@ -132,18 +136,16 @@ class SearchFolder:
                 "same command again."
             ) from error
 
-    def _load(self) -> Record:
+    def load(self) -> Record:
         try:
             content = dict(json.loads((self.path / _RECORD).read_text()))
-            if (version := content.pop("format_version")) not in READABLE_VERSIONS:
+            if (version := content["format_version"]) > FORMAT_VERSION:
                 raise errors.Error(
                     f"{self.path} is in format {version}, and this tffrun reads "
                     f"formats up to {FORMAT_VERSION}. Upgrade, or use another --out."
                 )
-            if version == 1:
-                content["survey_clients"] = 0
-            # Runs got their format 3 after searches did, and this field came with it.
-            content.setdefault("predates_format_3", True)
+            content = migrations.search_record(content)
+            del content["format_version"]
             return Record(**content)
         except (OSError, ValueError, KeyError, TypeError):
             raise errors.Error(

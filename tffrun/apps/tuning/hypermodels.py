@@ -8,9 +8,9 @@ import keras_tuner as kt
 from tensorflow import keras
 
 from tffrun import errors
-from tffrun.apps.training import atomic
 from tffrun.apps.tuning import space
 from tffrun.apps.tuning.search import COLUMNS, Search
+from tffrun.runs import atomic
 
 
 def declare(search: Search, hp: kt.HyperParameters) -> None:

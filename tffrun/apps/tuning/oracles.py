@@ -11,9 +11,9 @@ import keras_tuner as kt
 from keras_tuner.engine.trial import Trial, TrialStatus
 from sklearn.exceptions import ConvergenceWarning
 
-from tffrun.apps.training import metric_names
 from tffrun.apps.tuning import grid
 from tffrun.apps.tuning.search import Search
+from tffrun.modeling import metric_names
 
 
 class Oracle(kt.Oracle):

@@ -8,12 +8,11 @@ from typing import Any
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from tffrun.apps import tabular
-from tffrun.apps.training import atomic
 from tffrun.apps.tuning import search as searches
 from tffrun.apps.tuning import seeds
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.oracles import Oracle
+from tffrun.runs import atomic, csv_files
 
 
 def chosen(trial: Trial) -> dict[str, Any]:
@@ -50,7 +49,7 @@ class Reports:
         columns = ["rank", "trial", "status", *score, *searched, *found]
         columns += ["continues"] * (self._search.oracle == "hyperband") + ["error"]
         table = self._folder.path / "trials.csv"
-        tabular.write_table(table, list(dict.fromkeys(columns)), rows)
+        csv_files.write_table(table, list(dict.fromkeys(columns)), rows)
         if rows and "rank" in rows[0] and trials[0] is not self._published:
             self._publish(trials[0])
         return rows

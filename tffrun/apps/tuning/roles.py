@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING
 
 import tffrun
 from tffrun import errors
-from tffrun.apps import progress
-from tffrun.apps.training import sources
+from tffrun.apps.training import population
 from tffrun.apps.tuning import result
 from tffrun.apps.tuning.folder import Record, SearchFolder
 from tffrun.apps.tuning.pool import Pool
 from tffrun.apps.tuning.search import Search
-from tffrun.launch import startup, tf_config
+from tffrun.launch import progress, startup, tf_config
 
 if TYPE_CHECKING:
-    from tffrun.apps.tuning.crew import Crew, Supervisor
     from tffrun.apps.tuning.ledger import Ledger
+    from tffrun.apps.tuning.tuner_processes import Supervisor, TunerProcesses
 
 OpenPool = Callable[[], contextlib.AbstractContextManager[Pool]]
 
@@ -91,12 +90,12 @@ def _lead_own_tuners(search: Search, open_pool: OpenPool, timeout: float) -> Rec
         with (
             open_pool() as pool,
             chief.serving(ledger, "127.0.0.1", 0) as port,
-            _crew(search, ("127.0.0.1", port), size, pool, timeout) as crew,
+            _tuners(search, ("127.0.0.1", port), size, pool, timeout) as tuners,
             contextlib.closing(ledger),  # First, or dismissed tuners count as lost.
         ):
             while not ledger.wait(_TICK_SECONDS):
                 try:
-                    crew.tend(0)
+                    tuners.tend(0)
                 except errors.Error:
                     if not ledger.wait(0):  # The chief's own failure says more.
                         raise
@@ -131,9 +130,9 @@ def _follow(
         return record
     with (
         open_pool() as pool,
-        _crew(search, (chief.host, chief.port), size, pool, timeout) as crew,
+        _tuners(search, (chief.host, chief.port), size, pool, timeout) as tuners,
     ):
-        while crew.tend(None):
+        while tuners.tend(None):
             pass
     if (record := folder.read(search)) is None:
         raise errors.Error(f"The search has gone from {folder.path}.")
@@ -147,7 +146,7 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
     folder.read(search)
     settings = folder.as_begun(search.settings(search.first_values()))
     with progress.reporting("Reading the data"):
-        source = None if settings.data == "workers" else sources.read(settings)
+        source = None if settings.data == "workers" else population.read(settings)
     startup.load_driver()
     from tffrun.apps.tuning import ledger, oracles, preflight
 
@@ -162,13 +161,13 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
         yield ledger.Ledger(search, oracles.create(search, space), folder, record)
 
 
-def _crew(
+def _tuners(
     search: Search, chief: tuple[str, int], size: int, pool: Pool, timeout: float
-) -> "Crew":
-    from tffrun.apps.tuning.crew import Crew
+) -> "TunerProcesses":
+    from tffrun.apps.tuning.tuner_processes import TunerProcesses
 
     work = functools.partial(_tune, search, chief, timeout, pool.connect)
-    return Crew(work, size, pool.environment)
+    return TunerProcesses(work, size, pool.environment)
 
 
 def _tune(

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import metric_names, user_code
 from tffrun.apps.training.settings import FIRST_NAMES, RULES, Settings, refuse_unknown
 from tffrun.apps.tuning import seeds, space
+from tffrun.modeling import metric_names, user_code
 
 ORACLES = ("random", "grid", "bayesian", "hyperband")
 OBJECTIVES = metric_names.COLUMNS

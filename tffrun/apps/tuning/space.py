@@ -13,7 +13,8 @@ _SHARED = (
     *("data", "eval_data", "eval_fraction", "label_column", "client_column"),
     *("decimal", "image_size", "task", "survey_clients", "dp_delta", "eval_every"),
     *("eval_sample", "eval_clients", "checkpoint_every", "out", "date_format"),
-    *("monitor", "positive_class", "finetune_epochs"),
+    *("monitor", "positive_class", "finetune_epochs", "layout", "latest_year"),
+    "weight_column",
 )
 SEARCHABLE = tuple(
     name

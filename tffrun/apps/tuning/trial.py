@@ -10,11 +10,12 @@ from keras_tuner.engine.trial import Trial
 
 import tffrun
 from tffrun import errors
-from tffrun.apps.training import atomic, job
+from tffrun.apps.training import job
 from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.tuning import hypermodels, seeds
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import PARENT, Search
+from tffrun.runs import atomic
 
 
 def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, float]:

@@ -11,10 +11,10 @@ from keras_tuner.engine.trial import Trial
 
 import tffrun
 from tffrun import errors
-from tffrun.apps.tuning import attendance, trial
-from tffrun.apps.tuning.crew import Supervisor
+from tffrun.apps.tuning import chief_client, trial
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import Search
+from tffrun.apps.tuning.tuner_processes import Supervisor
 
 
 def work(
@@ -27,7 +27,7 @@ def work(
     _log_only_what_is_new()
     folder = SearchFolder(search.out)
     finished = functools.partial(folder.finished, search)
-    if (line := attendance.join(*chief, timeout, finished)) is None:
+    if (line := chief_client.join(*chief, timeout, finished)) is None:
         return
     if folder.read(search) is None:
         raise errors.Error(
@@ -51,7 +51,10 @@ def work(
 
 
 def attempt(
-    search: Search, given: Trial, cluster: tffrun.Cluster, line: attendance.Attendance
+    search: Search,
+    given: Trial,
+    cluster: tffrun.Cluster,
+    line: chief_client.ChiefClient,
 ) -> None:
     """Runs a trial and reports on it. Raises if no other trial would fare better."""
     try:

@@ -35,7 +35,7 @@ def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
         if value.HasField("resident"):
             resident = value.resident
             transforms = list(map(of_blob, resident.transforms))
-            return transforms, bool(resident.name), resident.is_kept
+            return resident.selection, transforms, bool(resident.name), resident.is_kept
         return "the driver's dataset"
 
     routines = [(of_blob(r.graph), [*r.inputs]) for r in passes.routines_of(shard)]

@@ -128,9 +128,16 @@ class _Guarded(Gate):
             return value
         transforms = tuple(map(self._screen.graph, value.transforms))
         # A name must lead only to what these very graphs made of this client's records.
-        made = value.name, value.client_id, [graph.digest for graph in transforms]
+        made = (
+            value.name,
+            value.client_id,
+            value.selection,
+            [graph.digest for graph in transforms],
+        )
         name = value.name and keys.derive(self._scope, *made)
-        return ResidentDataset(value.client_id, transforms, name=name)
+        return ResidentDataset(
+            value.client_id, transforms, name=name, selection=value.selection
+        )
 
     def check_leaving(self, values: Sequence[Value]) -> None:
         if self._has_records and not all(
@@ -145,8 +152,7 @@ class _Guarded(Gate):
         self.check_leaving(totals)
         zeros: list[Any] = self._worker.zero(pass_, shared, self.cache)
         for zero, total in zip(zeros, cast(list[Any], totals), strict=True):
-            # The trainer marks a stray label with a 0, which tells no client apart.
-            if np.shape(zero) != total.shape and total.any():
+            if np.shape(zero) != total.shape:
                 raise _only_totals(
                     "a list that grows with each client's own result, as "
                     "federated_sample does"

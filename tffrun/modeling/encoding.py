@@ -1,0 +1,245 @@
+"""How raw records become a model's inputs and targets, and its form in a run folder."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tffrun.modeling import feeds
+from tffrun.modeling.feeds import Array, Feed, Shape
+from tffrun.modeling.times import Time
+from tffrun.modeling.tokens import Text
+from tffrun.modeling.values import Batch, Scale, is_filled, is_present, positions
+from tffrun.records.options import Column
+from tffrun.records.records import Records
+
+TABLE = "table"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What is predicted.
+
+    Attributes:
+        task: "classification", "regression", "tags" or "next_token".
+        classes: The labels in the order of the model's outputs; None for regression.
+        label_scale: For regression.
+        label_shape: Of one record's encoded label. It is empty for a single value.
+        label_columns: The columns that the label was put together from, if several.
+        one_hot: Whether the data gives each class as a row with a single 1.
+        padded_by: The array whose steps of zeros have no label.
+        class_counts: In the training records that were surveyed.
+        label_mean: For regression, whether or not `label_scale` takes it away.
+        positive: Of two classes, the place of the one that counts as a find.
+    """
+
+    label: str
+    task: str
+    classes: list | None = None
+    label_scale: Scale | None = None
+    label_shape: list[int] = dataclasses.field(default_factory=list)
+    label_columns: list[str] = dataclasses.field(default_factory=list)
+    one_hot: bool = False
+    padded_by: str | None = None
+    class_counts: list[int] | None = None
+    label_mean: Any = None
+    positive: int = 1
+
+    @property
+    def outputs(self) -> int:
+        """The size of a network's last layer."""
+        return len(self.classes) if self.classes else math.prod(self.label_shape)
+
+    def encode(self, batch: Batch) -> tf.Tensor:
+        """Scaled numbers with NaN for gaps, or places in `classes` or tags with -1."""
+        labels = batch[self.label]
+        if self.label_scale:
+            scaled = self.label_scale.apply(labels)
+            return scaled if self.label_shape else scaled[:, None]
+        if self.one_hot:
+            places = tf.argmax(tf.cast(labels, tf.float32), -1, tf.int32)
+        else:
+            known = [0, 1] if self.task == "tags" else self.classes
+            places = positions(labels, known or []) - 1
+        return tf.where(self.is_labelled(batch), places, -1)
+
+    def is_labelled(self, batch: Batch) -> tf.Tensor:
+        """Where a class or a tag is given. A negative one marks a step of padding."""
+        labels = batch[self.label]
+        given = is_present(labels)
+        if self.one_hot:
+            given = tf.reduce_all(given, -1)
+        elif self.label_shape and labels.dtype != tf.string:
+            given &= tf.cast(labels, tf.float64) >= 0
+        if self.padded_by:
+            given &= is_filled(batch[self.padded_by])
+        return given
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """What one input of the network gets.
+
+    Attributes:
+        form: "standard" or "raw" for how numbers are scaled, "index" for a category's
+            place, or "text" for text as it is.
+    """
+
+    columns: list[str]
+    form: str = "standard"
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """Every choice about a run's columns. It is encoding.json.
+
+    The features are listed by kind, in the order of their names.
+
+    Attributes:
+        schema: Of the columns that the run reads.
+        weight: The column of the records' weights.
+        left_out: The columns that are no features, each with a sentence that says why.
+        withheld: For each site that had too few records of something, its `clients`,
+            and the `columns` that count as empty there. With none, all are meant.
+        offered: The inputs for which a network is built, with their columns. Each array
+            and text is one, and the other columns are together in `TABLE`.
+        outputs: The size of the last layer for which a network is built.
+        inputs: What each of the network's own inputs gets, in its order. It is empty
+            until the encoding is wired to a network.
+        gives: The `probing.Range` of the network's output when it predicts, and when it
+            trains. It is empty until that is known.
+    """
+
+    target: Target
+    numbers: dict[str, Scale] = dataclasses.field(default_factory=dict)
+    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    times: dict[str, Time] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
+    texts: dict[str, Text] = dataclasses.field(default_factory=dict)
+    schema: dict[str, Column] = dataclasses.field(default_factory=dict)
+    weight: str | None = None
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    withheld: list[dict[str, list[str]]] = dataclasses.field(default_factory=list)
+    offered: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    outputs: int = 0
+    inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
+    gives: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def feeds(self) -> list[Feed]:
+        return list(map(self.feed, self.inputs.values()))
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the network gets."""
+        return [name for each in self.inputs.values() for name in each.columns]
+
+    @property
+    def input_shape(self) -> Shape | dict[str, Shape]:
+        """That of one record as the network sees it, by input if there are several."""
+        shapes = [feed.shape for feed in self.feeds]
+        named = dict(zip(self.inputs, shapes, strict=True))
+        return shapes[0] if len(shapes) == 1 else named
+
+    def feed(self, input_: Input) -> Feed:
+        first, is_raw = input_.columns[0], input_.form == "raw"
+        if input_.form == "text":
+            return feeds.Verbatim(first)
+        if input_.form == "index":
+            return feeds.Index(first, self.categories[first])
+        if first in self.texts:
+            return feeds.Tokens(first, self.texts[first])
+        if first in self.arrays:
+            return feeds.Whole(self.arrays[first], is_raw)
+        wanted = set(input_.columns)
+        kinds: list[dict] = [self.numbers, self.categories, self.times]
+        numbers, categories, times = (
+            {name: each for name, each in kind.items() if name in wanted}
+            for kind in kinds
+        )
+        return feeds.Vector(input_.columns, numbers, categories, times, is_raw)
+
+    @functools.cached_property
+    def batch_spec(self) -> Any:
+        """That of what `encode` gives."""
+        target, one = self.target, {}
+        for name in self._needed:
+            # A label of several columns is not in the schema.
+            column = self.schema.get(name) or Column(
+                "number", (len(target.label_columns),)
+            )
+            dtype = tf.float64 if column.kind == "number" else tf.string
+            one[name] = tf.zeros([1, *column.shape], dtype)
+        return tf.nest.map_structure(
+            lambda tensor: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype),
+            self.encode(one),
+        )
+
+    def batch(self, records: Records) -> Batch:
+        """Returns the columns that `encode` takes, as far as the records have them."""
+        columns = records.columns(n for n in self._needed if n in records.arrays)
+        for name in self.arrays.keys() & columns.keys():
+            self.arrays[name].check(columns[name])
+        return {name: tf.constant(values) for name, values in columns.items()}
+
+    def encode(self, batch: Batch) -> collections.OrderedDict:
+        """Returns `x` with the compact values of each feed, `y`, and any weights."""
+        x = tuple(feed.encode(batch) for feed in self.feeds)
+        encoded = collections.OrderedDict(x=x, y=self.targets(batch))
+        if self.weight:  # Held-out data needs none.
+            weights = batch.get(self.weight, tf.ones(tf.shape(encoded["y"])[:1]))
+            encoded["weight"] = tf.cast(weights, tf.float32)
+        return encoded
+
+    def targets(self, batch: Batch) -> tf.Tensor:
+        if self.target.task != "next_token":
+            return self.target.encode(batch)
+        name = self.target.label
+        following = self.texts[name].ids(batch[name], extra=1)[:, 1:]
+        return tf.where(following > 0, following, -1)
+
+    def offering(self, order: Sequence[str] = ()) -> "Encoding":
+        """Fills in `offered`. The table's columns are in that order, or else by kind."""
+        offered = {name: [name] for name in sorted([*self.arrays, *self.texts])}
+        if table := [*self.numbers, *self.categories, *self.times]:
+            name = TABLE + "_" if TABLE in offered else TABLE
+            offered[name] = sorted(table, key=order.index) if order else table
+        return dataclasses.replace(self, offered=offered)
+
+    def as_offered(self) -> "Encoding":
+        """Returns the encoding with the inputs for which a network is built."""
+        inputs = {name: Input(columns) for name, columns in self.offered.items()}
+        return dataclasses.replace(self, inputs=inputs)
+
+    def to_json(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        return content.pop("target") | content
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Encoding":
+        def array(scale: dict[str, Any], **others: Any) -> Array:
+            return Array(scale=Scale(**scale), **others)
+
+        def own(kind: Any) -> dict[str, Any]:
+            names = (field.name for field in dataclasses.fields(kind))
+            return {name: content[name] for name in names if name in content}
+
+        kinds: dict[str, Any] = {"numbers": Scale, "times": Time, "arrays": array}
+        kinds |= {"texts": Text, "schema": Column, "inputs": Input}
+        fields: dict[str, Any] = own(cls) | {
+            key: {name: make(**each) for name, each in content[key].items()}
+            for key, make in kinds.items()
+        }
+        scale = content["label_scale"] and Scale(**content["label_scale"])
+        return cls(
+            dataclasses.replace(Target(**own(Target)), label_scale=scale), **fields
+        )
+
+    @property
+    def _needed(self) -> list[str]:
+        others = self.target.label, self.target.padded_by, self.weight
+        return list(dict.fromkeys([*self.columns, *filter(None, others)]))

@@ -1,0 +1,227 @@
+"""Decides what kind of thing the label is, and finds its classes or its scale."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tffrun import errors
+from tffrun.modeling import survey as surveys
+from tffrun.modeling.encoding import Target
+from tffrun.modeling.options import LabelOptions
+from tffrun.modeling.survey import Ask, Survey
+from tffrun.modeling.values import Scale
+from tffrun.records.labelling import NO, YES
+from tffrun.records.records import listing, plain
+from tffrun.records.statistics import FEW, Question, Summary
+
+_log = logging.getLogger(__name__)
+
+_MOST_TO_GUESS_IN_A_TABLE = 100
+# Short of this, another seed's split could make the other class the rarer one.
+_CLEARLY_RARER = 1.5
+
+
+def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> Target:
+    """Takes the summaries of the label and of the features."""
+    label, column, summary = (
+        survey.label,
+        survey.schema[survey.label],
+        known[survey.label],
+    )
+    task = "classification" if options.extra_classes else options.task
+    shape, names = list(column.shape), list(options.label_columns)
+    is_text = column.kind != "number"
+    if not summary.count:
+        raise errors.Error(f"No training record has a value for {label!r}.")
+    if task == "regression" and is_text:
+        raise errors.Error(f"Regression needs numbers, but {label!r} holds text.")
+    is_binary = bool(shape) and not (is_text or summary.not_binary)
+    target = Target(label, "classification", label_shape=shape, label_columns=names)
+
+    if task in (None, "classification") and is_binary and not summary.not_one:
+        target = dataclasses.replace(target, one_hot=True, label_shape=shape[:-1])
+        target = _with_padding(target, survey, known)
+        counts = _counts(target, survey.train)
+        return dataclasses.replace(
+            target,
+            classes=[*(names or range(shape[-1]))],
+            class_counts=[counts.get(place, 0) for place in range(shape[-1])],
+        )
+    is_by_step = bool(shape) and not names and _sequence(shape, survey) is not None
+    if task == "tags" or (task is None and is_binary and not is_by_step):
+        if not is_binary or len(shape) != 1:
+            raise errors.Error(f"--task=tags needs a row of 0s and 1s as {label!r}.")
+        target = dataclasses.replace(target, task="tags")
+        counts = _counts(target, survey.train)
+        return dataclasses.replace(
+            target,
+            classes=names or list(range(shape[0])),
+            label_mean=summary.moments[0].mean.tolist(),
+            class_counts=[counts.get(2 * tag + 1, 0) for tag in range(shape[0])],
+        )
+    must = task == "classification" or is_text
+    if must or (task is None and not summary.fractions and (is_by_step or not shape)):
+        target = _with_padding(target, survey, known)
+        if found := _with_classes(target, survey, summary, options, must=must):
+            return found
+        if must:
+            raise errors.Error(
+                f"The label {label!r} hardly ever repeats, or has over "
+                f"{options.most_classes} values, so they are not classes. Check "
+                "--label_column and --task."
+            )
+    surveys.point_out_codes(label, summary)
+    scale = surveys.scale_of(summary, len(shape), by_channel=options.scales_channels)
+    if np.ndim(scale.mean):
+        scale = Scale(
+            *(np.broadcast_to(x, shape).tolist() for x in vars(scale).values())
+        )
+    return Target(label, "regression", None, scale, shape, names, label_mean=scale.mean)
+
+
+def with_positive(target: Target, given: str | None) -> Target:
+    """Takes the given class, or a yes, a text that is clearly rarer, or the later one."""
+    classes = target.classes or []
+    if target.task != "classification" or len(classes) != 2:
+        if given:
+            raise errors.Error("--positive_class needs a label with two classes.")
+        return target
+    names = list(map(str, classes))
+    if given:
+        if given not in names:
+            raise errors.Error(
+                f"--positive_class={given} is not one of {listing(classes)}."
+            )
+        return dataclasses.replace(target, positive=names.index(given))
+    first, second = (name.casefold() for name in names)
+    counts = target.class_counts or [1, 1]
+    is_rarer = isinstance(classes[0], str) and counts[0] * _CLEARLY_RARER < counts[1]
+    is_first = (first in YES and second in NO) or (is_rarer and second not in YES)
+    return dataclasses.replace(target, positive=int(not is_first))
+
+
+def _sequence(shape: list[int], survey: Survey) -> str | None:
+    """Returns the array that has a step for each of the label's values, if any."""
+    for name, column in survey.schema.items():
+        has_steps = len(column.shape) > len(shape) or "int" in str(column.dtype)
+        if (
+            name != survey.label
+            and has_steps
+            and [*column.shape[: len(shape)]] == shape
+        ):
+            return name
+    return None
+
+
+def _with_padding(
+    target: Target, survey: Survey, known: Mapping[str, Summary]
+) -> Target:
+    name = (
+        _sequence(target.label_shape, survey) if len(target.label_shape) == 1 else None
+    )
+    is_padded = surveys.is_padded(known.get(name or ""))
+    return dataclasses.replace(target, padded_by=name if is_padded else None)
+
+
+def _with_classes(
+    target: Target,
+    survey: Survey,
+    summary: Summary,
+    options: LabelOptions,
+    *,
+    must: bool,
+) -> Target | None:
+    """Returns None if the labels are not classes, or need not be and do not look it."""
+    label, column = survey.label, survey.schema[survey.label]
+    is_of_a_table = not must and "float" in str(column.dtype)
+    never_repeats = summary.pairs >= 50 * summary.count and not summary.equal_pairs
+    is_spread = is_of_a_table or surveys.is_nearly_unique(summary)
+    if never_repeats or (summary.crowded and is_spread):
+        return None  # Their values are not even asked for.
+    counts = _counts(target, survey.train)
+    most = options.most_classes
+    if is_of_a_table:
+        most = min(_MOST_TO_GUESS_IN_A_TABLE, summary.count // 2)
+    if len(counts) > min(most, max(FEW, summary.count / 2)):
+        return None
+    held_out = set(_counts(target, survey.held_out))
+    others = [v for v in survey.other_labels if not (target.label_shape and _pads(v))]
+    seen: list = sorted(
+        {*counts, *others, *_extra_classes(options, label, column.kind)}
+    )
+    # So many classes are numbered from 0 or so, which amounts such as prices are not.
+    if len(seen) > most or (
+        not must and len(seen) > FEW and not 0 <= seen[0] <= seen[-1] < 10 * len(seen)
+    ):
+        return None
+
+    unseen = sorted(held_out.difference(seen))
+    classes = sorted(seen + unseen)
+    for value in (each for each in classes if isinstance(each, str)):
+        if value.encode(errors="replace").decode() != value:
+            raw = value.encode(errors="surrogateescape")
+            raise errors.Error(
+                f"The label {raw!r} is not UTF-8. Save the labels as that."
+            )
+    if unseen and survey.is_apart and options.refuses_new_labels:
+        or_amounts = "" if must else " If they are amounts, give --task=regression."
+        raise errors.Error(
+            f"The held-out data has the labels {listing(unseen)}, which no training "
+            f"record has. Those have {listing(seen)}. Spell them alike, or name any "
+            f"that are classes of their own in --extra_classes.{or_amounts}"
+        )
+    if len(seen) < 2:
+        raise errors.Error(
+            f"Every training record has the same label, {listing(seen)}."
+        )
+    if unseen:
+        _log.warning("Only held-out records have the labels %s.", listing(unseen))
+    surveys.point_out_lookalikes(f"The label {label!r}", classes)
+    if not must and len(classes) > 2:
+        _log.warning(
+            "The labels from %s to %s are taken for classes. If they are amounts, give "
+            "--task=regression.",
+            *(classes[0], classes[-1]),
+        )
+    if target.label_shape and summary.negatives:
+        _log.warning(
+            "%d labels are negative, and count as padding. If they are a class, number "
+            "the classes from 0.",
+            summary.negatives,
+        )
+    class_counts = [counts.get(value, 0) for value in classes]
+    return dataclasses.replace(target, classes=classes, class_counts=class_counts)
+
+
+def _pads(label: str | float) -> bool:
+    return not isinstance(label, str) and label < 0
+
+
+def _counts(target: Target, ask: Ask) -> dict[Any, int]:
+    form = (
+        "one_hot" if target.one_hot else "tags" if target.task == "tags" else "classes"
+    )
+    question = Question(
+        counted=[target.label],
+        label=target.label,
+        label_form=form,
+        padded_by=target.padded_by or "",
+    )
+    return ask(question).counts.get(target.label, {})
+
+
+def _extra_classes(options: LabelOptions, label: str, kind: str) -> list:
+    if kind != "number":
+        return list(map(str, options.extra_classes))
+    with contextlib.suppress(ValueError):
+        if all(map(math.isfinite, numbers := list(map(float, options.extra_classes)))):
+            return list(map(plain, numbers))
+    raise errors.Error(
+        f"--extra_classes must be numbers, as {label!r} is, not "
+        f"{listing(options.extra_classes)}."
+    )

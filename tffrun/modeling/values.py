@@ -1,0 +1,67 @@
+"""What is done to a value in a graph: it is scaled, or found in a list."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import keras
+
+Batch = Mapping[str, tf.Tensor]
+
+
+def given(value: Any, dtype: Any) -> Any:
+    """A constant that follows from the data or the round, and not from the program.
+
+    Its name tells a guarded worker to leave its value out of the graph's digest.
+    """
+    if tf.executing_eagerly():  # Also for Keras's symbolic tensors.
+        return value
+    return tf.constant(value, dtype, name="tffrun_input")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """A value is encoded as (value - mean) / deviation. Lists are broadcast."""
+
+    mean: Any
+    deviation: Any
+
+    def apply(self, values: tf.Tensor) -> tf.Tensor:
+        """Works in double precision, so that a large mean costs no digits.
+
+        It also takes Keras's symbolic tensors, whose `Rescaling` would lose them.
+        """
+        mean, deviation = (given(x, tf.float64) for x in (self.mean, self.deviation))
+        return tf.cast((tf.cast(values, tf.float64) - mean) / deviation, tf.float32)
+
+    def as_layer_does(self, values: Any) -> Any:
+        """In single precision."""
+        factor = 1 / self.deviation
+        if tf.executing_eagerly():
+            return keras.layers.Rescaling(factor, -factor * self.mean)(values)
+        factor, offset = (given(x, tf.float32) for x in (factor, -factor * self.mean))
+        return tf.cast(values, tf.float32) * factor + offset
+
+
+def positions(values: tf.Tensor, vocabulary: list) -> tf.Tensor:
+    """Each value's place in the vocabulary from 1, or 0. It needs no lookup table."""
+    flat = tf.reshape(values, [-1])
+    if flat.dtype != tf.string:
+        flat = tf.cast(flat, tf.float64)
+    size = given(len(vocabulary), tf.int32)
+    known = tf.convert_to_tensor(given(vocabulary, flat.dtype), flat.dtype)
+    places = tf.unique(tf.concat([known, flat], 0)).idx[size:]
+    return tf.reshape(tf.where(places < size, places + 1, 0), [-1, *values.shape[1:]])
+
+
+def is_present(values: tf.Tensor) -> tf.Tensor:
+    if values.dtype == tf.string:
+        return tf.not_equal(values, "")
+    return ~tf.math.is_nan(tf.cast(values, tf.float64))
+
+
+def is_filled(sequences: tf.Tensor) -> tf.Tensor:
+    """For each record and step, whether the step has anything but zeros."""
+    within = list(range(2, sequences.shape.rank))
+    return tf.reduce_any(tf.not_equal(sequences, 0), within)

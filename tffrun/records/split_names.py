@@ -1,0 +1,45 @@
+"""The names that people give to the training part of data and to held-out parts."""
+
+import re
+from collections.abc import Collection
+
+from tffrun.records.options import ReadOptions
+from tffrun.records.records import listing
+
+TRAIN = "train"
+
+# Of several held-out splits, the first of these is used.
+_SPELLINGS = {
+    TRAIN: "train(?:ing)?",
+    "test": "test(?:ing)?|t10k",
+    "holdout": "h[eo]ld[-_ ]?out",
+    "validation": "val(?:id(?:ation|ate)?)?|dev",
+    "evaluation": "eval(?:uation)?",
+}
+_WORD = "|".join(f"(?P<{split}>{pattern})" for split, pattern in _SPELLINGS.items())
+_MARK = re.compile(
+    rf"(?:^|[-_. =]+|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_WORD})(?:[-_ ]?(?:set|data))?"
+    r"(?:$|[-_. ]+|(?=\d))",
+    re.IGNORECASE,
+)
+
+
+def parse(name: str) -> tuple[str | None, str]:
+    """Returns the split that a name marks, if any, and the rest of the name.
+
+    For example, "X_Test" gives ("test", "X") and "north" gives (None, "north").
+    """
+    if not (marks := list(_MARK.finditer(name))):
+        return None, name
+    mark = marks[-1]
+    rest = filter(None, [name[: mark.start()], name[mark.end() :]])
+    return mark.lastgroup, "_".join(rest)
+
+
+def used(splits: Collection[str | None], options: ReadOptions, where: object) -> list:
+    """Returns the training split and one held-out split, and names any others."""
+    chosen = [split for split in _SPELLINGS if split in splits][:2]
+    if others := [split for split in _SPELLINGS if split in splits][2:]:
+        said = f"the {chosen[-1]} split is held out, and {listing(others)} is not used"
+        options.notes.say("splits", str(where), f"{where}: {said}.")
+    return chosen

@@ -1,0 +1,179 @@
+"""A run's folder: who may write to it, and which settings it belongs to."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tffrun import errors
+from tffrun.runs import atomic, checkpoints, lock, migrations
+from tffrun.runs.choices import Choices
+
+FORMAT_VERSION = 4
+SETTINGS = "settings.json"
+ENCODING = "encoding.json"
+UNFINISHED = "unfinished.txt"
+
+# These may change when a run goes on. The weights do not depend on them.
+FREE = (
+    *("rounds", "eval_clients", "checkpoint_every", "out", "metrics", "patience"),
+    "finetune_epochs",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a run has stored about itself, in today's format.
+
+    Attributes:
+        settings: Every flag, with the value that the run used.
+        digests: For the settings that are compared by content, and not by name.
+        encoding: The content of encoding.json, if the run has written that.
+        is_migrated: Whether its files are in an older format.
+    """
+
+    settings: dict[str, Any]
+    choices: Choices
+    digests: dict[str, str]
+    encoding: dict[str, Any] | None = None
+    is_migrated: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """`defaults` are those of the settings, for any that a run's release lacked."""
+
+    path: Path
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.keras"
+
+    def read(self) -> Record:
+        """Raises OSError for a missing file, and `errors.Error` for a damaged one."""
+        with self._reading(SETTINGS) as content:
+            content = migrations.run_record(content)
+            record = Record(
+                {**self.defaults, **content["settings"]},
+                Choices(**content["choices"]),
+                dict(content["digests"]),
+                is_migrated=content.get("is_migrated", False),
+            )
+        if not (self.path / ENCODING).exists():
+            return record
+        with self._reading(ENCODING) as content:
+            return dataclasses.replace(record, encoding=migrations.encoding(content))
+
+    def under_way(self) -> Record | None:
+        """Returns the record of a run that can go on, and refuses a foreign folder."""
+        try:
+            names = {entry.name for entry in self.path.iterdir()}
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise errors.Error(f"Cannot write to {self.path}: {error.strerror}.") from None
+        if names <= {lock.FILE, atomic.DRAFT_PREFIX + SETTINGS}:
+            return None
+        if SETTINGS not in names:
+            raise errors.Error(
+                f"{self.path} is not empty, and has no {SETTINGS} of a run. Use a new "
+                "or empty folder as --out."
+            )
+        record = self.read()
+        if checkpoints.paths(self.checkpoints):
+            return record
+        if self.model.exists():
+            raise errors.Error(
+                f"{self.path} holds a model but no checkpoint to go on from. Use "
+                "another --out."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def claim(self, record: Record) -> Iterator[None]:
+        """Locks the folder for that run, writes its record, and explains a full disk."""
+        import tensorflow as tf
+
+        try:
+            self.under_way()  # Leave no lock file in a folder that is not ours.
+            self.path.mkdir(parents=True, exist_ok=True)
+            with lock.held(self.path):
+                if earlier := self.under_way():
+                    self.refuse_changes(earlier, record.settings, record.digests)
+                content = {"settings": record.settings, "choices": vars(record.choices)}
+                self._write(SETTINGS, content | {"digests": record.digests})
+                if record.encoding:
+                    self._write(ENCODING, record.encoding)
+                yield
+        except (OSError, tf.errors.OpError) as error:
+            reason = getattr(error, "strerror", None) or getattr(error, "message", error)
+            raise errors.Error(
+                f"Cannot write to {self.path}: {reason}. {self.last_good()} Once that "
+                "is mended, run the same command again."
+            ) from error
+
+    def refuse_changes(
+        self, earlier: Record, settings: Mapping[str, Any], digests: Mapping[str, str]
+    ) -> None:
+        """Raises unless a run with these settings and digests is the earlier one."""
+        changes = []
+        for name, value in settings.items():
+            was = earlier.settings.get(name)
+            if name in digests:
+                changed = not migrations.is_same_data(
+                    earlier.digests.get(name, ""), digests[name], is_migrated=earlier.is_migrated
+                )
+            else:
+                changed = name not in FREE and was != value
+            if changed and was != value:
+                changes.append(f"--{name} was {was} and is now {value}")
+            elif changed:  # Without --eval_data, the held-out records are in --data.
+                changes.append(f"the content of --{name if value else 'data'} has changed")
+        if changes:
+            raise self.refusal("; ".join(dict.fromkeys(changes)))
+        done = int(checkpoints.paths(self.checkpoints)[-1].stem.removeprefix("round-"))
+        if done > settings.get("rounds", done):
+            raise errors.Error(
+                f"{self.path} has done {done} rounds, more than "
+                f"--rounds={settings['rounds']}. Raise it to go on, or use another --out."
+            )
+
+    def refusal(self, changes: str) -> errors.Error:
+        return errors.Error(
+            f"{self.path} holds a run with other settings: {changes}. Put them back to "
+            "resume it, or use another --out."
+        )
+
+    def last_good(self) -> str:
+        """Returns a sentence for the message with which a run stops."""
+        for path in checkpoints.paths(self.checkpoints)[-1:]:
+            return f"The last good checkpoint is {path}."
+        return "There is no checkpoint yet."
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[dict[str, Any]]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                raise errors.Error(
+                    f"{self.path} is in format {version}, and this tffrun reads formats "
+                    f"up to {FORMAT_VERSION}. Upgrade it, or use another folder."
+                )
+            yield content
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise errors.Error(
+                f"{self.path} is not empty, but its {name} is damaged, or tffrun did not "
+                "write it."
+            ) from None
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2)
+        with atomic.replacing(self.path / name) as draft:
+            draft.write_text(text + "\n")

@@ -135,6 +135,26 @@ class Cells:
         return f"{here} like it, and {sum(others)} in {len(others)} other {files}"
 
 
+def plain_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, bool] | None:
+    """Reads cells that are all empty or numbers with no doubt about their mark.
+
+    This takes a fraction of the time and the memory of `Cells`. It also returns whether
+    a cell has a decimal point, and None for other columns.
+    """
+    try:
+        values = pc.if_else(pc.equal(column, ""), None, column).cast(pa.float64())
+    except pa.ArrowException:
+        return None
+    has_point = pc.match_substring(column, ".")
+    if pc.any(has_point).as_py():
+        pointed = column.filter(has_point)[:_CELLS_AT_ONCE]
+        if pc.all(
+            pc.match_substring_regex(pointed, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+        ).as_py():
+            return None
+    return values.to_numpy(), pc.any(has_point).as_py()
+
+
 def mark_proofs(cells: Cells) -> np.ndarray:
     """For each file, whether a cell needs a decimal point, and whether one a comma."""
     point, comma = (~np.isnan(cells.numbers(mark)) for mark in ".,")

@@ -3,6 +3,7 @@
 The result has one spelling: YYYY-MM-DD, YYYY-MM-DD HH:MM:SS or HH:MM:SS.
 """
 
+import contextlib
 import datetime
 import re
 
@@ -62,6 +63,24 @@ def read(
         subject = cells.sheet.where, cells.name
         options.notes.say("zone", subject, f"{cells.first(found.has_zone)} {said}")
     return _spelled(values, bool(found.has_clock.any()), has_day=not are_clocks), order
+
+
+def read_plain(cells: pa.ChunkedArray) -> np.ndarray | None:
+    """Reads cells that are all in the one spelling, at a fraction of the cost of `read`."""
+    for pattern in (
+        r"^([012]\d{3}-\d\d-\d\d)?$",
+        r"^(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)?$",
+    ):
+        if (
+            pc.any(pc.not_equal(cells, "")).as_py()
+            and pc.all(pc.match_substring_regex(cells, pattern)).as_py()
+        ):
+            with contextlib.suppress(pa.ArrowInvalid):
+                pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.timestamp("s"))
+                return (
+                    pc.replace_substring(cells, "T", " ").cast(pa.binary()).to_numpy()
+                )
+    return None
 
 
 def may_be_meant(name: str, numbers: np.ndarray) -> bool:

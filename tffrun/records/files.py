@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import pyarrow as pa
+
 from tffrun import errors
 from tffrun.records import sheets
 from tffrun.records.formats import (
@@ -74,7 +76,15 @@ def is_table(path: Path) -> bool:
 def table(path: Path, options: ReadOptions) -> Sheet:
     if path.suffix.lower() in parquet.SUFFIXES:
         return parquet.File(path, options).whole()
-    return sheets.joined(list(table_reader(path, options)()), path, as_one=True)
+    parts: list[Sheet] = []
+    for piece in table_reader(path, options)():
+        parts.append(piece)
+        # Many small pieces would keep their memory until every column is read.
+        if 2 * sum(part.count for part in parts[1:]) > parts[0].count:
+            parts = [sheets.joined(parts, path, as_one=True)]
+            for name, cells in parts[0].columns.items():
+                parts[0].columns[name] = pa.table([cells], [name]).combine_chunks()[0]
+    return sheets.joined(parts, path, as_one=True)
 
 
 def table_reader(path: Path, options: ReadOptions) -> Callable[[], Iterator[Sheet]]:

@@ -87,11 +87,12 @@ class _Reader:
     def read(self) -> None:
         columns, as_cells = self._sheet.columns, []
         for name in self.names:
-            values: Any = columns[name]
-            if not is_cells(values):
-                self._array(name, values)
-            elif _are_exact(values) and self._asked_kind(name) in (None, "number"):
-                self._numbers(name, values.cast(pa.float64(), safe=False).to_numpy())
+            if not is_cells(columns[name]):
+                self._array(name, columns[name])
+            elif (values := self._plain_numbers(name, columns[name])) is not None:
+                self._numbers(name, values)
+            elif (values := self._plain_times(name, columns[name])) is not None:
+                self._keep(name, values, Column("time"))
             else:
                 as_cells.append(name)
                 continue
@@ -101,6 +102,34 @@ class _Reader:
             self._cells(cells.without(self._codes(cells.name)))
         for cells, own in self._waiting:
             self._parse(cells, np.where(own.any(axis=0), own, self._proofs))
+
+    def _plain_numbers(self, name: str, cells: pa.ChunkedArray) -> np.ndarray | None:
+        if self._asked_kind(name) not in (None, "number") or name in self._sheet.texts:
+            return None
+        # A float32's 0.1 is only the 0.1 of a CSV file by way of its digits.
+        if pa.types.is_integer(cells.type) or cells.type == pa.float64():
+            return cells.cast(pa.float64(), safe=False).to_numpy()
+        if self._sheet.starts[1:] or self._options.decimal == ",":
+            return None
+        if found := cell_values.plain_numbers(cells.cast(pa.string())):
+            self._proofs[0] |= found[1]
+        return found and found[0]
+
+    def _plain_times(self, name: str, cells: pa.ChunkedArray) -> np.ndarray | None:
+        options = self._options
+        if (
+            not self._may_be_times(name)
+            or options.date_format
+            or options.missing_values
+        ):
+            return None
+        return dates.read_plain(cells) if cells.type == pa.string() else None
+
+    def _may_be_times(self, name: str) -> bool:
+        is_open = name not in self._labels and self._options.finds_dates
+        return self._asked_kind(name) == "time" or (
+            is_open and not self._asked_kind(name)
+        )
 
     def _asked_kind(self, name: str) -> str | None:
         """Returns what the column must be, whatever it looks like."""
@@ -159,7 +188,7 @@ class _Reader:
         """Keeps the column as times, if it is that."""
         name, options = cells.name, self._options
         kind = self._asked_kind(name)
-        if kind != "time" and (kind or name in self._labels or not options.finds_dates):
+        if not self._may_be_times(name):
             return False
         try:
             found = dates.read(cells, options, must=kind == "time")
@@ -173,7 +202,7 @@ class _Reader:
             self._keep(name, found[0], Column("time", order=found[1]))
         return bool(found)
 
-    def _array(self, name: str, values: np.ndarray) -> None:
+    def _array(self, name: str, values: Any) -> None:
         what, kind = f"{self._sheet.where}: {name!r}", self._asked_kind(name)
         limits.check_record(values.shape, what)
         if values.shape[1:] == (1,):
@@ -237,11 +266,6 @@ class _Reader:
 
     def _say(self, topic: str, name: str, message: str) -> None:
         self._options.notes.say(topic, (self._sheet.where, name), message)
-
-
-def _are_exact(cells: pa.ChunkedArray) -> bool:
-    """A float32's 0.1 is only the 0.1 of a CSV file by way of its digits."""
-    return pa.types.is_integer(cells.type) or cells.type == pa.float64()
 
 
 def _is_float(text: str) -> bool:

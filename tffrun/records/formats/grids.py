@@ -65,12 +65,11 @@ def _pieces(
         cells, lines = _cells(itertools.islice(rows, count), len(names), where)
         if not lines:
             return
-        # One array, since a table may have thousands of columns and few rows.
-        order = np.arange(len(cells)).reshape(len(lines), -1).T.ravel()
-        by_column = pc.utf8_trim_whitespace(pa.array(cells, pa.string())).take(order)
         columns = {}
         for number, name in enumerate(names):
-            column = by_column.slice(number * len(lines), len(lines))
+            column = pc.utf8_trim_whitespace(
+                pa.array(cells[number :: len(names)], pa.string())
+            )
             if name:
                 columns[name] = pa.chunked_array([column])
             elif pc.any(pc.not_equal(column, "")).as_py():

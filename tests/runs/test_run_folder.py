@@ -16,7 +16,9 @@ DIGESTS = {"data": "1"}
 
 
 def record(digests=DIGESTS, **settings):
-    return Record(Settings(**{"data": "a.csv"} | settings).described(), Choices(), digests)
+    return Record(
+        Settings(**{"data": "a.csv"} | settings).described(), Choices(), digests
+    )
 
 
 def checkpoint(rounds):
@@ -167,13 +169,18 @@ def test_a_run_goes_on_with_the_encoding_that_it_stored(cluster, on_visits):
     stored["numbers"]["age"]["mean"] = 123.0
     path.write_text(json.dumps(stored))
 
-    assert tffrun.train(**on_visits, dry_run=True).encoding["numbers"] == stored["numbers"]
+    assert (
+        tffrun.train(**on_visits, dry_run=True).encoding["numbers"] == stored["numbers"]
+    )
 
 
 def test_frozen_weights_are_stored_once(cluster, on_visits, tmp_path):
     def model(shape, outputs):
         frozen = tf.keras.layers.Dense(20_000, trainable=False)
-        head = [tf.keras.layers.Reshape([10, -1]), tf.keras.layers.GlobalAveragePooling1D("channels_first")]
+        head = [
+            tf.keras.layers.Reshape([10, -1]),
+            tf.keras.layers.GlobalAveragePooling1D("channels_first"),
+        ]
         return tf.keras.Sequential([frozen, *head, tf.keras.layers.Dense(outputs)])
 
     settings = on_visits | {"model": model, "monitor": "loss", "eval_every": 1}

@@ -72,7 +72,13 @@ class Series:
             try:
                 checkpoint, self._logged, self._frozen = _load(path)
                 return checkpoint
-            except (zipfile.BadZipFile, ValueError, LookupError, EOFError, FileNotFoundError) as error:
+            except (
+                zipfile.BadZipFile,
+                ValueError,
+                LookupError,
+                EOFError,
+                FileNotFoundError,
+            ) as error:
                 _log.warning("%s is damaged (%s).", path, error)
         if found:
             raise errors.Error(
@@ -84,7 +90,9 @@ class Series:
         """`frozen` are the values of the leaves that are the same in every round."""
         self._folder.mkdir(exist_ok=True)
         if frozen and self._frozen is None:
-            _write(self._folder / _FROZEN, {f"frozen_{i}": x for i, x in enumerate(frozen)})
+            _write(
+                self._folder / _FROZEN, {f"frozen_{i}": x for i, x in enumerate(frozen)}
+            )
             self._frozen = list(frozen)
         logged = self._extend_log(checkpoint.history)
         state: dict[str, Any] = {"history": dataclasses.astuple(logged)}
@@ -92,7 +100,9 @@ class Series:
         for prefix, leaves in ("state", checkpoint.leaves), ("best", checkpoint.best):
             for index, leaf in enumerate(map(_plain, leaves)):
                 number = known.get(_sketch(leaf))
-                if number is None or not np.array_equal(leaf, (self._frozen or [])[number]):
+                if number is None or not np.array_equal(
+                    leaf, (self._frozen or [])[number]
+                ):
                     state[f"{prefix}_{index}"] = leaf
                 else:
                     state[f"{prefix}_{index}_is_frozen"] = number

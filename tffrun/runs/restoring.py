@@ -23,7 +23,9 @@ def encoding_of(record: Record) -> Encoding:
     try:
         return Encoding.from_json(record.encoding or {})
     except (LookupError, TypeError, AttributeError) as error:
-        raise errors.Error(f"The run's encoding.json is damaged. {_short(error)}") from None
+        raise errors.Error(
+            f"The run's encoding.json is damaged. {_short(error)}"
+        ) from None
 
 
 def with_first_weights(record: Record, model: Any) -> Predictor:
@@ -31,11 +33,15 @@ def with_first_weights(record: Record, model: Any) -> Predictor:
     encoding, refusal = encoding_of(record), None
     for outputs in [encoding.outputs, *migrations.other_outputs(record.encoding or {})]:
         try:
-            built = _built(record, dataclasses.replace(encoding, outputs=outputs), model)
+            built = _built(
+                record, dataclasses.replace(encoding, outputs=outputs), model
+            )
         except errors.Error as error:
             refusal = refusal or error
             continue
-        if (built := recognised(built, record, model)).identity == record.digests["model"]:
+        if (built := recognised(built, record, model)).identity == record.digests[
+            "model"
+        ]:
             return built
         refusal = None
     if refusal:
@@ -46,7 +52,11 @@ def with_first_weights(record: Record, model: Any) -> Predictor:
 def recognised(built: Predictor, record: Record, model: Any) -> Predictor:
     """Gives a network the identity that the run knows it by, if it is the run's."""
     stored, network = record.digests["model"], built.wired.network
-    if built.identity != stored == networks.identity(model, network, migrations.config_in_keras_2_14):
+    if (
+        built.identity
+        != stored
+        == networks.identity(model, network, migrations.config_in_keras_2_14)
+    ):
         return dataclasses.replace(built, identity=stored)
     return built
 
@@ -61,7 +71,9 @@ def trained(record: Record, path: Path, model: Any) -> Predictor:
     (network,) = (layer for layer in saved.layers if isinstance(layer, keras.Model))
     if loss == losses.COMPILED:  # The file lacks it, and predictions do not need it.
         try:
-            network.loss = networks.load(_code(path, model), encoding, compiled=True).loss
+            network.loss = networks.load(
+                _code(path, model), encoding, compiled=True
+            ).loss
         except errors.Error:
             loss = None
     if not encoding.gives:  # Trained weights would mislead the probing.
@@ -72,8 +84,12 @@ def trained(record: Record, path: Path, model: Any) -> Predictor:
 
 
 def _built(record: Record, encoding: Encoding, model: Any, **others: Any) -> Predictor:
-    options = record.choices.config(ModelOptions, record.settings, model=model, **others)
-    return predictor.build(encoding, options, Draw.WEIGHTS.seed(record.settings["seed"]))
+    options = record.choices.config(
+        ModelOptions, record.settings, model=model, **others
+    )
+    return predictor.build(
+        encoding, options, Draw.WEIGHTS.seed(record.settings["seed"])
+    )
 
 
 def _loaded(path: Path, model: Any) -> keras.Model | None:

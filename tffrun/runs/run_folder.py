@@ -78,7 +78,9 @@ class RunFolder:
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise errors.Error(f"Cannot write to {self.path}: {error.strerror}.") from None
+            raise errors.Error(
+                f"Cannot write to {self.path}: {error.strerror}."
+            ) from None
         if names <= {lock.FILE, atomic.DRAFT_PREFIX + SETTINGS}:
             return None
         if SETTINGS not in names:
@@ -113,7 +115,9 @@ class RunFolder:
                     self._write(ENCODING, record.encoding)
                 yield
         except (OSError, tf.errors.OpError) as error:
-            reason = getattr(error, "strerror", None) or getattr(error, "message", error)
+            reason = getattr(error, "strerror", None) or getattr(
+                error, "message", error
+            )
             raise errors.Error(
                 f"Cannot write to {self.path}: {reason}. {self.last_good()} Once that "
                 "is mended, run the same command again."
@@ -128,14 +132,18 @@ class RunFolder:
             was = earlier.settings.get(name)
             if name in digests:
                 changed = not migrations.is_same_data(
-                    earlier.digests.get(name, ""), digests[name], is_migrated=earlier.is_migrated
+                    earlier.digests.get(name, ""),
+                    digests[name],
+                    is_migrated=earlier.is_migrated,
                 )
             else:
                 changed = name not in FREE and was != value
             if changed and was != value:
                 changes.append(f"--{name} was {was} and is now {value}")
             elif changed:  # Without --eval_data, the held-out records are in --data.
-                changes.append(f"the content of --{name if value else 'data'} has changed")
+                changes.append(
+                    f"the content of --{name if value else 'data'} has changed"
+                )
         if changes:
             raise self.refusal("; ".join(dict.fromkeys(changes)))
         done = int(checkpoints.paths(self.checkpoints)[-1].stem.removeprefix("round-"))

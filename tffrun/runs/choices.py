@@ -1,0 +1,58 @@
+"""What a run has settled that is no flag."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from tffrun.modeling.options import LabelOptions
+from tffrun.records.labelling import NO_LABEL
+from tffrun.records.options import ReadOptions
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """A run stores these, so that it goes on as it began whatever later defaults are.
+
+    `ReadOptions` and `Labelling` explain those that they have too.
+
+    Attributes:
+        split: The rule by which records are held out.
+        latest_year: That of two-digit years, where --latest_year is not given.
+        finds_text: Whether a lone column named `text` is tokenized unasked.
+        finds_weights: Whether a column named `sample_weight` has the records' weights.
+        drops_ids: Whether nearly unique columns are left out.
+        scales_channels: Whether each channel of an array is scaled by itself.
+        refuses_new_labels: Whether held-out data may only have the training labels.
+        probes_scaling: Whether what the model computes decides on the scaling. If not,
+            its first layer does.
+        starts_at_zero: Whether a built-in linear model's first weights are 0.
+        clips_by_default: Whether a built-in model's gradients may be clipped unasked.
+        averages_statistics: Whether batch normalisation's statistics are averaged.
+    """
+
+    split: str = "by_id"
+    finds_dates: bool = True
+    finds_layout: bool = True
+    trusts_types: bool = True
+    keeps_pixels: bool = True
+    booleans: Sequence[str] = ReadOptions.booleans
+    latest_year: int | None = None
+    no_label: Sequence[str] = NO_LABEL
+    finds_text: bool = True
+    finds_weights: bool = True
+    drops_ids: bool = True
+    scales_channels: bool = True
+    refuses_new_labels: bool = True
+    most_classes: int = LabelOptions.most_classes
+    probes_scaling: bool = True
+    starts_at_zero: bool = True
+    clips_by_default: bool = True
+    averages_statistics: bool = True
+
+    def config(self, kind: type[T], settings: Mapping[str, Any], **others: Any) -> T:
+        """Makes one part's options of the settings and the choices that it has."""
+        given = vars(self) | {n: v for n, v in settings.items() if v is not None}
+        names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+        return kind(**{n: given[n] for n in names if n in given} | others)

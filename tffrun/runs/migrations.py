@@ -1,0 +1,285 @@
+"""Opens what earlier releases stored. No other file knows an older format.
+
+A run's files are brought to format 4 in memory when they are read, and are written as
+that when the run goes on. What those releases did differently becomes `Choices`.
+
+| Format | What it added |
+|---|---|
+| 2 | Sampled surveys, and one log of metrics for all checkpoints |
+| 3 | Dates, text, several inputs, and encoding.json from the first round on |
+| 4 | The choices, the schema, the wiring, and frozen weights in a file of their own |
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tffrun.records.options import Column
+from tffrun.records.sources import ClientSource, Split, SplitById
+from tffrun.records.statistics import Question, Statistics
+from tffrun.runs.choices import Choices
+from tffrun.runs.seeds import Draw
+
+Json = dict[str, Any]
+
+_IN_FORMAT_3 = Choices(
+    split="by_route",
+    finds_layout=False,
+    keeps_pixels=False,
+    booleans=("false", "true"),
+    latest_year=2068,
+    no_label=(),
+    finds_weights=False,
+    scales_channels=False,
+    refuses_new_labels=False,
+    starts_at_zero=False,
+    clips_by_default=False,
+)
+_BEFORE_FORMAT_3 = dataclasses.replace(
+    _IN_FORMAT_3,
+    finds_dates=False,
+    trusts_types=False,
+    finds_text=False,
+    drops_ids=False,
+    most_classes=1000,
+    probes_scaling=False,
+)
+
+
+def run_record(content: Json) -> Json:
+    """Migrates a run's settings.json."""
+    if (version := content["format_version"]) >= 4:
+        return content
+    settings = dict(content["settings"])
+    if version == 1:  # It read all records.
+        settings.setdefault("survey_clients", 0)
+    choices = _IN_FORMAT_3
+    if settings.pop("predates_format_3", version < 3):
+        is_private = bool(settings.get("dp_noise_multiplier"))
+        choices = dataclasses.replace(
+            _BEFORE_FORMAT_3, averages_statistics=not is_private
+        )
+    return content | {
+        "settings": settings,
+        "choices": vars(choices),
+        "is_migrated": True,
+    }
+
+
+def search_record(content: Json) -> Json:
+    """Migrates a search.json, whose later trials must train as its first ones did."""
+    if (version := content["format_version"]) >= 4:
+        return content
+    content = content | ({"survey_clients": 0} if version == 1 else {})
+    # Runs got their format 3 after searches did, and this field came with it.
+    is_older = content.pop("predates_format_3", True)
+    choices = _BEFORE_FORMAT_3 if is_older else _IN_FORMAT_3
+    return content | {"choices": vars(choices), "is_migrated": True}
+
+
+def is_same_data(stored: str, now: str, *, is_migrated: bool) -> bool:
+    """Compares digests of data, as far as they can be compared.
+
+    Those of large data and of sites, which have a prefix, were made in other ways before
+    format 4. `have_moved` is then what notices a change.
+    """
+    return stored == now or (is_migrated and ":" in now)
+
+
+def have_moved(encoding: Json, ask: Callable[[Question], Statistics]) -> bool:
+    """Whether the training records now have other means or classes than were stored."""
+    means = {name: scale["mean"] for name, scale in encoding["numbers"].items()}
+    means |= {
+        n: a["scale"]["mean"]
+        for n, a in encoding["arrays"].items()
+        if a["dtype"] != "uint8"
+    }
+    label = encoding["label"]
+    offered = {name for names in encoding["offered"].values() for name in names}
+    means = {name: mean for name, mean in means.items() if name in offered}
+    if encoding.get("label_mean") is not None:
+        means[label] = encoding["label_mean"]
+    is_counted = encoding["task"] == "classification" and encoding.get("class_counts")
+    is_counted = is_counted and not (encoding["one_hot"] or encoding["label_shape"])
+    counted = [label] if is_counted else []
+    found = ask(Question(list(means), counted, label=label, label_form="classes"))
+    for name, mean in means.items():
+        moments = found.summaries[name].moments[0]
+        moments = moments if np.ndim(mean) else moments.pooled()
+        if not np.allclose(moments.mean, mean, 1e-6, 1e-6 * np.max(moments.deviation)):
+            return True
+    counts = [
+        found.counts[label].get(c, 0) for _ in counted for c in encoding["classes"]
+    ]
+    return bool(counted) and counts != encoding["class_counts"]
+
+
+def encoding(content: Json) -> Json:
+    """Migrates an encoding.json. Before format 3 it had no `inputs`, so is wired anew."""
+    if content.get("format_version", 1) >= 4:
+        return content
+    arrays = content.get("arrays") or {a["name"]: a for a in [content["array"]] if a}
+    for array in arrays.values():
+        is_pixels = array["scale"] == {"mean": 0.0, "deviation": 255.0}
+        array.setdefault("dtype", "uint8" if is_pixels else "float32")
+    task = "classification" if content["classes"] else "regression"
+    old: Json = {
+        "task": task,
+        "times": {},
+        "texts": {},
+        "inputs": {},
+        "label_shape": [],
+    }
+    old |= {"label_columns": [], "one_hot": False} | content | {"arrays": arrays}
+
+    # A nearly unique column was added to `numbers` if an input asked for it by name.
+    ids = {
+        column
+        for name, input_ in old["inputs"].items()
+        for column in input_["columns"][: len(input_["columns"]) == 1]
+        if name.casefold() == column
+        and old["numbers"].get(column) == {"mean": 0.0, "deviation": 1.0}
+    }
+    offered = {name: [name] for name in sorted([*arrays, *old["texts"]])}
+    if table := [
+        n for n in [*old["numbers"], *old["categories"], *old["times"]] if n not in ids
+    ]:
+        offered["table_" if "table" in offered else "table"] = table
+    outputs = len(old["classes"] or ()) or math.prod(old["label_shape"])
+    schema = {name: vars(column) for name, column in _columns(old)}
+    return old | {"offered": offered, "outputs": outputs, "schema": schema}
+
+
+def other_outputs(encoding: Json) -> list[int]:
+    """Returns the other sizes of last layer for which its network may have been built.
+
+    Whole labels that left outputs unused were stored with a class for each output.
+    """
+    counts = encoding.get("class_counts") or []
+    used = int(np.count_nonzero(counts))
+    return (
+        [used]
+        if encoding.get("format_version", 1) < 4 and 1 < used < len(counts)
+        else []
+    )
+
+
+def _columns(old: Json) -> Iterator[tuple[str, Column]]:
+    inputs = old["inputs"].values()
+    verbatim = [each["columns"][0] for each in inputs if each["form"] == "text"]
+    for name in [*old["categories"], *old["texts"], *verbatim]:
+        yield name, Column("text")
+    for name in old["numbers"]:
+        yield name, Column("number")
+    for name, time in old["times"].items():
+        yield name, Column("time", order=time.get("order"))
+    for name, array in old["arrays"].items():
+        yield name, Column("number", array["shape"], array["dtype"])
+    if not old["label_columns"][1:] and old["task"] != "next_token":
+        classes = old["classes"] or [0]
+        is_text = isinstance(classes[0], str) and not (
+            old["one_hot"] or old["task"] == "tags"
+        )
+        shape = [*old["label_shape"], *([len(classes)] if old["one_hot"] else [])]
+        yield old["label"], Column("text" if is_text else "number", tuple(shape))
+
+
+def history(archive: Mapping[str, np.ndarray]) -> list[dict[str, float]] | None:
+    """Returns the metrics in a checkpoint of format 1, each of which held all of them."""
+    if "metrics" not in archive:
+        return None
+    names, rows = archive["metric_names"].tolist(), archive["metrics"].tolist()
+    return [
+        {n: value for n, value in zip(names, row, strict=True) if not math.isnan(value)}
+        | {"round": number}
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def learning_state(first: Any, leaves: list[np.ndarray]) -> Any:
+    """Packs a checkpoint's leaves as the `first` state of TFF's learning process."""
+    import tensorflow as tf
+
+    if len(leaves) == len(tf.nest.flatten(first)):
+        return tf.nest.pack_sequence_as(first, leaves)
+    # Before format 3, FedProx's state did not have the clients' learning rate.
+    stored = tf.nest.pack_sequence_as(first._replace(client_work=()), leaves)
+    return stored._replace(client_work=first.client_work)
+
+
+def config_in_keras_2_14(layer: Any, config: Json) -> Json:
+    """Returns a layer's config as it went into the digests of runs on that Keras."""
+    if type(layer).__name__ == "UnitNormalization":  # Its axis became a list.
+        return {key: value for key, value in config.items() if key != "axis"}
+    if config.get("function") == "__operators__.add":
+        node = layer.inbound_nodes[0]
+        right = [*node.call_args, *node.call_kwargs.values()][1]
+        if not any(right is each for each in node.keras_inputs):  # As in `x + 1`.
+            return config | {"function": "math.add"}
+    return config
+
+
+# Before format 4, each of the three routes held records out by a rule of its own.
+
+
+def split_at_driver(
+    rule: str, fraction: float, seed: int, clients: ClientSource, *, is_sampled: bool
+) -> Split:
+    """Returns the split that `Choices.split` names. It takes the run's own seed."""
+    if rule == Choices.split:
+        return SplitById(fraction, Draw.HOLD_OUT.seed(seed))
+    if is_sampled:
+        places = {client: place for place, client in enumerate(clients.ids, 1)}
+
+        def by_place(client: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+            rng = Draw.HOLD_OUT.rng(seed, places[client])
+            count = min(math.floor(fraction * size + rng.random()), size - 1)
+            is_held_out = rng.permutation(size) < count
+            return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+        return _EachClient(by_place)
+
+    rng, owed, parts = Draw.HOLD_OUT.rng(seed), 0.5, {}
+    for client, size in zip(clients.ids, clients.read(clients.ids)[1], strict=True):
+        owed += fraction * size
+        count, owed, order = (
+            min(math.floor(owed), size - 1),
+            owed % 1,
+            rng.permutation(size),
+        )
+        parts[client] = np.sort(order[count:]), np.sort(order[:count])
+    return _EachClient(lambda client, _: parts[client])
+
+
+def split_at_site(rule: str, fraction: float, seed: int) -> Split:
+    """Does the same at a site, which is given `Draw.HOLD_OUT`'s seed."""
+    if rule == Choices.split:
+        return SplitById(fraction, seed)
+
+    def by_size(_: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+        import tensorflow as tf
+
+        with tf.device("CPU:0"):
+            draws = tf.random.stateless_uniform([size], [seed, size])
+        order = np.argsort(draws, kind="stable")
+        count = max(min(round(size * fraction), size - 1), 0)
+        return order[count:], order[:count]
+
+    return _EachClient(by_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EachClient:
+    """`parts` takes an id and a size, and gives the training and the held-out rows."""
+
+    parts: Callable[[str, int], tuple[np.ndarray, np.ndarray]]
+
+    def rows(
+        self, ids: Sequence[str], sizes: np.ndarray, *, held_out: bool
+    ) -> np.ndarray:
+        each = zip(ids, sizes.tolist(), np.cumsum(sizes) - sizes, strict=True)
+        rows = [start + self.parts(id_, size)[held_out] for id_, size, start in each]
+        return np.concatenate([np.empty(0, int), *rows])

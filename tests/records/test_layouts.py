@@ -5,10 +5,13 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow_federated as tff
 from PIL import Image
 
 import tffrun
 from tests.reading import put, read
+from tffrun.apps.training import population
+from tffrun.apps.training.settings import Settings
 from tffrun.records import split_names
 
 SITES, CLASSES = ("north", "south", "west"), ("benign", "malignant")
@@ -36,10 +39,11 @@ def facts(part):
 @pytest.mark.parametrize(
     ("name", "split", "rest"),
     [
-        ("Training", "train", ""), ("X_TEST", "test", "X"), ("val2017", "validation", "2017"),
+        ("Training", "train", ""), ("X_TEST", "test", "X"),
+        ("val2017", "validation", "2017"),
         ("seg_train", "train", "seg"), ("testset", "test", ""), ("xTest", "test", "x"),
-        ("held-out", "holdout", ""), ("latest", None, "latest"), ("invalid", None, "invalid"),
-        ("trainee", None, "trainee"),
+        ("held-out", "holdout", ""), ("latest", None, "latest"),
+        ("invalid", None, "invalid"), ("trainee", None, "trainee"),
     ],
 )  # fmt: skip
 def test_the_usual_names_of_splits(name, split, rest):
@@ -201,4 +205,148 @@ def test_masks_beside_images_are_their_labels(tmp_path, above):
     assert found.columns["image"].shape == (3, 2, 2) and found.owners is None
     image(tmp_path / f"{above}images/alone.png")
     with pytest.raises(tffrun.Error, match=r"alone\.png has no mask"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("KDDTrain+", "KDDTest+"), ("UCITrain", "UCITest"), ("datatraining", "datatest2")],
+)
+def test_a_twin_shows_a_splits_word_inside_a_name(tmp_path, names):
+    found = read(tables(tmp_path, [f"{name}.csv" for name in names]))
+
+    assert (found.train.lists["x"], found.test.lists["x"]) == ([0], [1])
+
+
+@pytest.mark.parametrize(
+    "names", [("a", "b", "global_test"), ("client_0", "serverTest"), ("train", "other")]
+)
+def test_a_splits_word_in_only_some_tables_names_is_asked_about(tmp_path, names):
+    with pytest.raises(tffrun.Error, match="several ways"):
+        read(tables(tmp_path, [f"{name}.csv" for name in names]))
+
+
+def test_a_layout_that_promises_splits_needs_them(tmp_path):
+    with pytest.raises(tffrun.Error, match="needs names such as train and test"):
+        read(tables(tmp_path, ["a.csv", "b.csv"]), layout="split+client")
+
+
+@pytest.mark.parametrize("between", ["/", "_"])
+def test_a_client_in_no_split_is_not_dropped_unasked(tmp_path, between):
+    paths = [
+        f"{site}{between}{part}.csv" for site in "ab" for part in ("train", "test")
+    ]
+    tables(tmp_path, [*paths, f"c{between}all.csv"])
+
+    with pytest.raises(tffrun.Error, match=r"c.all is in no split.*--layout=") as stop:
+        read(tmp_path)
+
+    layout = str(stop.value).partition("--layout=")[2].split()[0]
+    assert list(read(tmp_path, layout=layout).train.owners) == ["a", "b"]
+
+
+@pytest.mark.parametrize("apart", ["c.csv", "more"])
+def test_eval_data_inside_the_folder_is_not_trained_on(tmp_path, apart):
+    tables(tmp_path, ["a.csv", "b.csv", "c.csv" if "." in apart else "more/c.csv"])
+
+    data = population.read(Settings(data=tmp_path, eval_data=tmp_path / apart))
+
+    assert (data.train.count, data.test.count) == (2, 1)
+
+
+def test_the_pieces_in_hives_folders_are_no_client(tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2], "site": ["a", "b"]})
+    frame.to_parquet(tmp_path, partition_cols=["site"])
+
+    assert read(tmp_path).train.owners is None
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".npz"])
+@pytest.mark.parametrize(
+    "options", [{}, {"ignore_columns": ["dataset"]}, {"only_columns": {"x"}}]
+)
+@pytest.mark.parametrize("most_bytes", [None, 0])
+def test_a_column_of_splits_holds_out_whether_or_not_it_is_ignored(
+    tmp_path, suffix, options, most_bytes
+):
+    cells = ["", "train", "PublicTest", "Training", "other"]
+    frame, path = (
+        pd.DataFrame({"x": range(5), "dataset": cells}),
+        tmp_path / f"a{suffix}",
+    )
+    if suffix == ".npz":
+        np.savez(path, x=np.arange(5), dataset=np.array(cells))
+    else:
+        getattr(frame, f"to_{suffix[1:]}")(path, index=False)
+
+    found = read(path, most_bytes=most_bytes, **options)
+
+    assert (found.train.lists, found.test.lists) == ({"x": [1, 3]}, {"x": [2]})
+
+
+def test_a_column_of_splits_holds_out_in_data_that_is_read_by_client():
+    clients = tff.simulation.datasets.TestClientData(
+        {"a": {"x": [1, 2], "fold": ["train"] * 2}, "b": {"x": [3], "fold": ["test"]}}
+    )
+
+    found = read(Settings(data=clients).data, most_bytes=0)
+
+    assert (found.train.lists, found.test.lists) == ({"x": [1, 2]}, {"x": [3]})
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [
+        ("{}_images/1.png", "{}_masks/1.png"),
+        ("{}/1.jpg", "{}_masks/1_mask.gif"),
+        ("{}/CXR_png/1.png", "{}/masks/1.png"),
+        ("{}/JPEGImages/1.jpg", "{}/SegmentationClass/1.png"),
+        ("{}/Original/1.png", "{}/Ground Truth/1.jpg"),
+        ("{}/1.png", "{}/1_mask.png"),
+        ("images{}/1.png", "labels{}/1.png"),
+    ],
+)
+def test_a_mask_is_known_by_its_images_name(tmp_path, picture, mask):
+    for split in ("Tr", "Ts") if picture.startswith("images") else ("train", "test"):
+        image(tmp_path / picture.format(split), 100)
+        image(tmp_path / mask.format(split), 255)
+
+    found = read(tmp_path)
+
+    for part in found.train, found.test:
+        assert part.lists["image"] == [[[100] * 2] * 2]
+        assert part.columns["label"].shape == (1, 2, 2)
+
+
+def test_masks_in_folders_that_may_be_classes_have_two_readings(tmp_path):
+    for name in CLASSES:
+        image(tmp_path / name / "1.png", 100)
+        image(tmp_path / name / "1_mask.png", 1)
+
+    with pytest.raises(tffrun.Error, match=r"(?s)--layout=class .*--layout=client "):
+        read(tmp_path)
+
+    assert facts(read(tmp_path, layout="class").train) == [(None, c) for c in CLASSES]
+    assert read(tmp_path, layout="client").train.lists["label"] == [[[1, 1]] * 2] * 2
+
+
+def test_photographs_in_a_folder_named_mask_are_a_class(tmp_path):
+    for name in ("mask", "bare"):
+        noise = np.random.default_rng(0).integers(0, 256, (16, 16, 3), "u1")
+        (tmp_path / name).mkdir()
+        Image.fromarray(noise).save(tmp_path / name / "1.png")
+
+    assert facts(read(tmp_path).train) == [(None, "bare"), (None, "mask")]
+
+
+def test_a_mask_in_jpeg_has_two_classes_or_is_refused(tmp_path):
+    mask = np.zeros((32, 32), "u1")
+    mask[5:20, 7:22] = 255
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        Image.fromarray(mask).save(tmp_path / folder / "1.jpg")
+
+    assert read(tmp_path).train.lists["label"] == [mask.tolist()]
+    Image.fromarray(mask // 100).save(tmp_path / "masks/1.jpg")
+    with pytest.raises(tffrun.Error, match="blurs its classes"):
         read(tmp_path)

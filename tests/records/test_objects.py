@@ -57,3 +57,18 @@ def test_a_pair_is_a_training_and_a_test_split(pair):
 def test_what_is_no_data_is_refused(data, message):
     with pytest.raises(tffrun.Error, match=message):
         reading.read(Given(data))
+
+
+def test_a_dict_may_name_the_splits():
+    frame = pd.DataFrame({"x": pd.cut([1, 5], [0, 2, 9]), "label": [0, 1]})
+
+    found = reading.read(Given({"test": frame[1:], "train": frame[:1]}))
+
+    assert (found.train.lists["x"], found.test.lists["x"]) == ([b"(0, 2]"], [b"(2, 9]"])
+
+
+def test_x_and_y_in_different_orders_are_refused():
+    frame = pd.DataFrame({"x": [1, 2, 3]})
+
+    with pytest.raises(tffrun.Error, match="same index in different orders"):
+        reading.read(Given((frame[::-1], frame.x)))

@@ -40,7 +40,8 @@ SAVED = {
     "thousands": CLEAN.replace("1234.5", '"1,234.5"').encode(),
     "trailing separators": CLEAN.replace("\n", ",\n").encode(),
     "decomposed accents": CLEAN.replace("ö", "o\N{COMBINING DIAERESIS}", 1).encode(),
-    "spaces between cells": b'site  "net pay" town label\n 007 1234.5\tK\xc3\xb6ln yes \n'
+    "spaces between cells": b'site  "net pay" town label\n'
+    b" 007 1234.5\tK\xc3\xb6ln yes \n"
     b'7 -0.25 "Aix, Provence" no\n007 3 K\xc3\xb6ln yes\n',
     "row numbers": pd.read_csv(io.StringIO(CLEAN), dtype=str).to_csv().encode(),
 }
@@ -267,3 +268,12 @@ def test_digits_that_a_float_cannot_keep_are_pointed_out(read, caplog):
     read("code,y\n12345678901234567891,1\n")
 
     assert "column 'code' keeps 16 digits" in caplog.text
+
+
+@pytest.mark.parametrize("first", ["colour,age,class\n", ""])
+def test_column_names_replace_a_header_and_keep_a_first_record(tmp_path, first):
+    (path := tmp_path / "a.csv").write_text(first + "red,1,yes\nblue,2,no\n" * 15)
+
+    found = reading.read(path, column_names=["c", "k", "label"]).train
+
+    assert found.lists["k"] == [1, 2] * 15

@@ -12,6 +12,7 @@ import tensorflow_federated as tff
 from tensorflow import keras
 
 import tffrun
+from tffrun.apps.training import population
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3)).astype("f4")
@@ -94,8 +95,13 @@ def test_weights_count_as_they_do_in_fit(cluster, tmp_path, name):
         data={"x": X, "y": Y, name: weights},
         eval_data=(X, Y),
         weight_column=None if name == "sample_weight" else name,
-        **{"model": build, "scaling": "raw", "clients": 1, "batch_size": 60},
-        **{"epochs": 3, "rounds": 1, "out": tmp_path},
+        model=build,
+        scaling="raw",
+        clients=1,
+        batch_size=60,
+        epochs=3,
+        rounds=1,
+        out=tmp_path,
     )
 
     np.testing.assert_allclose(
@@ -168,6 +174,51 @@ def test_default_settings_do_not_diverge_on_long_tails(cluster, tmp_path, model)
     result = tffrun.train(cluster, **settings, out=tmp_path / "run")
 
     assert result.history[-1]["eval_mae"] < 1.8  # Guessing gives 3.6.
+
+
+@pytest.mark.parametrize("model", ["logreg", "2nn"])
+def test_default_settings_do_not_diverge_on_columns_that_move_together(
+    cluster, tmp_path, model
+):
+    x = rng.normal(size=(1000, 1)) + 0.3 * rng.normal(size=(1000, 120))
+
+    result = tffrun.train(
+        cluster, data=(x, x.mean(1)), model=model, metrics=["r2"], out=tmp_path
+    )
+
+    assert result.history[-1]["eval_r2"] > 0.9
+
+
+def test_a_bad_weight_outside_the_sample_stops_the_run(cluster, tmp_path):
+    table = pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(size=60)})
+    table = table.assign(who=np.arange(60) // 3, sample_weight=[1.0] * 57 + [-5] * 3)
+    settings = {"client_column": "who", "survey_clients": 2, "clients_per_round": 20}
+
+    with pytest.raises(tffrun.Error, match=r"Client '19'.*empty or negative"):
+        tffrun.train(cluster, data=table, **settings, out=tmp_path)
+
+
+def test_small_data_with_large_eval_data_resumes(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(population, "LARGE_BYTES", 10_000)
+    for name, count in ("a", 100), ("b", 5000):
+        np.savez(tmp_path / name, x=rng.normal(size=(count, 2)), y=np.arange(count) % 2)
+    settings = {"data": tmp_path / "a.npz", "eval_data": tmp_path / "b.npz"}
+
+    for rounds in 1, 2:
+        result = tffrun.train(cluster, **settings, rounds=rounds, out=tmp_path / "run")
+
+    assert len(result.history) == 2
+
+
+def test_a_class_named_na_is_a_label_when_predicting_too(cluster, tmp_path):
+    table = pd.DataFrame({"x": rng.normal(size=60), "label": ["NA", "EU"] * 30})
+    run = tffrun.train(
+        cluster, data=table, extra_classes=["NA"], rounds=1, out=tmp_path / "run"
+    )
+
+    found = tffrun.predict(run.out, table[table.label == "NA"], tmp_path / "p.csv")
+
+    assert "accuracy" in found.metrics
 
 
 def test_images_with_masks_are_learned_pixel_by_pixel(cluster, tmp_path):

@@ -120,8 +120,11 @@ def test_sites_and_the_driver_give_one_encoding_split_and_model(
             for run in (first, other)
         )
         assert_alike(*map(sorted_json, encodings))
-        scores = (pd.read_csv(run.out / "clients.csv") for run in (first, other))
-        pd.testing.assert_frame_equal(*scores, rtol=1e-4, atol=1e-5)
+        # At sites, AUC is reported whether or not a class is rare.
+        ours, theirs = (pd.read_csv(run.out / "clients.csv") for run in (first, other))
+        pd.testing.assert_frame_equal(
+            ours[theirs.columns], theirs, rtol=1e-4, atol=1e-5
+        )
         for pair in zip(
             first.model.trainable_weights, other.model.trainable_weights, strict=True
         ):
@@ -142,3 +145,16 @@ def test_sites_may_use_the_same_ids(start_worker, tmp_path):
 
     assert plan.settings["clients"] == 2
     assert plan.encoding["numbers"]["x"]["mean"] == pytest.approx(54.75)
+
+
+def test_predicting_knows_the_sites_codes_for_no_value(start_worker, tmp_path):
+    table = pd.DataFrame({"bmi": np.r_[-999, 20:49], "label": ["a", "b"] * 15})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    site = start_worker(f"--data={tmp_path}/a.csv", "--missing_values=bmi:-999")
+    with tffrun.connect([site.address]) as cluster:
+        run = tffrun.train(cluster, data="workers", rounds=1, out=tmp_path / "run")
+
+    tffrun.predict(run.out, table, tmp_path / "coded.csv")
+    tffrun.predict(run.out, table.replace(-999, np.nan), tmp_path / "empty.csv")
+
+    assert (tmp_path / "coded.csv").read_text() == (tmp_path / "empty.csv").read_text()

@@ -110,7 +110,7 @@ def test_tuners_end_with_a_killed_parent():
 
 def tend_to_the_end(work):
     with TunerProcesses(work, 1, {}) as tuners:
-        while crew.tend(None):
+        while tuners.tend(None):
             pass
 
 

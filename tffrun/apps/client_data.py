@@ -77,8 +77,9 @@ class _Split:
         base = tff.simulation.datasets.ClientData
         if not isinstance(data, base):
             raise errors.Error(
-                f"{where} is or returned a {type(data).__name__}. Expected a DataFrame, "
-                "arrays (x, y), a tff.simulation.datasets.ClientData, or a pair of those."
+                f"{where} is or returned a {type(data).__name__}. Expected a "
+                "DataFrame, arrays (x, y), a tff.simulation.datasets.ClientData, or a "
+                "pair of those."
             )
         self.where, self._options = where, options
         self._specs = dict(_fields(data.element_type_structure, where))

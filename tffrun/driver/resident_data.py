@@ -1,6 +1,7 @@
 """Handles to the clients whose data stays on their workers."""
 
 import collections
+import copy
 import dataclasses
 import json
 import secrets
@@ -81,13 +82,13 @@ class WorkerClientData:
         clients: Mapping[str, ResidentDataset],
         element_type: tff.Type,
         holders: Holders,
-        is_made_once: bool = False,
     ) -> None:
         self.client_ids = sorted(clients)
         self.sizes = {name: resident.records for name, resident in clients.items()}
         self.holders, self._clients = holders, clients
         self._element_type = element_type
-        self._is_made_once = is_made_once
+        self._transforms: tuple[Blob, ...] = ()
+        self._varies = self._is_made_once = False
 
     @property
     def element_type_structure(self) -> Any:
@@ -96,7 +97,9 @@ class WorkerClientData:
     def create_tf_dataset_for_client(self, client_id: str) -> DatasetHandle:
         if client_id not in self._clients:
             raise ValueError(f"No worker holds a client with the id {client_id!r}.")
-        resident = self._clients[client_id]
+        resident = dataclasses.replace(
+            self._clients[client_id], transforms=self._transforms, varies=self._varies
+        )
         if self._is_made_once:
             resident = dataclasses.replace(resident, name=secrets.token_bytes(16))
         return DatasetHandle(resident, self._element_type)
@@ -106,20 +109,13 @@ class WorkerClientData:
         graph, element_type = handles.trace(preprocess_fn, self._element_type)
         transform = Blob(graph.SerializeToString(deterministic=True))
         found = effects.of(graph)
-        varies = bool(found.all & effects.VARYING)
-        steady = not any(resident.varies for resident in self._clients.values())
-        clients = {
-            name: dataclasses.replace(
-                resident,
-                transforms=(*resident.transforms, transform),
-                varies=resident.varies or varies,
-            )
-            for name, resident in self._clients.items()
-        }
+        made = copy.copy(self)  # It shares the clients, of which there may be many.
+        made._element_type = element_type
+        made._transforms += (transform,)
+        made._varies |= bool(found.all & effects.VARYING)
         # As with a `ClientData`, what making a dataset draws is drawn once for it.
-        once = not found.can_run_again(on_steady_data=steady)
-        once |= self._is_made_once
-        return WorkerClientData(clients, element_type, self.holders, once)
+        made._is_made_once |= not found.can_run_again(on_steady_data=not self._varies)
+        return made
 
 
 def gather(
@@ -140,14 +136,16 @@ def gather(
                 f"and {theirs} at {address}. See the workers' --rename_columns, "
                 "--text_columns and --ignore_columns."
             )
-        if (other := by_digest.setdefault(offer.records_digest, address)) != address:
+        other = by_digest.setdefault(offer.records_digest, address)
+        if offer.records_digest and other != address:
             raise errors.Error(
                 f"Both {other} and {address} hold a client "
                 f"{offer.resident_clients[0].id!r} with the same records, which would "
                 "count twice. Name only one of them."
             )
     guarded = [address for address, offer in offers.items() if offer.is_guarded]
-    holders = Holders(list(offers), guarded, list(by_digest), ask, new_context)
+    digests = [offer.records_digest for offer in offers.values()]
+    holders = Holders(list(offers), guarded, digests, ask, new_context)
     sizes = {at: {c.id: c.size for c in o.resident_clients} for at, o in offers.items()}
     return holders.select("", _specs(offers[first]), sizes, sizes)
 

@@ -203,7 +203,7 @@ class Encoding:
         return tf.where(following > 0, following, -1)
 
     def offering(self, order: Sequence[str] = ()) -> "Encoding":
-        """Fills in `offered`. The table's columns are in that order, or else by kind."""
+        """Fills in `offered`. The table's columns are in that order, or by kind."""
         offered = {name: [name] for name in sorted([*self.arrays, *self.texts])}
         if table := [*self.numbers, *self.categories, *self.times]:
             name = TABLE + "_" if TABLE in offered else TABLE

@@ -51,8 +51,14 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
         kinds[_kind(name, schema[name], known.get(name), options)].append(name)
     # Values are only asked for now, as those of a nearly unique column may be secret.
     with_ids = [n for n in kinds["array"] if _holds_ids(schema[n], options)]
-    question = Question((), kinds["category"], kinds["text"], with_ids, options.tokens)
-    second = survey.train(question) if any(vars(question).values()) else Statistics()
+    second = survey.train(
+        Question(
+            counted=kinds["category"],
+            tokenized=kinds["text"],
+            highest=with_ids,
+            unit=options.tokens,
+        )
+    )
 
     left_out = {
         name: f"Left out column {name!r}, which is empty." for name in kinds["empty"]
@@ -120,7 +126,8 @@ def _check_weights(name: str, column: Column, summary: Summary, records: int) ->
         fault = "is 0 in every training record"
     if fault:
         raise errors.Error(
-            f"--weight_column needs a number from 0 up for each record, but {name!r} {fault}."
+            f"--weight_column needs a number from 0 up for each record, but "
+            f"{name!r} {fault}."
         )
 
 
@@ -200,8 +207,8 @@ def _commonest(
     for value in kept:
         if value.encode(errors="replace").decode() != value:
             raise errors.Error(
-                f"Column {name!r} has {value.encode(errors='surrogateescape')!r}, which "
-                "is not UTF-8. Save it as that, or see --ignore_columns."
+                f"Column {name!r} has {value.encode(errors='surrogateescape')!r}, "
+                "which is not UTF-8. Save it as that, or see --ignore_columns."
             )
     surveys.point_out_lookalikes(f"Column {name!r}", kept)
     return kept
@@ -245,8 +252,8 @@ def _array(
 def _text(name: str, found: Statistics, options: FeatureOptions) -> tokens.Text:
     if not found.counts[name]:
         raise errors.Error(
-            f"Column {name!r} has no text to tokenize, or only tokens that are too rare "
-            "for a site's --min_count."
+            f"Column {name!r} has no text to tokenize, or only tokens that are too "
+            "rare for a site's --min_count."
         )
     (lengths,) = found.summaries[name].moments
     usual = math.ceil(lengths.mean + 3 * lengths.deviation)

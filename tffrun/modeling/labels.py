@@ -28,11 +28,8 @@ _CLEARLY_RARER = 1.5
 
 def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> Target:
     """Takes the summaries of the label and of the features."""
-    label, column, summary = (
-        survey.label,
-        survey.schema[survey.label],
-        known[survey.label],
-    )
+    label = survey.label
+    column, summary = survey.schema[label], known[label]
     task = "classification" if options.extra_classes else options.task
     shape, names = list(column.shape), list(options.label_columns)
     is_text = column.kind != "number"
@@ -85,7 +82,7 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
 
 
 def with_positive(target: Target, given: str | None) -> Target:
-    """Takes the given class, or a yes, a text that is clearly rarer, or the later one."""
+    """Takes the given class, or a yes, a clearly rarer text, or else the later one."""
     classes = target.classes or []
     if target.task != "classification" or len(classes) != 2:
         if given:
@@ -150,7 +147,9 @@ def _with_classes(
     if len(counts) > min(most, max(FEW, summary.count / 2)):
         return None
     held_out = set(_counts(target, survey.held_out))
-    others = [v for v in survey.other_labels if not (target.label_shape and _pads(v))]
+    others = [
+        v for v in survey.other_labels or () if not (target.label_shape and _pads(v))
+    ]
     seen: list = sorted(
         {*counts, *others, *_extra_classes(options, label, column.kind)}
     )
@@ -168,7 +167,9 @@ def _with_classes(
             raise errors.Error(
                 f"The label {raw!r} is not UTF-8. Save the labels as that."
             )
-    if unseen and survey.is_apart and options.refuses_new_labels:
+    # A sample may have missed a rare label, but hardly all that are held out.
+    are_new = survey.other_labels is not None or held_out.isdisjoint(seen)
+    if unseen and are_new and survey.is_apart and options.refuses_new_labels:
         or_amounts = "" if must else " If they are amounts, give --task=regression."
         raise errors.Error(
             f"The held-out data has the labels {listing(unseen)}, which no training "

@@ -80,7 +80,7 @@ def identity(
     network: keras.Model,
     config_of: Callable[[Any, dict], dict] | None = None,
 ) -> str:
-    """Hashes the architecture without the names that Keras numbers, and a file's weights.
+    """Hashes the architecture without Keras's numbered names, and a file's weights.
 
     `config_of` takes a layer and its config, and gives the config to use in its place.
     """

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,17 +19,24 @@ from tffrun.modeling.wiring import Wired
 STATISTICS = "statistics"
 RECORDS = "num_examples"
 
+# At the default rate of 0.05, a linear model's SGD diverges from 20 up.
+_STEEPEST = 10.0
+
 
 def trace(
     wired: Wired,
     encoding: Encoding,
     metrics: Metrics,
     adjust: Callable[[list[tf.Tensor], Sequence[tf.Variable]], list[tf.Tensor]] | None,
+    is_damped: bool = False,
 ) -> Detached:
     """Traces a function from an encoded batch to its loss, sums and gradients.
 
+    It is traced here because in a graph of TFF's, Keras would act as in TensorFlow 1.
+
     Args:
         adjust: What is done to the gradients. Without it, the step only evaluates.
+        is_damped: Whether the gradients are first scaled by `_damping`.
     """
     network, training = wired.network, adjust is not None
 
@@ -45,9 +53,28 @@ def trace(
             loss, sums = measure(batch)
         weights = network.trainable_variables
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        return loss, sums, adjust(list(map(tf.convert_to_tensor, gradients)), weights)
+        gradients = list(map(tf.convert_to_tensor, gradients))
+        if is_damped:
+            share = _damping(tf.nest.flatten(wired.inputs(encoding, batch["x"])))
+            gradients = [share * gradient for gradient in gradients]
+        return loss, sums, adjust(gradients, weights)
 
     return Detached.of(network, step, encoding.batch_spec)
+
+
+def _damping(inputs: list[tf.Tensor]) -> tf.Tensor:
+    """Returns the share of a step that a squared error can take on these inputs.
+
+    The error curves with the inputs' mean square along their main direction, which is
+    large if many columns move together or a record is extreme. Three steps of the power
+    method find it. For ordinary batches the share is 1.
+    """
+    flat = [tf.reshape(x, [-1, math.prod(x.shape[1:])]) for x in inputs]
+    rows = tf.cast(tf.concat(flat, 1), tf.float32)
+    along = tf.reduce_sum(tf.square(rows), 1, keepdims=True)
+    for _ in range(3):
+        along = rows @ tf.math.l2_normalize(tf.matmul(rows, along, transpose_a=True))
+    return _STEEPEST / tf.maximum(tf.reduce_mean(tf.square(along)), _STEEPEST)
 
 
 @dataclasses.dataclass(frozen=True)

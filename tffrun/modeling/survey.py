@@ -26,7 +26,7 @@ class Survey:
         schema: With the label as one column.
         held_out: These records can add classes, and nothing else.
         is_apart: Whether those are other data, and not a share of the same.
-        other_labels: Those of the records outside a sample, where they are at hand.
+        other_labels: Those of the records outside a sample, or None if unknown.
     """
 
     schema: Schema
@@ -34,7 +34,7 @@ class Survey:
     train: Ask
     held_out: Ask
     is_apart: bool = False
-    other_labels: Sequence[str | float] = ()
+    other_labels: Sequence[str | float] | None = ()
 
 
 def scale_of(summary: Summary, rank: int, *, by_channel: bool) -> Scale:

@@ -78,7 +78,7 @@ def adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
 
 
 def assign(network: keras.Model, encoding: Encoding, where: str) -> Encoding:
-    """Decides which columns each of the network's inputs gets, and says what is unused."""
+    """Decides which columns each of its inputs gets, and says what is unused."""
     offered = encoding.as_offered()
     if network.inputs:
         encoding = _assigned(_ports(network), offered, where)

@@ -66,7 +66,7 @@ def read(
 
 
 def read_plain(cells: pa.ChunkedArray) -> np.ndarray | None:
-    """Reads cells that are all in the one spelling, at a fraction of the cost of `read`."""
+    """Reads cells that are all in the one spelling, much faster than `read` does."""
     for pattern in (
         r"^([012]\d{3}-\d\d-\d\d)?$",
         r"^(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)?$",

@@ -5,18 +5,19 @@ import dataclasses
 import os
 import re
 import urllib.parse
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.records import files, layouts, sheets, split_names
+from tffrun.records import files, layouts, masks, sheets, split_names
 from tffrun.records.formats import file_bytes, file_records, hdf5, idx, leaf
 from tffrun.records.formats.file_records import Listing
 from tffrun.records.layouts import Levels, Meaning
 from tffrun.records.options import WAY_IN, ReadOptions
+from tffrun.records.records import listing
 from tffrun.records.sheets import Delivery, Sheet
 
 # The names of the files of one kind, by the path of their folder.
@@ -29,11 +30,6 @@ _KINDS = (
     | {".txt": "texts", ".json": "JSON files"}
 )
 _TEXTS_AN_IMAGE = 10  # Images may each have a caption, and texts a stray picture.
-_IMAGES = re.compile(r"(images?|imgs?)(tr)?", re.IGNORECASE)
-_MASKS = re.compile(
-    r"(masks?|labels?|annotations?|segmentations?|gt)(tr)?", re.IGNORECASE
-)
-_MASK_ENDING = re.compile(r"[-_. ](mask|seg(mentation)?|label|gt)$", re.IGNORECASE)
 
 
 def deliver(path: Path, options: ReadOptions) -> Sequence[Delivery]:
@@ -49,7 +45,7 @@ def deliver(path: Path, options: ReadOptions) -> Sequence[Delivery]:
 class _Folder:
     def __init__(self, root: Path, options: ReadOptions) -> None:
         self._root, self._options = root, options
-        self.all = dict(layouts.walk(root))
+        self.all = _without(dict(layouts.walk(root)), root, options.held_out_path)
         self._kinds: dict[str, dict[Levels, list[str]]] = collections.defaultdict(dict)
         for levels, names in self.all.items():
             for name in names:
@@ -60,18 +56,8 @@ class _Folder:
         counts = collections.Counter(
             {k: sum(map(len, found.values())) for k, found in self._kinds.items()}
         )
-        # A table of metadata may lie beside images, and a note beside anything.
         counts["images"] *= _TEXTS_AN_IMAGE
-        at_top = len(self._kinds["tables"].get((), ()))
-        if (
-            counts["tables"]
-            and (
-                at_top >= sum(len(levels) == 1 for levels in self.all)
-                if at_top
-                else counts["tables"] >= max(counts["images"], counts["texts"])
-            )
-            and not self._kinds["images"].get((), ())[_TEXTS_AN_IMAGE * at_top :]
-        ):
+        if counts["tables"] and self._is_of_tables(counts):
             return self._tables()
         if counts["images"] > counts["texts"]:
             return file_records.deliver_images(self._images(), self._options)
@@ -88,6 +74,14 @@ class _Folder:
             f"{self._root} holds no tables, images, texts, IDX files or LEAF's JSON "
             f"files. {WAY_IN}"
         )
+
+    def _is_of_tables(self, counts: Mapping[str, int]) -> bool:
+        """A table of metadata may lie beside images, and a note beside anything."""
+        if not (at_top := len(self._kinds["tables"].get((), ()))):
+            return counts["tables"] >= max(counts["images"], counts["texts"])
+        subfolders = sum(len(levels) == 1 for levels in self.all)
+        images_at_top = len(self._kinds["images"].get((), ()))
+        return subfolders <= at_top and images_at_top <= _TEXTS_AN_IMAGE * at_top
 
     def _tables(self) -> list[Sheet]:
         found = []
@@ -126,7 +120,8 @@ class _Folder:
 
     def _hdf5(self) -> list[Delivery]:
         splits = self._by_split(self._many("HDF5 files"), "HDF5 files")
-        for first, second, *_ in (split for split in splits if len(split) > 1):
+        if len(largest := max(splits, key=len)) > 1:
+            first, second, *_ = largest
             raise errors.Error(
                 f"{first} and {second} are not a pair to train and to test on. Name "
                 "one file."
@@ -139,16 +134,10 @@ class _Folder:
         for levels, names in self._kinds[kind].items():
             plain = [level for level in levels if "=" not in level]
             for name in names:
-                if name[-3:].lower() == ".gz" and name[:-3] in names:
-                    continue
-                stem, suffix = os.path.splitext(re.sub(r"(?i)\.gz$", "", name))
-                stem += suffix if suffix in (".train", ".test") else ""
-                stem += (
-                    ".train" if suffix == ".data" and f"{stem}.test" in names else ""
-                )
-                # The files in one of Hive's folders are only pieces.
-                own = stem if len(plain) == len(levels) else "part-00000"
-                paths[self._root.joinpath(*levels, name)] = (*plain, own)
+                if name[-3:].lower() != ".gz" or name[:-3] not in names:
+                    # The files in one of Hive's folders are only pieces.
+                    own = _stem(name, names) if plain == [*levels] else "part-00000"
+                    paths[self._root.joinpath(*levels, name)] = (*plain, own)
         options = self._options
         if kind != "tables":  # They say themselves who their clients are.
             options = dataclasses.replace(
@@ -163,112 +152,121 @@ class _Folder:
         self, found: Mapping[Path, Meaning], kind: str
     ) -> list[dict[Path, Meaning]]:
         used = self._used_splits(found.values())
-        taken = collections.defaultdict(list)
-        for path in found:
-            taken[path.relative_to(self._root).parts[:-1]].append(path.name)
-        self._say_others(taken, kind)
+        self._say_others([path.relative_to(self._root).parts for path in found], kind)
         return [{p: m for p, m in found.items() if m.split == split} for split in used]
 
     def _texts(self) -> list[Listing]:
         """Texts that lie in no folder by class are each a client."""
-        return [
-            split
-            if split.labels is not None
-            else dataclasses.replace(
-                split,
-                owners=np.array([Path(name).stem for name in split.names], object),
-            )
-            for split in self._listings(self._kinds["texts"], "texts", {})
-        ]
+        splits = self._records(self._kinds["texts"], "texts")
+        found = list(map(self._listing, splits))
+        for at, each in enumerate(found):
+            if each.labels is None:
+                owners = np.array([Path(name).stem for name in each.names], object)
+                found[at] = dataclasses.replace(each, owners=owners)
+        return found
 
     def _images(self) -> list[Listing]:
-        found, masks = dict(self._kinds["images"]), {}
-        for levels in list(found):
-            for at in (n for n, level in enumerate(levels) if _MASKS.fullmatch(level)):
-                beside = [
-                    other
-                    for other in found
-                    if (other[:at], other[at + 1 :]) == (levels[:at], levels[at + 1 :])
-                    and other[at:]
-                    and _IMAGES.fullmatch(other[at])
-                ]
-                if beside and self._options.finds_layout and levels in found:
-                    masks[beside[0]] = levels, found.pop(levels)
-        return self._listings(found, "images", masks)
+        found, options = self._kinds["images"], self._options
+        paired = masks.find(self._root, found) if options.finds_layout else {}
+        aside = {mask for each in paired.values() for mask in each}
+        images = {
+            levels: kept
+            for levels, names in found.items()
+            if (kept := [name for name in names if (*levels, name) not in aside])
+        }
+        splits = self._records(images, "images", aside)
+        classes = sorted({meaning.label or "" for meaning in splits[0].values()})
+        # A run on masks has a label for each pixel, and one on classes has not.
+        label = options.schema.get(options.renamed("label"))
+        has_masks = bool(label.shape) if label else len(classes) == 1
+        if paired and not (has_masks or label or options.layout):
+            path, meaning = next(iter(splits[0].items()))
+            roles = layouts.roles_in(path[:-1], meaning)
+            named = listing(classes, 4)
+            raise layouts.ambiguous(
+                self._root,
+                {
+                    roles: f"the classes {named}, without the masks.",
+                    roles.replace("client", "*").replace("class", "client"): (
+                        f"the clients {named}, with the masks as labels."
+                    ),
+                },
+            )
+        if not (paired and has_masks):
+            return list(map(self._listing, splits))
+        return [
+            dataclasses.replace(
+                self._listing(split), labels=None, masks=self._masks(split, paired)
+            )
+            for split in splits
+        ]
 
-    def _listings(
-        self, found: _Files, kind: str, masks: Mapping[Levels, tuple[Levels, list[str]]]
-    ) -> list[Listing]:
+    def _records(
+        self, found: _Files, kind: str, aside: Iterable[Levels] = ()
+    ) -> list[dict[Levels, Meaning]]:
+        """Returns each split's files in order, where each file is one record."""
         if 2 * len(found.get((), ())) > sum(map(len, found.values())):
             found = {(): found[()]}
-        meanings = layouts.settle(
-            self._root, list(found), self._options, of_clients=False
-        )
-        taken = {levels: found[levels] for levels in meanings} | dict(masks.values())
-        self._say_others(taken, kind)
-        listings = []
-        for split in self._used_splits(meanings.values()):
-            rows = sorted(
-                ((*levels, name), meaning)
-                for levels, meaning in meanings.items()
-                if meaning.split == split
-                for name in found[levels]
-            )
-            names = np.array(["/".join(path) for path, _ in rows], object)
-            labels = [meaning.label for _, meaning in rows]
-            owners = [meaning.client for _, meaning in rows]
-            paired = (
-                self._masks_of([path for path, _ in rows], masks) if masks else None
-            )
-            if paired is not None:  # Its folders are then clients, and no classes.
-                others = {
-                    label for label in labels if not _IMAGES.fullmatch(label or "")
-                }
-                owners, labels = (
-                    (labels if len(others) > 1 and not any(owners) else owners),
-                    [],
-                )
-            listings.append(
-                Listing(
-                    self._root,
-                    names,
-                    np.array([os.fsencode(each or "") for each in labels], object)
-                    if any(labels)
-                    else None,
-                    np.array(owners, object) if all(owners) else None,
-                    paired,
-                )
-            )
-        return listings
-
-    def _masks_of(
-        self, images: list[Levels], masks: Mapping[Levels, tuple[Levels, list[str]]]
-    ) -> np.ndarray | None:
-        """Returns each image's mask, which has its name. A split may have none at all."""
-        by_image = {
-            (*levels, _MASK_ENDING.sub("", Path(name).stem)): "/".join([*own, name])
-            for levels, (own, names) in masks.items()
-            for name in names
+        folders = layouts.settle(self._root, [*found], self._options, of_clients=False)
+        paths = {
+            (*at, n): meaning for at, meaning in folders.items() for n in found[at]
         }
-        paired = [by_image.get((*path[:-1], Path(path[-1]).stem)) for path in images]
-        if not any(path[:-1] in masks for path in images):
+        self._say_others([*paths, *aside], kind)
+        return [
+            {path: paths[path] for path in sorted(paths) if paths[path].split == split}
+            for split in self._used_splits(folders.values())
+        ]
+
+    def _listing(self, split: Mapping[Levels, Meaning]) -> Listing:
+        labels = [os.fsencode(meaning.label or "") for meaning in split.values()]
+        owners = [meaning.client for meaning in split.values()]
+        return Listing(
+            self._root,
+            np.array(list(map("/".join, split)), object),
+            np.array(labels, object) if any(labels) else None,
+            np.array(owners, object) if all(owners) else None,
+        )
+
+    def _masks(
+        self, images: Collection[Levels], paired: Mapping[Levels, list[Levels]]
+    ) -> np.ndarray | None:
+        """Returns each image's mask. A split may have none at all."""
+        if paired.keys().isdisjoint(images):
             return None
-        if None in paired:
-            alone = self._root.joinpath(*images[paired.index(None)])
-            raise errors.Error(f"{alone} has no mask of the same name.")
-        return np.array(paired, object)
+        for image in images:
+            if (count := len(paired.get(image, ()))) != 1:
+                what = f"{count} masks" if count else "no mask"
+                path = self._root.joinpath(*image)
+                raise errors.Error(f"{path} has {what} of the same name.")
+        return np.array(["/".join(paired[image][0]) for image in images], object)
 
     def _used_splits(self, meanings: Iterable[Meaning]) -> list[str]:
         splits = {meaning.split for meaning in meanings}
         return split_names.used(splits, self._options, self._root)
 
-    def _say_others(self, taken: _Files, kind: str) -> None:
-        others = [
-            (*levels, name)
-            for levels, names in self.all.items()
-            for name in set(names).difference(taken.get(levels, ()))
-        ]
-        if others:
+    def _say_others(self, taken: Iterable[Levels], kind: str) -> None:
+        every = {(*at, name) for at, names in self.all.items() for name in names}
+        if others := every.difference(taken):
             example = self._root.joinpath(*min(others))
             said = f"Left out {len(others)} files that are not among the {kind}"
             self._options.notes.say("others", self._root, f"{said}, such as {example}.")
+
+
+def _without(found: _Files, root: Path, held_out: Path | None) -> _Files:
+    """Leaves out the file or folder of --eval_data, if it lies inside."""
+    if held_out is None or root.resolve() not in held_out.parents:
+        return found
+    inside = held_out.relative_to(root.resolve()).parts
+    return {
+        levels: [name for name in names if (*levels, name) != inside]
+        for levels, names in found.items()
+        if levels[: len(inside)] != inside
+    }
+
+
+def _stem(name: str, beside: Collection[str]) -> str:
+    """Keeps a suffix that names a split. Beside `adult.test`, `adult.data` does."""
+    stem, suffix = os.path.splitext(re.sub(r"(?i)\.gz$", "", name))
+    if suffix == ".data" and f"{stem}.test" in beside:
+        suffix = ".train"
+    return stem + suffix if suffix in (".train", ".test") else stem

@@ -57,9 +57,11 @@ class Labelling:
 
             return ClientSource(store.ids, columns, read_clients, store.checksum)
 
+        if not self.parts[1:] and "int" in str(columns[self.label].dtype):
+            return store  # Integers have no gaps, and masks would take long to read.
         rows = self._labelled(store.read(None, self.parts), say)
         kept = store.only(rows) if len(rows) < store.count else store
-        if not len(rows) or not (self.piece_length or self.parts[1:]):
+        if not (self.piece_length or self.parts[1:]):
             return kept
         if kept.checksum is None or self.piece_length:
             shaped, origins = self._shaped(kept.read(None, None))

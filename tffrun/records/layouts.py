@@ -8,16 +8,15 @@ import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tffrun import errors
 from tffrun.records import split_names
 from tffrun.records.options import ReadOptions
 from tffrun.records.records import listing
 from tffrun.records.split_names import TRAIN
-
-ROLES = ("split", "client", "class", "*")
 
 Levels = tuple[str, ...]
 
@@ -61,32 +60,96 @@ def settle(
         of_clients: Whether the last level is a file that holds many records, as a
             table does. Otherwise the paths are folders with a record in each file.
     """
+    spelled = split_names.set_off({name for path in paths for name in path})
+    own = {tuple(spelled.get(name, name) for name in path): path for path in paths}
+    roles = _given_roles(folder, list(own), options, of_clients)
+    roles = roles or _found_roles(folder, list(own), options, of_clients)
+    return {own[p]: m for p, m in _meanings(list(own), roles, of_clients).items()}
+
+
+def ambiguous(folder: Path, readings: Mapping[str, str]) -> errors.Error:
+    """Takes what each value of --layout would mean."""
+    shown = [f"  --layout={layout}  {meaning}" for layout, meaning in readings.items()]
+    return errors.Error(
+        "\n".join([f"{folder} can be read in several ways. Choose one:", *shown])
+    )
+
+
+def roles_in(path: Levels, meaning: Meaning) -> str:
+    """Returns the --layout by which a path has that meaning."""
+    known = {meaning.label: "class", meaning.client: "client"}
+    names = (unicodedata.normalize("NFC", name) for name in path)
+    return "/".join(
+        "split" if split_names.parse(name)[0] else known.get(name, "*")
+        for name in names
+    )
+
+
+def _given_roles(
+    folder: Path, paths: Sequence[Levels], options: ReadOptions, of_clients: bool
+) -> list[str] | None:
+    """A run's --layout need not fit its other data, such as the test folder alone."""
     plain = "client" if of_clients else "split/class"
-    if given := options.layout or (None if options.finds_layout else plain):
-        roles = given.split("/")
-        if "split" in roles and not _has_splits(paths, roles.index("split")):
-            roles.remove("split")  # As for the test folder alone.
-        if found := _meanings(paths, roles, of_clients):
-            return found
-        if options.layout and not options.schema:
+    if not (given := options.layout or (None if options.finds_layout else plain)):
+        return None
+    roles, must_fit = given.split("/"), options.layout and not options.schema
+    for level, role in enumerate(roles):
+        names = sorted({path[level] for path in paths if path[level:]})
+        is_marked = any(split_names.parse(name)[0] for name in names)
+        if must_fit and "split" in role and not is_marked:
             raise errors.Error(
-                f"--layout={given} has {len(roles)} levels, but {folder} has paths "
-                f"such as {'/'.join(paths[0])!r}."
+                f"--layout={given} needs names such as train and test, but that level "
+                f"of {folder} has {listing(names, 4) or 'none'}. See --eval_data."
             )
-    readings = _readings(paths, options, of_clients)
-    if len(readings) > 1:
-        shown = [
-            f"  --layout={'/'.join(roles)}  {_summary(paths, roles, of_clients)}"
-            for roles in readings
-        ]
+    if "split" in roles and not _has_splits(paths, roles.index("split")):
+        roles.remove("split")
+    if _meanings(paths, roles, of_clients):
+        return roles
+    if must_fit:
         raise errors.Error(
-            "\n".join([f"{folder} can be read in several ways. Choose one:", *shown])
+            f"--layout={given} has {given.count('/') + 1} levels, but {folder} has "
+            f"paths such as {'/'.join(paths[0])!r}."
         )
-    (roles,) = readings
+    return None
+
+
+def _found_roles(
+    folder: Path, paths: Sequence[Levels], options: ReadOptions, of_clients: bool
+) -> list[str]:
+    readings = {
+        "/".join(roles): _summary(paths, roles, of_clients)
+        for roles in _readings(paths, options, of_clients)
+    }
+    if len(readings) > 1:
+        raise ambiguous(folder, readings)
+    ((layout, summary),) = readings.items()
+    roles = layout.split("/") if layout else []
+    if lost := _lost_clients(paths, roles, of_clients):
+        raise errors.Error(
+            f"{folder.joinpath(*lost[0])} is in no split, unlike the other clients' "
+            f"records. Put train in its name, or give --layout={layout} to skip it."
+        )
     if len(roles) > 1 + ("split" in roles):
-        said = f"--layout={'/'.join(roles)}: {_summary(paths, roles, of_clients)}"
-        options.notes.say("layout", folder, f"{folder} is read as {said}")
-    return _meanings(paths, roles, of_clients)
+        said = f"{folder} is read as --layout={layout}: {summary}"
+        options.notes.say("layout", folder, said)
+    return roles
+
+
+def _lost_clients(
+    paths: Sequence[Levels], roles: Sequence[str], of_clients: bool
+) -> list[Levels]:
+    """Returns the paths of clients of which the reading would leave nothing."""
+    at = _levels_of(roles)
+    if "client" not in at or at["client"] > at.get("split", -1):
+        return []
+    kept = _meanings(paths, roles, of_clients)
+    clients = {path[: at["client"] + 1] for path in kept}
+    return [
+        path
+        for path in paths
+        if len(path) > at["client"] + (of_clients and at["client"] < at["split"])
+        and path[: at["client"] + 1] not in clients
+    ]
 
 
 def _readings(
@@ -100,28 +163,29 @@ def _readings(
             marked = [p for p in paths if p[level:] and split_names.parse(p[level])[0]]
             rests = [(*p[:level], _rest(p[level]), *p[level + 1 :]) for p in marked]
             found = _roles(rests, options, of_clients, is_whole=False)
-            for roles in found:
-                roles[level] = (
-                    "split" if roles[level] == "*" else f"split+{roles[level]}"
-                )
-            return found
-    found = _roles(
-        [p for p in paths if len(p) >= depth], options, of_clients, is_whole=True
-    )
+            return [_with_split(roles, level) for roles in found]
+    deep = [path for path in paths if len(path) >= depth]
+    found = _roles(deep, options, of_clients, is_whole=True)
     for level in range(depth):
-        # With no `train` beside it, `test` may be a split, a class or a client.
-        names = {path[level] for path in paths if path[level:]}
-        parsed = {name: split_names.parse(name) for name in names}
-        held_out = {
-            name
-            for name, (split, rest) in parsed.items()
-            if split not in (None, TRAIN) and rest in ("", *names)
-        }
-        if held_out and len(names - held_out) > (0 if of_clients else 1):
-            roles = [*found[0]]
-            roles[level] = f"split+{roles[level]}"
-            return [*found, roles]
+        if _may_be_split_level({path[level] for path in deep}, of_clients):
+            return [*found, _with_split(found[0], level)]
     return found
+
+
+def _with_split(roles: list[str], level: int) -> list[str]:
+    role = "split" if roles[level] == "*" else f"split+{roles[level]}"
+    return [*roles[:level], role, *roles[level + 1 :]]
+
+
+def _may_be_split_level(names: set[str], of_clients: bool) -> bool:
+    """Without its twin beside it, `test` may be a split, a class or a client."""
+    parsed = [split_names.parse(name) for name in names]
+    others = sum(split is None for split, _ in parsed)
+    if of_clients:
+        return 0 < others < len(names)
+    # As classes, `train` and `blood_test` are nothing to ask about.
+    is_bare = (s not in (None, TRAIN) and rest in ("", *names) for s, rest in parsed)
+    return others > 1 and any(is_bare)
 
 
 def _is_split_level(paths: Sequence[Levels], level: int, *, is_last: bool) -> bool:
@@ -146,46 +210,67 @@ def _roles(
     depth = min(map(len, paths))
     if not of_clients:  # Files may lie loose beside the folders.
         depth = min((len(path) for path in paths if path and path[-1]), default=depth)
-    names = [{p[level] for p in paths if len(p) >= depth} for level in range(depth)]
-    # A level with one name says nothing, and nor does a client's only file.
-    sizes = [len({p[:n] for p in paths if len(p) >= depth}) for n in range(depth + 1)]
-    telling = [
-        level
-        for level in range(depth)
-        if (sizes[level + 1] > sizes[level] if of_clients else len(names[level]) > 1)
-        and not all(map(_SHARD.fullmatch, names[level]))
-    ]
-    known = [n for n in range(depth) if names[n] <= {*options.classes}]
-    if not telling and not of_clients:
-        telling = [level for level in range(depth) if names[level] != {""}][-1:]
-
-    def roles(client: int | None, label: int | None) -> list[str]:
-        return [{client: "client", label: "class"}.get(n, "*") for n in range(depth)]
-
-    if of_clients and options.client_column:
-        return [roles(None, None)]
+    paths = [path for path in paths if len(path) >= depth]
+    names = [{path[level] for path in paths} for level in range(depth)]
     if of_clients:
-        alone = 0 if is_whole and len(set(paths)) == 1 else None
-        choices = [n for n in telling if all(map(_CLIENT_WORD.search, names[n]))]
-        choices = choices if len(choices) == 1 else telling
-        return [roles(level, None) for level in choices] or [roles(alone, None)]
-    clients = [n for n in telling if all(map(_CLIENT_WORD.search, names[n]))]
-    labels = known[-1:] or [n for n in telling if n not in clients] or telling
-    if len(labels) == len(telling) == 2:
-        outer, inner = labels
+        clients = [] if options.client_column else _client_levels(paths, names)
+        is_lone = is_whole and len(set(paths)) == 1 and not options.client_column
+        if is_lone and not _SHARD.fullmatch(paths[0][-1]):
+            clients = [0]
+        pairs: list[Any] = [(level, None) for level in clients]
+    else:
+        pairs = _client_and_class_levels(names, options.classes)
+    return [
+        [{client: "client", label: "class"}.get(level, "*") for level in range(depth)]
+        for client, label in pairs or [(None, None)]
+    ]
+
+
+def _client_levels(paths: Sequence[Levels], names: Sequence[set[str]]) -> list[int]:
+    """For tables. A level that does not branch says nothing, like a lone file."""
+    branches = [len({path[:n] for path in paths}) for n in range(len(names) + 1)]
+    varying = [
+        level
+        for level, own in enumerate(names)
+        if branches[level + 1] > branches[level] and not all(map(_SHARD.fullmatch, own))
+    ]
+    named_so = [n for n in varying if all(map(_CLIENT_WORD.search, names[n]))]
+    return named_so if len(named_so) == 1 else varying
+
+
+def _client_and_class_levels(
+    names: Sequence[set[str]], classes: Collection[str]
+) -> list[Any]:
+    """For images and texts. `classes` are those of the training data, if known."""
+    levels = range(len(names))
+    varying = [
+        n
+        for n in levels
+        if len(names[n]) > 1 and not all(map(_SHARD.fullmatch, names[n]))
+    ]
+    varying = varying or [n for n in levels if names[n] != {""}][-1:]
+    of_clients = [n for n in varying if all(map(_CLIENT_WORD.search, names[n]))]
+    of_classes = [n for n in levels if names[n] <= {*classes}][-1:]
+    of_classes = of_classes or [n for n in varying if n not in of_clients] or varying
+    if len(of_classes) == len(varying) == 2:
+        outer, inner = of_classes
         # A few names that come again in each folder are what classes usually are.
         if len(names[inner]) < len(names[outer]):
-            labels = [inner]
+            of_classes = [inner]
     return [
-        roles(next((n for n in [*clients, *telling] if n != label), None), label)
-        for label in labels
-    ] or [roles(None, None)]
+        (next((n for n in [*of_clients, *varying] if n != label), None), label)
+        for label in of_classes
+    ]
+
+
+def _levels_of(roles: Sequence[str]) -> dict[str, int]:
+    return {part: n for n, role in enumerate(roles) for part in role.split("+")}
 
 
 def _meanings(
     paths: Sequence[Levels], roles: Sequence[str], of_clients: bool
 ) -> dict[Levels, Meaning]:
-    at = {part: n for n, role in enumerate(roles) for part in role.split("+")}
+    at = _levels_of(roles)
     has_train = "split" in at and _has_splits(paths, at["split"])
     found = {}
     for path in paths:
@@ -215,7 +300,7 @@ def _summary(paths: Sequence[Levels], roles: Sequence[str], of_clients: bool) ->
         for what, values in names.items()
         if (given := set(filter(None, values)))
     ]
-    return " and ".join(said) + "."
+    return (" and ".join(said) or "only what is named train") + "."
 
 
 def _has_splits(paths: Sequence[Levels], level: int) -> bool:

@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import logging
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tffrun import errors
@@ -17,6 +19,9 @@ WAY_IN = (
 )
 LABEL_NAMES = ("label", "y", "labels")
 
+_NAME_OF_A_SPLIT = re.compile(
+    "(.*_)?(split|(sub|data_?)?set|part(ition)?|fold|phase|stage|usage|train_?test)"
+)
 _MOST_NOTES = 20  # On one topic, for a table with thousands of columns.
 _NAME_LISTS = ("label_columns", "text_columns", "ignore_columns", "date_columns")
 
@@ -32,6 +37,7 @@ class Column:
         order: "day", "month" or "year", if its dates had that first and could have had
             another. It settles other files of the same data that leave this open.
         doubt: For text that looks like dates, why they could not be read.
+        missing: The --missing_values with which all sites read it.
     """
 
     kind: str
@@ -39,9 +45,11 @@ class Column:
     dtype: str | None = None
     order: str | None = None
     doubt: str | None = None
+    missing: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "missing", tuple(self.missing))
 
     def __str__(self) -> str:
         kind = {"number": "numbers", "time": "dates or times"}.get(self.kind, "text")
@@ -74,6 +82,7 @@ class ReadOptions:
         written_columns: Columns whose cells are wanted as they are written.
         schema: Columns that are settled already, by the training data or by a run.
         classes: The labels of that data, which tell a class's folder from a client's.
+        held_out_path: That of --eval_data, which is then no part of a folder around it.
         most_bytes: Data that would take more stays in its files, where it can.
         keeps_clients: Whether the data's own clients are what will be read together.
         defers_doubts: Whether unclear dates become text with a `doubt`, and no error.
@@ -103,6 +112,7 @@ class ReadOptions:
     written_columns: Sequence[str] = ()
     schema: Schema = dataclasses.field(default_factory=dict)
     classes: Collection[str] = ()
+    held_out_path: Path | None = None
     most_bytes: int | None = None
     keeps_clients: bool = True
     defers_doubts: bool = False
@@ -162,7 +172,7 @@ class ReadOptions:
 
     def missing_codes(self, name: str, names: Collection[str]) -> list[str]:
         """Returns those of --missing_values that apply to a column."""
-        codes = []
+        codes = list(self.schema[name].missing) if name in self.schema else []
         for given in map(str, self.missing_values):
             column, _, code = given.partition(":")
             if not code or column_name(column) not in names:
@@ -178,7 +188,13 @@ class ReadOptions:
     def needs(self, name: str) -> bool:
         """Whether a format must deliver the column's cells."""
         is_named = name == self.client_column or name in self.written_columns
-        return is_named or not self.ignores(name)
+        return is_named or not self.ignores(name) or self.may_name_splits(name)
+
+    def may_name_splits(self, name: str) -> bool:
+        """A column that is no feature may still say which records are held out."""
+        if not self.finds_layout or name in (*self.text_columns, *self.schema):
+            return False
+        return not self.ignores(name) or bool(_NAME_OF_A_SPLIT.fullmatch(name))
 
     def labels_among(self, names: Collection[str]) -> Sequence[str]:
         """Returns the columns that are the label. There may be none."""

@@ -25,13 +25,13 @@ def deal(
         )
     order, labels = rng.permutation(len(labels)), _one_each(labels)
     if kind == "iid":
-        hands = np.array_split(order, clients)
+        dealt = np.array_split(order, clients)
     elif kind == "shards":
-        hands = _shards(order, labels, clients, rng)
+        dealt = _shards(order, labels, clients, rng)
     else:
-        hands = _dirichlet(order, labels, clients, float(alpha), rng)
+        dealt = _dirichlet(order, labels, clients, float(alpha), rng)
     digits = len(str(clients - 1))
-    return {f"{number:0{digits}}": np.sort(rows) for number, rows in enumerate(hands)}
+    return {f"{number:0{digits}}": np.sort(rows) for number, rows in enumerate(dealt)}
 
 
 def as_clients(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -97,9 +97,9 @@ def _dirichlet(
         shares = rng.dirichlet(np.full(clients, alpha))
         owners[members] = rng.choice(clients, members.sum(), p=shares)
     sizes = np.bincount(owners, minlength=clients)
-    hands = np.split(order[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])
+    dealt = np.split(order[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])
     for empty in np.flatnonzero(sizes == 0):
         largest = sizes.argmax()
-        hands[empty], hands[largest] = np.split(hands[largest], [1])
+        dealt[empty], dealt[largest] = np.split(dealt[largest], [1])
         sizes[largest] -= 1
-    return hands
+    return dealt

@@ -117,11 +117,7 @@ class _Reader:
 
     def _plain_times(self, name: str, cells: pa.ChunkedArray) -> np.ndarray | None:
         options = self._options
-        if (
-            not self._may_be_times(name)
-            or options.date_format
-            or options.missing_values
-        ):
+        if not self._may_be_times(name) or options.date_format or self._codes(name):
             return None
         return dates.read_plain(cells) if cells.type == pa.string() else None
 

@@ -98,6 +98,12 @@ def is_cells(values: Values) -> bool:
     return isinstance(values, pa.ChunkedArray)
 
 
+def is_text(values: Values) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.dtype.kind in "OSUM"
+    return values is not None and values.type == pa.string()
+
+
 def of_arrays(
     arrays: Mapping[Any, Any],
     options: ReadOptions,

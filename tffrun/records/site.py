@@ -16,13 +16,13 @@ import cachetools
 import numpy as np
 
 from tffrun import errors
-from tffrun.records import files, folders, statistics, stores
+from tffrun.records import censoring, files, folders, stores
 from tffrun.records.formats import excel, file_bytes
 from tffrun.records.labelling import Labelling
-from tffrun.records.options import ReadOptions
-from tffrun.records.records import Columns, Records, digest, is_missing, is_text, joined
+from tffrun.records.options import Column, ReadOptions
+from tffrun.records.records import Columns, Records, digest
 from tffrun.records.sources import EVAL_FRACTION, ClientSource, Split
-from tffrun.records.statistics import Question, Statistics
+from tffrun.records.statistics import Question
 from tffrun.records.stores import Rows
 
 # Takes the name of a rule, the share to hold out and the seed.
@@ -37,6 +37,7 @@ class Selection:
         columns: Those that the run reads.
         fraction: The share to hold out. With None, a site's own test split is held out
             if it has one, or else `EVAL_FRACTION`.
+        booleans: See `ReadOptions`.
     """
 
     columns: Sequence[str]
@@ -44,6 +45,7 @@ class Selection:
     rule: str
     fraction: float | None
     seed: int
+    booleans: Sequence[str] = ReadOptions.booleans
     held_out: bool = False
 
     def __str__(self) -> str:
@@ -80,33 +82,29 @@ class Site:
 
     Attributes:
         sizes: The number of records of each client, without any test split.
-        digest: Changes when the records do.
+        digest: Changes when the records do. It is empty for fewer than `min_count`.
     """
 
     def __init__(
         self, path: Path, options: ReadOptions, min_count: int, make_split: SplitMaker
     ) -> None:
         """Data without clients of its own is one client, named after its file."""
-        options = dataclasses.replace(options, defers_doubts=True)
-        with files.explained(path):
-            data = stores.opened(folders.deliver(path, options), options)
-        name = file_bytes.unpacked(excel.file_of(path).resolve()).stem
-        self._splits = [_sorted(s, name) for s in (data.train, data.test) if s]
-        self._min_count, self._make_split = min_count, make_split
-        self._selected = cachetools.cached(
-            cachetools.LRUCache(4), lock=threading.Lock()
-        )(self._select)
+        self._path, self._min_count, self._make_split = path, min_count, make_split
+        self._options = dataclasses.replace(options, defers_doubts=True)
+        self._splits = _read(path, self._options)
+        remembered = cachetools.cached(cachetools.LRUCache(16), lock=threading.Lock())
+        self._selected = remembered(self._select)
 
         train = self._splits[0]
         self.schema = dict(sorted(train.schema.items()))
-        ids, starts, sizes = np.unique(np.asarray(train.owners), True, False, True)
+        ids, starts, sizes = np.unique(
+            np.asarray(train.owners), return_index=True, return_counts=True
+        )
         self.sizes = dict(zip(ids.tolist(), sizes.tolist(), strict=True))
         self._starts = dict(zip(self.sizes, starts.tolist(), strict=True))
         # The digest of so few records would let a driver test guesses at them.
-        contents = [
-            split.digest() for split in self._splits if split.count >= min_count
-        ]
-        self.digest = digest([self.sizes, contents])
+        contents = [each.digest() for each in self._splits if each.count >= min_count]
+        self.digest = digest([self.sizes, contents]) if contents else ""
 
     def records(self, client: str, selection: str = "") -> Columns:
         """Returns a client's columns: all of its records, or those of a `Selection`."""
@@ -131,107 +129,88 @@ class Site:
         the label are told all the same, and `rare_label` asks the caller to object.
         """
         if not selection:
-            # The reason for a doubt quotes a record.
-            columns = {
-                n: dataclasses.replace(c, doubt=c.doubt and "its own log says why")
-                for n, c in self.schema.items()
-            }
-            return {"schema": {name: vars(column) for name, column in columns.items()}}
+            return {"schema": {name: vars(self._told(name)) for name in self.schema}}
         chosen = Selection.parse(selection)
         parts = self._parts(chosen)
         source = parts.part(chosen)
-        records, sizes = source.read(source.ids)
-        told = {"min_count": self._min_count}
         if not question:
-            facts = {
-                k: v for k, v in vars(parts).items() if not isinstance(v, ClientSource)
+            sizes = source.read(source.ids)[1].tolist()
+            return {
+                "min_count": self._min_count,
+                "sizes": dict(zip(source.ids, sizes, strict=True)),
+                "is_small": parts.is_small,
+                "sparse": parts.sparse,
+                "unlabelled": parts.unlabelled,
+                "has_own_split": parts.has_own_split,
             }
-            return (
-                told
-                | facts
-                | {"sizes": dict(zip(source.ids, sizes.tolist(), strict=True))}
-            )
-        asked = Question(**json.loads(question))
-        found, rare = self._censored(records, source, asked, parts, chosen)
         label = chosen.labelling.label
-        is_rare = label in asked.counted and rare[label]
-        return told | {
+        asked = Question(**json.loads(question) | {"label": label})
+        found, rare = censoring.measure(
+            asked, parts.train, parts.held_out, self._min_count, chosen.held_out
+        )
+        return {
+            "min_count": self._min_count,
             "statistics": found.to_json(),
             "rare": rare,
-            "rare_label": label if is_rare else None,
+            "rare_label": label if label in asked.counted and rare[label] else None,
         }
 
-    def _censored(
-        self,
-        records: Records,
-        source: ClientSource,
-        question: Question,
-        parts: _Selected,
-        selection: Selection,
-    ) -> tuple[Statistics, dict[str, int]]:
-        least, label = self._min_count, selection.labelling.label
-        # Of the label, one kind of count at a time: that of its classes or its tokens.
-        tokenized = [
-            name for name in question.tokenized if name not in question.counted
-        ]
-        question = dataclasses.replace(question, label=label, tokenized=tokenized)
-        found = statistics.measure(records, source.schema, question, max(least, 5))
-        having = statistics.records_with(records, question)
-        if label in question.counted:  # A class is rare among all labelled records.
-            of_label = dataclasses.replace(question, counted=[label], tokenized=())
-            every = [s.read(s.ids)[0] for s in (parts.train, parts.held_out)]
-            names = filter(None, [label, question.padded_by])
-            both = joined(
-                [Records(each.columns(names)) for names in [[*names]] for each in every]
-            )
-            having |= statistics.records_with(both, of_label)
-
-        rare, is_small = {}, _origins(records) < least
-        for name, each in having.items():
-            rare[name] = sum(count < least for count in each.values())
-            if name != label or name in tokenized:
-                counts = found.counts[name].items()
-                found.counts[name] = {v: n for v, n in counts if each[v] >= least}
-            elif is_small:  # The labels of so few records would be each one's own.
-                found.counts[name] = dict.fromkeys(each, 0)
-        if is_small or selection.held_out:  # The mean of one cell is that cell.
-            found = Statistics(counts=found.counts)
-        return found, rare
+    def _told(self, name: str) -> Column:
+        column = self.schema[name]
+        return dataclasses.replace(
+            column,
+            doubt=column.doubt
+            and "its own log says why",  # The reason quotes a record.
+            missing=tuple(self._options.missing_codes(name, self.schema)),
+        )
 
     def _parts(self, selection: Selection) -> _Selected:
         return self._selected(str(dataclasses.replace(selection, held_out=False)))
 
     def _select(self, text: str) -> _Selected:
-        selection, unlabelled = Selection.parse(text), [0]
-        has_own = selection.fraction is None and bool(self._splits[1:])
-        read = [
-            dataclasses.replace(
-                split, schema={n: self.schema[n] for n in selection.columns}
-            )
-            for split in self._splits[: 1 + has_own]
-            if all(name in split.schema for name in selection.labelling.parts)
-        ]
+        selection = Selection.parse(text)
+        labelling, splits = selection.labelling, self._splits
+        if list(selection.booleans) == [word.lower() for word in ReadOptions.booleans]:
+            options = dataclasses.replace(self._options, booleans=selection.booleans)
+            splits = _read(self._path, options)
+        has_labels = splits[-1].schema.keys() >= {*labelling.parts}
+        if selection.fraction is not None or not has_labels:
+            splits = splits[:1]
+        if absent := [
+            name for name in selection.columns if name not in splits[-1].schema
+        ]:
+            raise errors.Error(f"The held-out data has no column {absent[0]!r}.")
+        columns = {name: self.schema[name] for name in selection.columns}
+        unlabelled: list[int] = []
         labelled: list[Any] = [
-            selection.labelling.applied(s, unlabelled.append) for s in read
+            labelling.applied(
+                dataclasses.replace(each, schema=columns), unlabelled.append
+            )
+            for each in splits
         ]
-        train, *test = (each.by_client() for each in labelled)
-        if not test:
+        parts = [each.by_client() for each in labelled]
+        if len(parts) == 1:
             fraction = (
                 EVAL_FRACTION if selection.fraction is None else selection.fraction
             )
             split = self._make_split(selection.rule, fraction, selection.seed)
-            train, *test = (train.part(split, held_out=each) for each in (False, True))
+            parts = [parts[0].part(split, held_out=each) for each in (False, True)]
 
-        records, least = train.read(train.ids)[0], self._min_count
-        is_small = _origins(records) < least
-        filled = _filled(records, train, selection.labelling)
-        sparse = (
-            [] if is_small else sorted(n for n, c in filled.items() if 0 < c < least)
-        )
-        parts = [_emptied(s, sparse, selection.labelling) for s in (train, *test)]
+        records = parts[0].read(parts[0].ids)[0]
+        is_small = censoring.origins(records) < self._min_count
+        sparse = censoring.sparse(records, parts[0].schema, labelling, self._min_count)
+        sparse = [] if is_small else sparse
+        train, held_out = (censoring.emptied(each, sparse, labelling) for each in parts)
         return _Selected(
-            parts[0], parts[1], is_small, sparse, sum(unlabelled), len(labelled) > 1
+            train, held_out, is_small, sparse, sum(unlabelled), len(splits) > 1
         )
+
+
+def _read(path: Path, options: ReadOptions) -> list[Rows]:
+    with files.explained(path):
+        data = stores.opened(folders.deliver(path, options), options)
+    name = file_bytes.unpacked(excel.file_of(path).resolve()).stem
+    return [_sorted(each, name) for each in (data.train, data.test) if each]
 
 
 def _sorted(store: Any, name: str) -> Rows:
@@ -242,38 +221,3 @@ def _sorted(store: Any, name: str) -> Rows:
     records, sizes = source.read(source.ids)
     owners = np.repeat(np.array(source.ids, object), sizes)
     return Rows.of(store.schema, Records(records.columns(store.schema)), owners)
-
-
-def _origins(records: Records) -> int:
-    """Counts the records that these were cut from."""
-    if statistics.ORIGIN in records.arrays:
-        return len(np.unique(records[statistics.ORIGIN]))
-    return len(records)
-
-
-def _filled(
-    records: Records, source: ClientSource, labelling: Labelling
-) -> dict[str, int]:
-    """Counts the records that have a value, in each column of single values."""
-    single = {n: records[n] for n, column in source.schema.items() if not column.shape}
-    if labelling.parts[1:]:
-        single |= dict(zip(labelling.parts, records[labelling.label].T, strict=True))
-    return {name: int(np.sum(~is_missing(values))) for name, values in single.items()}
-
-
-def _emptied(
-    source: ClientSource, names: list[str], labelling: Labelling
-) -> ClientSource:
-    def read(ids: Sequence[str]) -> tuple[Records, np.ndarray]:
-        records, sizes = source.read(ids)
-        columns = records.columns()
-        for name in names:
-            if name in columns:
-                gap = b"" if is_text(columns[name]) else np.nan
-                columns[name] = np.full_like(columns[name], gap)
-            else:
-                label = columns[labelling.label] = columns[labelling.label].copy()
-                label[:, list(labelling.parts).index(name)] = np.nan
-        return Records(columns), sizes
-
-    return dataclasses.replace(source, read=read) if names else source

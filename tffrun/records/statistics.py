@@ -110,6 +110,7 @@ class Summary:
         distinct: Over several sites, a value counts once at each.
         pairs: Of two values at one site. `equal_pairs` are those of the same value.
         crowded: The sites that have more than `FEW` distinct values.
+        hidden: The sites that kept a few records' values out of these figures.
         not_binary: Those other than 0 and 1.
         not_one: The rows that do not add up to 1.
         blanks: A sequence's steps of zeros. `inner_blanks` are those not at its ends.
@@ -123,6 +124,7 @@ class Summary:
     pairs: int = 0
     equal_pairs: int = 0
     crowded: int = 0
+    hidden: int = 0
     fractions: int = 0
     negatives: int = 0
     not_binary: int = 0

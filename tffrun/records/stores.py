@@ -1,18 +1,18 @@
 """A data set's records with their schema, in memory or still in their files."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.records import limits, schema, sheets, split_names
+from tffrun.records import limits, schema, sheets, split_column
 from tffrun.records.options import ReadOptions, Schema
-from tffrun.records.records import Records, digest, listing, plain
+from tffrun.records.records import Records, digest, listing
 from tffrun.records.sheets import ByClient, ByRow, Delivery, Sheet
 from tffrun.records.sources import ClientSource
 
@@ -54,15 +54,15 @@ class Rows:
         owners = None if self.owners is None else self.owners[rows]
         return Rows(self.schema, len(rows), owners, read, self.checksum)
 
-    def by_client(self, hands: dict[str, np.ndarray] | None = None) -> ClientSource:
-        """Gives each client the rows in `hands`, or else those that it owns."""
-        if hands is None:
+    def by_client(self, dealt: dict[str, np.ndarray] | None = None) -> ClientSource:
+        """Gives each client the rows in `dealt`, or else those that it owns."""
+        if dealt is None:
             codes, sorted_ids = pd.factorize(self.owners, sort=True)
             ids, order = sorted_ids.tolist(), np.argsort(codes, kind="stable")
             sizes = np.bincount(codes)
         else:
-            ids, order = list(hands), np.concatenate(list(hands.values()))
-            sizes = np.array(list(map(len, hands.values())))
+            ids, order = list(dealt), np.concatenate(list(dealt.values()))
+            sizes = np.array(list(map(len, dealt.values())))
         bounds, places = np.concatenate([[0], np.cumsum(sizes)]), pd.Index(ids, object)
 
         def read(some: Sequence[str]) -> tuple[Records, np.ndarray]:
@@ -100,9 +100,17 @@ def opened(deliveries: Sequence[Delivery], options: ReadOptions) -> Data:
     by_client = [each for each in deliveries if isinstance(each, ByClient)]
     if by_client and not _stays(by_client, options):
         deliveries = list(map(whole, by_client))
-    train = _store(deliveries[0], options, checks_flags=not options.schema)
+    first = deliveries[0]
+    is_whole = not (deliveries[1:] or isinstance(first, ByClient))
+    if is_whole and (found := split_column.find(first, options)):  # type: ignore[arg-type]
+        name, parts = found
+        ignored = [*options.ignore_columns, name]
+        options = dataclasses.replace(options, ignore_columns=ignored)
+        both: Any = _store(first, options, checks_flags=not options.schema)
+        return Data(*map(both.only, parts))
+    train = _store(first, options, checks_flags=not options.schema)
     if not deliveries[1:]:
-        return _by_split_column(train, options)
+        return Data(train)
     return Data(train, _store(deliveries[1], like(options, train.schema)))
 
 
@@ -125,7 +133,19 @@ def _stays(splits: Sequence[ByClient], options: ReadOptions) -> bool:
     if options.most_bytes is None or options.client_column or not options.keeps_clients:
         return False
     size = sum(split.nbytes for split in splits)
-    return size > options.most_bytes or len(splits[0].ids) > MOST_CLIENTS
+    if size <= options.most_bytes and len(splits[0].ids) <= MOST_CLIENTS:
+        return False
+    # Only all records together show whether a column holds some of them out.
+    return bool(splits[1:]) or not any(
+        split_column.candidates(_sample(splits[0]), options)
+    )
+
+
+def _sample(found: ByClient) -> Sheet:
+    filled = (client for client in found.ids if found.read(client))
+    if not (sample := found.gathered(list(itertools.islice(filled, _SAMPLE_CLIENTS)))):
+        raise errors.Error(f"{found.where} holds no records.")
+    return sample
 
 
 def _store(
@@ -146,28 +166,29 @@ def _store(
     if isinstance(found, Sheet):
         check(found)
         owners = schema.owners(found, options)
-        return Rows.of(*schema.read(found, options), owners)
+        columns, records = schema.read(found, options)
+        pa.default_memory_pool().release_unused()  # It would keep that of the cells.
+        return Rows.of(columns, records, owners)
     if isinstance(found, ByRow):
         check(first := found.take(np.array([0]), None))
         return _rows(found, first, options)
-    filled = (client for client in found.ids if found.read(client))
-    if not (sample := found.gathered(list(itertools.islice(filled, _SAMPLE_CLIENTS)))):
-        raise errors.Error(f"{found.where} holds no records.")
-    check(sample)
+    check(sample := _sample(found))
     return _clients(found, sample, options)
 
 
 def _rows(found: ByRow, first: Sheet, options: ReadOptions) -> Rows:
     names = list(first.columns)
-    open_ = [
-        n for n, v in first.columns.items() if _is_text(v) or n in options.date_columns
+    undecided = [
+        n
+        for n, v in first.columns.items()
+        if sheets.is_text(v) or n in options.date_columns
     ]
-    first.columns.update(dict.fromkeys(open_))
+    first.columns.update(dict.fromkeys(undecided))
     columns = dict(schema.read(first, options)[0])
-    if open_:
+    if undecided:
         starts = np.linspace(0, max(found.count - _RECORDS_A_RUN, 0), _SAMPLE_RUNS)
         rows = starts.astype(int)[:, None] + np.arange(_RECORDS_A_RUN)
-        sample = found.take(np.unique(np.minimum(rows, found.count - 1)), open_)
+        sample = found.take(np.unique(np.minimum(rows, found.count - 1)), undecided)
         columns |= schema.read(sample, options)[0]
     columns = {name: columns[name] for name in names if name in columns}
     settled = like(options, columns)
@@ -181,52 +202,15 @@ def _rows(found: ByRow, first: Sheet, options: ReadOptions) -> Rows:
 
 def _clients(found: ByClient, sample: Sheet, options: ReadOptions) -> ClientSource:
     columns, first = schema.read(sample, options)
-    nothing, settled = (
-        Records(first.take(np.arange(0)).columns()),
-        like(options, columns),
-    )
+    nothing = Records(first.take(np.arange(0)).columns())
+    settled = like(options, columns)
 
     def read(ids: Sequence[str]) -> tuple[Records, np.ndarray]:
         if not (sheet := found.gathered(ids)):
             return nothing, np.zeros(len(ids), int)
         sizes = np.bincount(
-            pd.Index(ids, object).get_indexer(sheet.owners), None, len(ids)
+            pd.Index(ids, object).get_indexer(sheet.owners), minlength=len(ids)
         )
         return schema.read(sheet, settled)[1], sizes
 
     return ClientSource(sorted(found.ids), columns, read, found.checksum)
-
-
-def _by_split_column(store: Store, options: ReadOptions) -> Data:
-    """A column that has only names such as `train` and `test` is the split."""
-    if not (isinstance(store, Rows) and options.finds_layout):
-        return Data(store)
-
-    @functools.cache
-    def split_of(cell: bytes) -> str | None:
-        split, rest = split_names.parse(plain(cell))
-        return None if rest else split
-
-    kept = {*options.text_columns, *options.labels_among(store.schema), *options.schema}
-    texts = [n for n, c in store.schema.items() if c.kind == "text" and not c.shape]
-    first = store.read(np.array([0]), texts) if texts else Records({})
-    for name in (n for n in texts if n not in kept and split_of(first[n][0])):
-        codes, cells = pd.factorize(store.read(None, [name])[name])
-        splits = list(map(split_of, cells))
-        if split_names.TRAIN in splits and None not in splits and len(set(splits)) > 1:
-            said = f"Column {name!r} says which records are held out. --text_columns"
-            options.notes.say("split", name, f"{said}={name} makes it a feature.")
-            others = {n: c for n, c in store.schema.items() if n != name}
-            rest, each = (
-                dataclasses.replace(store, schema=others),
-                np.array(splits)[codes],
-            )
-            used = split_names.used(splits, options, f"Column {name!r}")
-            return Data(*(rest.only(np.flatnonzero(each == split)) for split in used))
-    return Data(store)
-
-
-def _is_text(values: sheets.Values) -> bool:
-    if isinstance(values, np.ndarray):
-        return values.dtype.kind in "OSUM"
-    return values is not None and values.type == pa.string()

@@ -1,7 +1,7 @@
 """What a run has settled that is no flag."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tffrun.modeling.options import LabelOptions
@@ -50,6 +50,15 @@ class Choices:
     starts_at_zero: bool = True
     clips_by_default: bool = True
     averages_statistics: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("booleans", "no_label"):  # JSON gives lists.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def words_for_no_label(self, classes: Iterable[object]) -> list[str]:
+        """A word such as NA is a label after all if it is among these classes."""
+        named = set(map(str, classes))
+        return [word for word in self.no_label if word not in named]
 
     def config(self, kind: type[T], settings: Mapping[str, Any], **others: Any) -> T:
         """Makes one part's options of the settings and the choices that it has."""

@@ -83,10 +83,10 @@ def search_record(content: Json) -> Json:
 def is_same_data(stored: str, now: str, *, is_migrated: bool) -> bool:
     """Compares digests of data, as far as they can be compared.
 
-    Those of large data and of sites, which have a prefix, were made in other ways before
-    format 4. `have_moved` is then what notices a change.
+    Those of large data and of sites, which have a prefix, were made in other ways
+    before format 4. `have_moved` is then what notices a change.
     """
-    return stored == now or (is_migrated and ":" in now)
+    return stored == now or (is_migrated and now.startswith(("sampled:", "sites:")))
 
 
 def have_moved(encoding: Json, ask: Callable[[Question], Statistics]) -> bool:
@@ -104,21 +104,31 @@ def have_moved(encoding: Json, ask: Callable[[Question], Statistics]) -> bool:
         means[label] = encoding["label_mean"]
     is_counted = encoding["task"] == "classification" and encoding.get("class_counts")
     is_counted = is_counted and not (encoding["one_hot"] or encoding["label_shape"])
-    counted = [label] if is_counted else []
+    categories = {
+        n: known
+        for n, known in encoding["categories"].items()
+        if known and n in offered
+    }
+    counted = [*categories, *([label] if is_counted else [])]
     found = ask(Question(list(means), counted, label=label, label_form="classes"))
     for name, mean in means.items():
         moments = found.summaries[name].moments[0]
         moments = moments if np.ndim(mean) else moments.pooled()
-        if not np.allclose(moments.mean, mean, 1e-6, 1e-6 * np.max(moments.deviation)):
+        is_same = np.allclose(
+            moments.mean, mean, 1e-6, 1e-6 * np.max(moments.deviation)
+        )
+        if not (is_same or found.summaries[name].hidden):
             return True
-    counts = [
-        found.counts[label].get(c, 0) for _ in counted for c in encoding["classes"]
-    ]
-    return bool(counted) and counts != encoding["class_counts"]
+    if any(found.counts[n].keys().isdisjoint(known) for n, known in categories.items()):
+        return True
+    if not is_counted:
+        return False
+    counts = [found.counts[label].get(each, 0) for each in encoding["classes"]]
+    return bool(counts != encoding["class_counts"])
 
 
 def encoding(content: Json) -> Json:
-    """Migrates an encoding.json. Before format 3 it had no `inputs`, so is wired anew."""
+    """Migrates an encoding.json. One from before format 3 is then wired anew."""
     if content.get("format_version", 1) >= 4:
         return content
     arrays = content.get("arrays") or {a["name"]: a for a in [content["array"]] if a}
@@ -136,13 +146,17 @@ def encoding(content: Json) -> Json:
     old |= {"label_columns": [], "one_hot": False} | content | {"arrays": arrays}
 
     # A nearly unique column was added to `numbers` if an input asked for it by name.
-    ids = {
-        column
-        for name, input_ in old["inputs"].items()
-        for column in input_["columns"][: len(input_["columns"]) == 1]
-        if name.casefold() == column
-        and old["numbers"].get(column) == {"mean": 0.0, "deviation": 1.0}
+    unscaled = {
+        n
+        for n, scale in old["numbers"].items()
+        if scale == {"mean": 0.0, "deviation": 1.0}
     }
+    by_name = (
+        n.casefold()
+        for n, each in old["inputs"].items()
+        if each["columns"] == [n.casefold()]
+    )
+    ids = unscaled.intersection(by_name)
     offered = {name: [name] for name in sorted([*arrays, *old["texts"]])}
     if table := [
         n for n in [*old["numbers"], *old["categories"], *old["times"]] if n not in ids
@@ -188,7 +202,7 @@ def _columns(old: Json) -> Iterator[tuple[str, Column]]:
 
 
 def history(archive: Mapping[str, np.ndarray]) -> list[dict[str, float]] | None:
-    """Returns the metrics in a checkpoint of format 1, each of which held all of them."""
+    """Returns the metrics in a checkpoint of format 1, which held all of them."""
     if "metrics" not in archive:
         return None
     names, rows = archive["metric_names"].tolist(), archive["metrics"].tolist()

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tffrun.modeling import keras_file
 from tffrun.records.records import listing
 from tffrun.runs import atomic
-from tffrun.modeling import keras_file
 
 _log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ def encoding_of(record: Record) -> Encoding:
 
 
 def with_first_weights(record: Record, model: Any) -> Predictor:
-    """Builds `model` for the run's encoding. Its `identity` tells if it is the run's."""
+    """Builds `model` for the run's encoding. Its `identity` tells if it is right."""
     encoding, refusal = encoding_of(record), None
     for outputs in [encoding.outputs, *migrations.other_outputs(record.encoding or {})]:
         try:
@@ -62,7 +62,7 @@ def recognised(built: Predictor, record: Record, model: Any) -> Predictor:
 
 
 def trained(record: Record, path: Path, model: Any) -> Predictor:
-    """Loads the model at `path`. `model` stands in for --model, if its code is needed."""
+    """Loads the model at `path`. `model` stands in for --model, if code is needed."""
     model, weights = model or record.settings["model"], model_file.weights_beside(path)
     saved = None if weights.exists() else _loaded(path, model)
     if saved is None:

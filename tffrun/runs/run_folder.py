@@ -100,7 +100,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self, record: Record) -> Iterator[None]:
-        """Locks the folder for that run, writes its record, and explains a full disk."""
+        """Locks the folder, writes its record, and explains a full disk."""
         import tensorflow as tf
 
         try:
@@ -150,7 +150,8 @@ class RunFolder:
         if done > settings.get("rounds", done):
             raise errors.Error(
                 f"{self.path} has done {done} rounds, more than "
-                f"--rounds={settings['rounds']}. Raise it to go on, or use another --out."
+                f"--rounds={settings['rounds']}. Raise it to go on, or use another "
+                "--out."
             )
 
     def refusal(self, changes: str) -> errors.Error:
@@ -171,14 +172,15 @@ class RunFolder:
             content = json.loads((self.path / name).read_bytes())
             if (version := content["format_version"]) > FORMAT_VERSION:
                 raise errors.Error(
-                    f"{self.path} is in format {version}, and this tffrun reads formats "
-                    f"up to {FORMAT_VERSION}. Upgrade it, or use another folder."
+                    f"{self.path} is in format {version}, and this tffrun reads "
+                    f"formats up to {FORMAT_VERSION}. Upgrade it, or use another "
+                    "folder."
                 )
             yield content
         except (ValueError, LookupError, TypeError, AttributeError):
             raise errors.Error(
-                f"{self.path} is not empty, but its {name} is damaged, or tffrun did not "
-                "write it."
+                f"{self.path} is not empty, but its {name} is damaged, or tffrun did "
+                "not write it."
             ) from None
 
     def _write(self, name: str, content: dict[str, Any]) -> None:

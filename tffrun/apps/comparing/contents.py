@@ -16,6 +16,7 @@ _READING = (
     *("date_columns", "date_format", "image_size", "task", "label_columns"),
     *("number_columns", "tokenize", "tokens", "sequence_length", "vocabulary_size"),
     *("feature_columns", "column_names", "rename_columns", "missing_values", "layout"),
+    "latest_year",
 )
 _SPLITTING = (
     *("seed", "partition", "clients", "eval_fraction", "extra_classes", "eval_data"),

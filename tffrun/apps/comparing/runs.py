@@ -13,6 +13,7 @@ from tffrun import errors
 from tffrun.apps.training.settings import DEFAULTS
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.apps.tuning import search
+from tffrun.runs.choices import Choices
 from tffrun.runs.run_folder import RunFolder
 
 _DEEPEST = 2  # Folders between one that is named and a run or a search.
@@ -111,6 +112,8 @@ def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
         facts += [{name: each["shape"] for name, each in encoding["arrays"].items()}]
         outline = json.dumps(facts, sort_keys=True)
     history = _read_history(path / "metrics.csv")
+    if record.choices != Choices():  # It splits and trains as an earlier release did.
+        architecture = architecture | {"defaults": "earlier"}
     return Run(path, record.settings, architecture, record.digests, outline, history)
 
 

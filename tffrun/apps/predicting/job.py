@@ -78,8 +78,9 @@ def predict(
             raise errors.Error(f"{name} must be {rule.expected}, not {value!r}.")
     if isinstance(data, str) and data == "workers":
         raise errors.Error("--data cannot be workers. Predict on each worker's host.")
-    overriding: dict[str, Any] = {"decimal": decimal, "date_format": date_format}
-    overriding |= {
+    overriding: dict[str, Any] = {
+        "decimal": decimal,
+        "date_format": date_format,
         "image_size": image_size,
         "latest_year": latest_year,
         "column_names": column_names,
@@ -87,16 +88,10 @@ def predict(
     adding: dict[str, Any] = {
         "ignore_columns": ignore_columns,
         "rename_columns": rename_columns,
+        "missing_values": missing_values,
     }
-    adding |= {"missing_values": missing_values}
-    given = Settings(
-        data=data,
-        metrics=metrics,
-        model=model or "2nn",
-        layout=layout,
-        **overriding,
-        **adding,
-    )
+    others: dict[str, Any] = {"metrics": metrics, "model": model or "2nn"}
+    given = Settings(data=data, layout=layout, **others, **overriding, **adding)
     found = trained.read(Path(run).expanduser(), best)
     path = Path(out).expanduser()
     trained.refuse_as_out(path, given.data, found)

@@ -36,22 +36,20 @@ class Reader:
     def __init__(self, record: Record, data: Any, kept: Sequence[str]) -> None:
         encoding: Any = record.encoding
         self._data, self._where = data, user_code.describe(data)
-        self._target = encoding
+        self._classes = encoding["classes"] or [""]
         inputs = [each["columns"] for each in encoding["inputs"].values()]
         self._features = [
             n for each in inputs or encoding["offered"].values() for n in each
         ]
         self.label = encoding["label_columns"] or [encoding["label"]]
-        self._labelling = Labelling(self.label, no_label=record.choices.no_label)
+        no_label = record.choices.words_for_no_label(self._classes)
+        self._labelling = Labelling(self.label, no_label=no_label)
         needed = {*self._features, *self.label, encoding.get("padded_by")}
         columns = {n: Column(**c) for n, c in encoding["schema"].items() if n in needed}
-        if (
-            encoding["task"] == "classification"
-            and columns.get(encoding["label"], Column("")).shape == ()
-            and not self.label[1:]
-        ):
+        label = columns.get(encoding["label"])
+        if encoding["task"] == "classification" and label and not label.shape:
             # A word among numbered classes is then just an unknown label.
-            columns[encoding["label"]] = Column("text")
+            columns[encoding["label"]] = Column("text", missing=label.missing)
         self._options = record.choices.config(
             ReadOptions,
             record.settings,
@@ -68,30 +66,26 @@ class Reader:
         with files.explained(self._where):
             for sheet, count in self._sheets():
                 names = listing(sheet.columns)
-                if absent := [
-                    n
-                    for n in self._features
-                    if sheet.columns.get(n) is None or self._options.ignores(n)
-                ]:
+                read = {n for n, values in sheet.columns.items() if values is not None}
+                read -= {*self._options.ignore_columns}
+                if absent := [name for name in self._features if name not in read]:
                     raise errors.Error(
-                        f"{self._where} lacks {listing(absent)}, which the model needs. "
-                        f"Its columns are {names}. See --rename_columns."
+                        f"{self._where} lacks {listing(absent)}, which the model "
+                        f"needs. Its columns are {names}. See --rename_columns."
                     )
                 kept = {}
                 for name in self._options.written_columns:
                     if name not in sheet.columns:
                         raise errors.Error(
-                            f"{self._where} has no column {name!r} to keep. Its columns are {names}."
+                            f"{self._where} has no column {name!r} to keep. Its "
+                            f"columns are {names}."
                         )
                     kept[name] = schema.written(sheet, name)[:count]
                 yield schema.read(sheet, self._options)[1].take(np.arange(count)), kept
 
     def labels(self, records: Records) -> np.ndarray:
         """Returns the labels as training had them. A word among numbers is infinite."""
-        labels, classes = (
-            self._labelling.values(records),
-            self._target["classes"] or [""],
-        )
+        labels, classes = self._labelling.values(records), self._classes
         if labels.dtype != object or isinstance(classes[0], str):
             return labels
         column = pa.chunked_array([pa.array(labels, pa.binary()).cast(pa.string())])
@@ -119,7 +113,7 @@ class Reader:
         yield from ((sheet, sheet.count) for sheet in splits)
 
 
-class Strangers:
+class UnseenValues:
     """Counts the values that training did not have, by column."""
 
     def __init__(self) -> None:
@@ -137,10 +131,8 @@ class Strangers:
         for each in encoding.inputs.values():
             for name in each.columns if each.form != "text" else ():
                 if name in encoding.categories:
-                    known, values = (
-                        [b"", *map(str.encode, encoding.categories[name])],
-                        records[name],
-                    )
+                    known = [b"", *map(str.encode, encoding.categories[name])]
+                    values = records[name]
                     self.add(name, values[~pd.Index(values, object).isin(known)])
 
     def examples(self, name: str) -> str:

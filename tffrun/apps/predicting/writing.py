@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tffrun.apps.predicting import layout
-from tffrun.apps.predicting.reading import Reader, Strangers
+from tffrun.apps.predicting.reading import Reader, UnseenValues
 from tffrun.apps.predicting.scoring import Scorer
 from tffrun.apps.predicting.trained import Trained
 from tffrun.launch.progress import bar
@@ -33,7 +33,7 @@ class Table:
         self._run, self._reader, self._asked = run, reader, asked
         self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
         self._encoding, self._target = predictor.encoding, predictor.encoding.target
-        self._strangers = Strangers()
+        self._unseen_values = UnseenValues()
         self._lacking: list[str] = []  # The columns that the metrics would need.
         self.rows = self._blank = 0
         self.metrics: dict[str, float] = {}
@@ -41,7 +41,7 @@ class Table:
 
     @property
     def unseen(self) -> dict[str, int]:
-        return dict(self._strangers.counts)
+        return dict(self._unseen_values.counts)
 
     def write(
         self,
@@ -63,7 +63,7 @@ class Table:
         advance: Callable[[int], Any],
     ) -> Iterator[dict[str, Any]]:
         for records, written in chunks:
-            self._strangers.add_categories(records, self._encoding)
+            self._unseen_values.add_categories(records, self._encoding)
             features, done = records.columns(self._encoding.columns), 0
             for name in features.keys() & self._encoding.arrays.keys():
                 self._encoding.arrays[name].check(features[name])
@@ -98,7 +98,7 @@ class Table:
             given = (
                 records[target.label] if target.label in records.arrays else given
             )[unknown]
-        self._strangers.add(target.label, given)
+        self._unseen_values.add(target.label, given)
         return y
 
     def _warn(self) -> None:
@@ -110,7 +110,7 @@ class Table:
                 else "Column %r has an unseen category in %d records, such as %s. It "
                 "counts as an empty cell."
             )
-            _log.warning(message, name, count, self._strangers.examples(name))
+            _log.warning(message, name, count, self._unseen_values.examples(name))
         if self._blank:
             _log.warning(
                 "%d records have no prediction: their text or sequence is empty, or "

@@ -46,8 +46,8 @@ class AtDriver:
         self._is_sampled = bool(settings.survey_clients) or not stores.is_in_memory(
             store
         )
-        settings, self._hands = _dealt(store, self._label, settings)
-        clients = store.by_client(self._hands) if isinstance(store, Rows) else store
+        settings, self._dealt = _dealt(store, self._label, settings)
+        clients = store.by_client(self._dealt) if isinstance(store, Rows) else store
         self.clients = len(clients.ids)
         self.seen = (
             None if isinstance(store, Rows) or store.checksum else SeenClients(clients)
@@ -66,21 +66,7 @@ class AtDriver:
         else:
             self._train, self._held_out = clients, as_clients(self._test, settings)
 
-        count = settings.survey_clients if self._is_sampled else 0
-        self._surveyed, self._sizes = sample_of(self._train, count, settings)
-        settings = settings.filled(
-            survey_clients=len(self._sizes) if self._is_sampled else 0
-        )
-        if self._is_sampled and self._test is None and settings.eval_fraction:
-            settings = settings.filled(eval_sample=len(self._sizes))
-        count = settings.eval_sample if self._is_sampled else settings.eval_sample or 0
-        self._evaluated = self._surveyed.take(np.arange(0))
-        if settings.eval_fraction != 0:
-            self._evaluated, sizes = sample_of(self._held_out, count, settings)
-            settings = settings.filled(
-                eval_sample=len(sizes) if self._is_sampled else None
-            )
-        self.settings = settings
+        self.settings = settings = self._read_samples(settings)
 
         # Held-out labels outside --eval_sample still count, if they are in memory.
         whole = self._evaluated
@@ -92,7 +78,7 @@ class AtDriver:
             asking(self._surveyed, store.schema),
             asking(whole, store.schema),
             is_apart=self._test is not None,
-            other_labels=self._all_labels() if self._is_sampled else (),
+            other_labels=self._all_labels() if self._is_sampled else [],
         )
         self.digests = {
             "data": self._digest(store, self._surveyed),
@@ -121,13 +107,36 @@ class AtDriver:
             pooled,
         )
 
+    def _read_samples(self, settings: Settings) -> Settings:
+        """Reads the clients to survey and to evaluate, and settles their numbers."""
+        if not self._is_sampled:
+            settings = settings.filled(survey_clients=0)
+        self._surveyed, self._sizes = sample_of(
+            self._train, settings.survey_clients, settings
+        )
+        settings = settings.filled(survey_clients=len(self._sizes))
+        if settings.eval_fraction == 0:
+            self._evaluated = self._surveyed.take(np.arange(0))
+        elif not self._is_sampled:
+            self._evaluated, _ = sample_of(
+                self._held_out, settings.eval_sample or 0, settings
+            )
+        else:
+            if self._test is None:  # The same clients then serve for both.
+                settings = settings.filled(eval_sample=len(self._sizes))
+            self._evaluated, sizes = sample_of(
+                self._held_out, settings.eval_sample, settings
+            )
+            settings = settings.filled(eval_sample=len(sizes))
+        return settings
+
     def _held_out_by_client(
         self, encoder: hosting.Encoder, settings: Settings
     ) -> Clients:
         test, source = self._test, self._held_out
         if test is None and not settings.eval_fraction:
             return Clients.none()
-        if test is not None and (self._hands or not _has_clients(test)):
+        if test is not None and (self._dealt or not _has_clients(test)):
             store = self._store
             if not (
                 settings.scores_clients
@@ -139,11 +148,11 @@ class AtDriver:
                 "The held-out records belong to no client, so each client is scored on "
                 "a share of them with the mix of labels that it trains on."
             )
-            hands = self._hands or pd.Series(store.owners).groupby(store.owners).indices
+            dealt = self._dealt or pd.Series(store.owners).groupby(store.owners).indices
             labels = (s.read(None, [self._label])[self._label] for s in (test, store))
             rng = Draw.TEST_OWNERS.rng(settings.seed)
             source = test.by_client(
-                partitions.alike(next(labels), next(labels), hands, rng)
+                partitions.alike(next(labels), next(labels), dealt, rng)
             )
         sizes = None
         if not self._is_sampled:
@@ -152,11 +161,13 @@ class AtDriver:
             )
         return encoder.clients(source, "held-out", sizes)
 
-    def _all_labels(self) -> list:
+    def _all_labels(self) -> list | None:
         """Returns the distinct labels of all records, where they are at hand."""
-        if not isinstance(self._store, Rows):
-            return []
-        values = pd.unique(self._store.read(None, [self._label])[self._label].ravel())
+        store = self._store
+        is_mask = len(store.schema[self._label].shape) > 1
+        if not isinstance(store, Rows) or (is_mask and store.checksum):
+            return None
+        values = pd.unique(store.read(None, [self._label])[self._label].ravel())
         values = values[~is_missing(values)][: LabelOptions.most_classes + 1]
         return list(map(plain, values.tolist()))
 
@@ -175,7 +186,12 @@ def labelled(store: Store, labelling: Labelling, what: str) -> Store:
 
     def say(count: int) -> None:
         some = count if isinstance(store, Rows) else "some"
-        notes.say("", "", f"Left out {some} records of {what} that have no label.")
+        said = f"Left out {some} records of {what} that have no label."
+        if store.schema[labelling.parts[0]].kind == "text" and labelling.no_label:
+            said += (
+                " A word such as NA counts as none, unless it is in --extra_classes."
+            )
+        notes.say("", "", said)
 
     kept = labelling.applied(store, say)
     if isinstance(kept, Rows) and not kept.count:
@@ -234,5 +250,7 @@ def _dealt(
         return settings, None
     assert isinstance(store, Rows)
     count = settings.clients or min(max(store.count // 100, 2), 100)
-    labels, rng = store.read(None, [label])[label], Draw.PARTITION.rng(settings.seed)
+    is_blind = settings.partition == "iid"
+    labels = np.zeros(store.count) if is_blind else store.read(None, [label])[label]
+    rng = Draw.PARTITION.rng(settings.seed)
     return settings, partitions.deal(str(settings.partition), labels, count, rng)

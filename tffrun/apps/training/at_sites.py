@@ -4,6 +4,7 @@ Each site selects, splits and measures its own records with `records.site`. The 
 adds up what they tell, and sends graphs only to encode, check, train and evaluate.
 """
 
+import collections
 import dataclasses
 import functools
 import json
@@ -55,9 +56,8 @@ class AtSites:
 
         fraction = 0 if settings.eval_data is not None else settings.eval_fraction
         seed = Draw.HOLD_OUT.seed(settings.seed)
-        train = Selection(
-            list(self.schema), labelling, settings.choices.split, fraction, seed
-        )
+        rule, booleans = settings.choices.split, settings.choices.booleans
+        train = Selection(list(self.schema), labelling, rule, fraction, seed, booleans)
         self._parts = train, dataclasses.replace(train, held_out=True)
         self._answers = [self._holders.ask(str(part)) for part in self._parts]
         self.withheld = _withheld(self._answers[0])
@@ -67,6 +67,7 @@ class AtSites:
         self._test = None
         held_out: Ask = functools.partial(self._ask, self._parts[1])
         if settings.eval_data is not None:
+            options = dataclasses.replace(options, most_bytes=None)
             found = population.read_held_out(settings, options, self.schema)
             self._test = at_driver.labelled(found, labelling, "the held-out data")
             clients = at_driver.as_clients(self._test, settings)
@@ -98,12 +99,8 @@ class AtSites:
             encoder.check(self._evaluated, "held-out")
             held_out = encoder.in_groups(self._evaluated, "held-out")
             return Federation(settings, encoding, train, held_out, Clients.none())
-        ids, every = (
-            sorted(
-                federation.sample(by_client.ids, settings.eval_sample, settings.seed)
-            ),
-            by_client.sizes or {},
-        )
+        ids = federation.sample(by_client.ids, settings.eval_sample, settings.seed)
+        ids, every = sorted(ids), by_client.sizes or {}
         sizes = {client: every[client] for client in ids if every[client]}
         held_out = dataclasses.replace(by_client, ids=list(sizes), sizes=sizes)
         return Federation(
@@ -111,27 +108,11 @@ class AtSites:
         )
 
     def _schema(self) -> Schema:
-        """Dates that a site has not seen the order of can follow the others'."""
-        schema: dict[str, Column] = {}
+        told: dict[str, dict[str, Column]] = collections.defaultdict(dict)
         for site, answer in self._holders.ask().items():
             for name, fields in answer["schema"].items():
-                column, other = Column(**fields), schema.get(name)
-                if (
-                    other
-                    and other.kind != column.kind
-                    and not (other.doubt or column.doubt)
-                ):
-                    raise errors.Error(
-                        f"Column {name!r} holds {column} at {site}, and {other} at "
-                        "another site. See the workers' --date_columns and --text_columns."
-                    )
-                if other and not column.doubt:
-                    is_alike = other.order in (None, column.order) or not column.order
-                    column = dataclasses.replace(
-                        other, order=(other.order or column.order) if is_alike else None
-                    )
-                schema[name] = column
-        return schema
+                told[name][site] = Column(**fields)
+        return {name: _agreed(name, by_site) for name, by_site in told.items()}
 
     def _ask(self, selection: Selection, question: Question) -> Statistics:
         total = Statistics()
@@ -194,6 +175,32 @@ class AtSites:
             return find(clients.for_evaluation().datasets)
 
 
+def _agreed(name: str, by_site: dict[str, Column]) -> Column:
+    """Returns what holds at all sites. A doubt at one of them holds for all."""
+    columns = list(by_site.values())
+    if doubtful := [column for column in columns if column.doubt]:
+        return doubtful[0]
+    for site, column in by_site.items():
+        if column.kind != columns[0].kind:
+            raise errors.Error(
+                f"Column {name!r} holds {column} at {site}, and {columns[0]} at "
+                "another site. See the workers' --date_columns and --text_columns."
+            )
+    codes = [set(column.missing) for column in columns]
+    if set.union(*codes) != set.intersection(*codes):
+        _log.warning(
+            "The sites have different --missing_values for %r. Give tffrun-predict "
+            "those of the site whose records it reads.",
+            name,
+        )
+    orders = {column.order for column in columns} - {None}
+    return dataclasses.replace(
+        columns[0],
+        order=orders.pop() if len(orders) == 1 else None,
+        missing=tuple(sorted(set.intersection(*codes))),
+    )
+
+
 def _batches(batching: Batching, largest: int, seed: int | None) -> federation.Pipeline:
     """The same program for each round and cohort, so that one approval serves all."""
 
@@ -206,7 +213,8 @@ def _batches(batching: Batching, largest: int, seed: int | None) -> federation.P
         data = full.pipeline(largest, seed and number(seed), number)(data)
         if not batching.is_shuffled:
             return data
-        return data.take(-tf.cast(given(not batching.is_empty, tf.bool), tf.int64))
+        is_wanted = given(not batching.is_empty, tf.bool)
+        return data.take(-tf.cast(is_wanted, tf.int64))  # All batches for -1, or none.
 
     return batches
 
@@ -217,7 +225,7 @@ def _refuse_own_results(settings: Settings, guarded: list[str]) -> None:
         "--finetune_epochs": settings.finetune_epochs,
         "--eval_clients": settings.eval_clients,
     }
-    for flag in filter(needs.get, needs) if guarded else ():
+    if guarded and (flag := next(filter(needs.get, needs), None)):
         raise errors.Error(
             f"{flag} needs each client's own result, and a guarded worker lets only "
             f"totals leave. These are guarded: {listing(guarded)}. Leave the flag out."
@@ -263,14 +271,9 @@ def _say_rare(site: str, name: str, question: Question, rare: int, least: int) -
             *(site, rare, name, least),
         )
     else:
+        what = question.unit if name in question.tokenized else "values"
         _log.info(
             "At %s, %d of the %s of %r are in fewer than %d training records, and were "
             "not reported. Those that no site reports count as other.",
-            *(
-                site,
-                rare,
-                question.unit if name in question.tokenized else "values",
-                name,
-                least,
-            ),
+            *(site, rare, what, name, least),
         )

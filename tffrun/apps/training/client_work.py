@@ -31,7 +31,9 @@ class ClientWork:
         training: The metrics of training. `scoring` has those of held-out records.
     """
 
-    def __init__(self, data: Federation, predictor: Predictor) -> None:
+    def __init__(
+        self, data: Federation, predictor: Predictor, *, is_damped: bool = False
+    ) -> None:
         settings = data.settings
         self.data, self.predictor, self.settings = data, predictor, settings
         self.training = Metrics(
@@ -48,7 +50,9 @@ class ClientWork:
             clip_norm=settings.clip_norm,
             weight_decay=settings.weight_decay,
         )
-        self._step = self._trace(self.training, adjust)
+        self._step = steps.trace(
+            predictor.wired, data.encoding, self.training, adjust, is_damped
+        )
         self.weights = steps.Weights.of(self._step, predictor.inference)
         if not settings.choices.averages_statistics:
             self.weights = dataclasses.replace(self.weights, moving=[])
@@ -74,16 +78,13 @@ class ClientWork:
     def scoring_model_fn(self, *, is_full: bool = True) -> ModelFn:
         """Scores that come back from each client should not be full, but small."""
         metrics = dataclasses.replace(self.scoring, is_full=is_full)
-        return self._model_fn(self._trace(metrics, None))
+        step = steps.trace(self.predictor.wired, self.data.encoding, metrics, None)
+        return self._model_fn(step)
 
     def _model_fn(self, step: Detached) -> ModelFn:
         return functools.partial(
             steps.Model, step, self.weights, self.data.encoding.batch_spec
         )
-
-    def _trace(self, metrics: Metrics, adjust: Any) -> Detached:
-        """Traces one step. In a graph of TFF's, Keras would act as in TensorFlow 1."""
-        return steps.trace(self.predictor.wired, self.data.encoding, metrics, adjust)
 
     def _check(self) -> None:
         settings, data = self.settings, self.data

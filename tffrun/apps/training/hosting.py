@@ -77,6 +77,11 @@ class Encoder:
     def _encoded(self, records: Records, part: str, *, is_checked: bool) -> Any:
         batch = self.encoding.batch(records)
         encoded = self.encoding.encode(batch)
+        if is_checked and not np.all(np.asarray(encoded.get("weight", 0)) >= 0):
+            raise errors.Error(
+                "--weight_column needs a number from 0 up for each record, but "
+                f"{self.encoding.weight!r} is empty or negative in a {part} record."
+            )
         if is_checked and self.ranges:
             self.ranges.check(batch, encoded, part)
         for name, known in self.encoding.categories.items() if self.is_sampled else ():
@@ -86,7 +91,7 @@ class Encoder:
                     name,
                     f"Column {name!r} has values that the sample did not, such as "
                     f"{listing(sorted(new), 3)}. Like empty cells, they match no "
-                    "category. A new run with a higher --survey_clients would know more.",
+                    "category. Raise --survey_clients in a new run to know more.",
                 )
         return encoded
 

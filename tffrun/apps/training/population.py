@@ -3,11 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tffrun import errors
 from tffrun.apps import reading, well_known
 from tffrun.apps.training.settings import Settings
+from tffrun.records import stores
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import ReadOptions, Schema
 from tffrun.records.records import column_name, digest, listing
@@ -27,8 +29,6 @@ LARGE_BYTES = 256 << 20
 
 _WEIGHTS = "sample_weight"
 _PIECE_LENGTHS = {"words": 20, "chars": 80}
-# With --feature_columns these are read too, as one may say which records are held out.
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "phase", "usage")
 
 # `Cluster.client_data`, which keeps what it has read and sent.
 Host = Callable[[Any], Any]
@@ -62,28 +62,40 @@ class Population(Protocol):
 
 def read_options(settings: Settings, schema: Schema | None = None) -> ReadOptions:
     """`schema` is that of the run's first rounds, if it is resumed."""
-    survey = settings.survey_clients
+    most_bytes: int | None = LARGE_BYTES
+    if settings.survey_clients is not None:  # 0 asks for all records, in memory.
+        most_bytes = 0 if settings.survey_clients else None
     options = settings.config(
         ReadOptions,
         text_columns=[*settings.text_columns, *settings.tokenize],
         schema=schema or {},
-        most_bytes={None: LARGE_BYTES, 0: None}.get(survey, 0),
+        most_bytes=most_bytes,
         keeps_clients=settings.partition in (None, "natural"),
     )
     if not settings.feature_columns:
         return options
     wanted = [*settings.feature_columns, settings.weight_column or _WEIGHTS]
-    wanted += [*options.labels_among(("label",)), "y", "labels", *_SPLIT_COLUMNS]
+    wanted += [*options.labels_among(("label",)), "y", "labels"]
     return dataclasses.replace(options, only_columns=set(map(column_name, wanted)))
 
 
 def read(settings: Settings, schema: Schema | None = None) -> Data:
     """Opens --data, with the records that are held out if they are apart from it."""
     options = read_options(settings, schema)
-    data = reading.open_data(settings.data, options)
+    apart = _path(settings.eval_data) if settings.choices.finds_layout else None
+    data = reading.open_data(
+        settings.data, dataclasses.replace(options, held_out_path=apart)
+    )
     parts = label_of(settings, data.train.schema, quiet=True)[1].parts
     if settings.eval_data is not None:
-        options = reading.with_classes_of(data.train, options)
+        if apart and apart == _path(settings.data) and data.test is None:
+            _log.warning("--eval_data is --data, so no record is really held out.")
+        # It stays in its files only if it and --data are large.
+        is_large = settings.survey_clients or not stores.is_in_memory(data.train)
+        options = dataclasses.replace(
+            reading.with_classes_of(data.train, options),
+            most_bytes=LARGE_BYTES if is_large else None,
+        )
         return Data(data.train, read_held_out(settings, options, data.train.schema))
     if data.test is None or settings.eval_fraction is not None:
         return Data(data.train)
@@ -94,9 +106,6 @@ def read(settings: Settings, schema: Schema | None = None) -> Data:
 
 
 def read_held_out(settings: Settings, options: ReadOptions, schema: Schema) -> Store:
-    """Opens --eval_data. It stays in its files only if it and --data are large."""
-    if options.most_bytes is not None:
-        options = dataclasses.replace(options, most_bytes=LARGE_BYTES)
     return _checked(
         reading.open_held_out(settings.eval_data, options, schema), settings, schema
     )
@@ -154,8 +163,7 @@ def label_of(
         return settings, Labelling(
             parts, settings.sequence_length or 0, str(settings.tokens)
         )
-    classes = set(map(str, settings.extra_classes))
-    no_label = [word for word in settings.choices.no_label if word not in classes]
+    no_label = settings.choices.words_for_no_label(settings.extra_classes)
     return settings, Labelling(parts, no_label=no_label)
 
 
@@ -182,10 +190,13 @@ def _with_weights(
     return settings.filled(weight_column=_WEIGHTS)
 
 
+def _path(data: object) -> Path | None:
+    return Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
+
+
 def _checked(held_out: Store, settings: Settings, schema: Schema) -> Store:
     weight = column_name(settings.weight_column or _WEIGHTS)
-    unused = () if not settings.feature_columns else _SPLIT_COLUMNS
     for name in schema:
-        if name not in (*held_out.schema, weight, *unused):
+        if name not in (*held_out.schema, weight):
             raise errors.Error(f"The held-out data has no column {name!r}.")
     return held_out

@@ -84,7 +84,9 @@ def prepare(
     if folder and begun:
         folder.refuse_changes(begun, record.settings, record.digests)
     data = clients.federate(settings, model.encoding, Ranges(model))
-    return ClientWork(data, model), record
+    is_dense = settings.model in ("logreg", "2nn") and not encoding.texts
+    is_damped = is_dense and _may_run_away(settings, encoding)
+    return ClientWork(data, model, is_damped=is_damped), record
 
 
 def settled(clients: Population, encoding: Encoding) -> Settings:
@@ -102,10 +104,10 @@ def settled(clients: Population, encoding: Encoding) -> Settings:
         )
     if not settings.label_columns:
         settings = dataclasses.replace(settings, label_column=clients.survey.label)
-    if _may_run_away(settings, encoding):
+    if settings.clip_norm is None and _may_run_away(settings, encoding):
         _log.info(
-            "Each step's gradient is clipped to a norm of %g, so that extreme records "
-            "cannot make training diverge. --clip_norm=0 turns that off.",
+            "Steep steps are shortened, and gradients clipped to a norm of %g, so that "
+            "training does not diverge. --clip_norm=0 turns that off.",
             _DEFAULT_CLIP_NORM,
         )
         settings = settings.filled(clip_norm=_DEFAULT_CLIP_NORM)
@@ -121,7 +123,10 @@ def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
     At a rate that the user has raised, clipping would only hide that it is too high.
     """
     is_ours = networks.is_built_in(settings.model) and settings.choices.clips_by_default
-    is_default = settings.clip_norm is None and settings.client_lr <= Settings.client_lr
+    is_default = (
+        settings.clip_norm in (None, _DEFAULT_CLIP_NORM)
+        and settings.client_lr <= Settings.client_lr
+    )
     return is_ours and is_default and encoding.target.task == "regression"
 
 

@@ -50,8 +50,9 @@ class Settings:
     data: Any = _data(
         "digits",
         rules.DATA,
-        "A .csv, .xlsx, .parquet, .npz, .json, .h5 or .sqlite file; a folder of tables, "
-        "images, texts or IDX files; digits, mnist, fashion_mnist, cifar10, cifar100, "
+        "A .csv, .xlsx, .parquet, .npz, .json, .h5 or .sqlite file; a folder of "
+        "tables, images, texts or IDX files; digits, mnist, fashion_mnist, cifar10, "
+        "cifar100, "
         "emnist or shakespeare; module:function returning a DataFrame, arrays or a TFF "
         "ClientData; or workers, for what they hold.",
     )
@@ -138,7 +139,7 @@ class Settings:
     layout: str | None = _data(
         None,
         rules.LAYOUT,
-        "What a folder's levels name, as in client/split/class, where that is ambiguous.",
+        "What a folder's levels name, as in client/split/class, if that is unclear.",
     )
     latest_year: int | None = _data(
         None,
@@ -241,8 +242,8 @@ class Settings:
     clip_norm: float | None = _recipe(
         None,
         rules.NOT_NEGATIVE,
-        "The L2 norm to which each step's gradient is clipped, or 0 for none. By default "
-        "10 for a built-in model's regression at up to the default --client_lr.",
+        "The L2 norm to which each step's gradient is clipped, or 0 for none. By "
+        "default 10 for a built-in model's regression, up to the default --client_lr.",
     )
     client_lr_schedule: str | None = _recipe(
         None,

@@ -89,5 +89,5 @@ def _is_outage(error: errors.Error, cluster: tffrun.Cluster) -> bool:
 def _log_only_what_is_new() -> None:
     """The chief has said what there is to say about the data and the model."""
     logging.basicConfig(format="tffrun-tune: %(message)s", force=True)
-    for package in ("tffrun.apps.data", "tffrun.apps.training"):
+    for package in ("tffrun.records", "tffrun.modeling", "tffrun.apps.training"):
         logging.getLogger(package).setLevel(logging.ERROR)

@@ -92,7 +92,7 @@ def _cells(rows: Iterable[Row], width: int, where: object) -> tuple[list[str], l
         if len(row) < width or any(map(str.strip, row[width:])):
             raise errors.Error(
                 f"{where}, line {line}: {len(row)} cells, but the table has {width} "
-                "columns."
+                "columns. Check its quotation marks, and any --column_names."
             )
         cells += row[:width]
         lines.append(line)
@@ -135,9 +135,13 @@ def _header(
     if at:
         said = f"{where}: skipped the text above line {line}."
         options.notes.say("title", where, said)
+    below = [row for _, row in rows[at + 1 :]]
     if given and not is_named:
-        return options.column_names, at
-    if _is_a_record(titles, [row for _, row in rows[at + 1 :]], is_named):
+        if is_replaced := _is_unlike(titles, below):
+            said = f"{where}, line {line} is a header, which --column_names replaces."
+            options.notes.say("header", where, said)
+        return options.column_names, at + is_replaced
+    if _is_a_record(titles, below, is_named):
         raise errors.Error(
             f"{where}, line {line}: expected a header that names every column, but it "
             "looks like a record. Give the names with --column_names. If it is the "
@@ -146,6 +150,17 @@ def _header(
     while not titles[-1].strip():
         titles = titles[:-1]
     return titles, at + 1
+
+
+def _is_unlike(titles: list[str], below: list[list[str]]) -> bool:
+    """Whether a row has a new word above each column of numbers or categories."""
+    columns = zip(*(row for row in below if len(row) == len(titles)), strict=True)
+    judged = []
+    for title, column in zip(map(str.strip, titles), columns, strict=False):
+        cells = set(map(str.strip, column)) - {""}
+        if all(map(_NUMBER.fullmatch, cells)) or 10 * len(cells) <= len(column):
+            judged.append(title not in cells and title[:1].isalpha())
+    return len(judged) > 1 and all(judged)
 
 
 def _is_a_record(titles: list[str], below: list[list[str]], is_named: bool) -> bool:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.records import sheets
+from tffrun.records import sheets, split_names
 from tffrun.records.formats import arrow
 from tffrun.records.options import ReadOptions
 from tffrun.records.sheets import Sheet
@@ -27,6 +27,12 @@ def deliver(data: Any, options: ReadOptions, where: str) -> list[Sheet]:
 
     `x` is a DataFrame, an array, or a dict of arrays.
     """
+    if isinstance(data, Mapping):  # Such as {"train": frame, "test": frame}.
+        named = {split_names.parse(str(name)): part for name, part in data.items()}
+        if (split_names.TRAIN, "") in named:
+            parts = {split: part for (split, rest), part in named.items() if not rest}
+            used = split_names.used(parts, options, where)
+            return [_sheet(parts[split], options, where) for split in used]
     is_pair = isinstance(data, tuple | list)
     if is_pair and not isinstance(data[0], np.ndarray) and _alike(*data):
         return [_sheet(split, options, where) for split in data]
@@ -52,6 +58,8 @@ def _sheet(data: Any, options: ReadOptions, where: str) -> Sheet:
         )
     if y is None:
         return sheet
+    if isinstance(x, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
+        _check_order(x.index, y.index, where)
     label = options.label_column or "y"
     if isinstance(y, pd.Series):
         y = y.to_frame(label).reset_index(drop=True)
@@ -67,6 +75,14 @@ def _sheet(data: Any, options: ReadOptions, where: str) -> Sheet:
     return dataclasses.replace(whole, texts=sheet.texts | labels.texts)
 
 
+def _check_order(ours: pd.Index, theirs: pd.Index, where: str) -> None:
+    if not ours.equals(theirs) and len(ours) == len(theirs) and ours.isin(theirs).all():
+        raise errors.Error(
+            f"{where}: x and y have the same index in different orders. Give "
+            "y.loc[x.index] to pair them by index, or y.to_numpy() to do so by place."
+        )
+
+
 def _of_frame(frame: pd.DataFrame, options: ReadOptions, where: str) -> Sheet:
     """A named index is a column too, as it is in the frame's Parquet file."""
     if frame.empty:
@@ -79,6 +95,8 @@ def _of_frame(frame: pd.DataFrame, options: ReadOptions, where: str) -> Sheet:
         series, columns[name] = frame.iloc[:, place], None
         if not options.needs(name):
             continue
+        if isinstance(getattr(series.dtype, "categories", None), pd.IntervalIndex):
+            series = series.astype("string")
         try:
             columns[name] = pa.chunked_array(
                 pa.Table.from_pandas(series.to_frame("c"), preserve_index=False)["c"]

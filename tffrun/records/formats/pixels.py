@@ -16,6 +16,7 @@ from tffrun.records import limits
 from tffrun.records.options import Column, ReadOptions
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # By their number of channels.
+_FEW_COLOURS = 64
 _LEAST_TRANSPARENT = 0.1  # The share of the images from which alpha is a channel.
 # Pillow keeps only the upper byte of 16-bit colour, and can be given the other order.
 _DEEP_COLOUR = re.compile("(RGBA?;16)([BLN])")
@@ -127,6 +128,8 @@ def read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
     """Returns each pixel's class: its grey value, or its colour as 0x1RRGGBB."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored).resize(size, Image.Resampling.NEAREST)
+        if stored.format == "JPEG":
+            return _black_and_white(np.asarray(image.convert("L"), np.int32), path)
         if len(image.getbands()) == 1:
             return np.asarray(image).astype(np.int32)
         red, green, blue = np.moveaxis(
@@ -134,6 +137,22 @@ def read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
         )
     is_grey = (red == green) & (green == blue)
     return np.where(is_grey, red, 1 << 24 | red << 16 | green << 8 | blue)
+
+
+def has_few_colours(path: object) -> bool:
+    with _opened(str(path)) as image:
+        return image.convert("RGB").getcolors(_FEW_COLOURS) is not None
+
+
+def _black_and_white(grey: np.ndarray, path: str) -> np.ndarray:
+    """Undoes what JPEG does to a mask's edges, which works for two classes."""
+    mask = np.where(grey > 127, 255, 0).astype(np.int32)
+    if np.mean(np.abs(grey - mask) > 40) > 0.05 or (grey.any() and not mask.any()):
+        raise errors.Error(
+            f"{path} is a mask in JPEG, which blurs its classes. Save the masks as "
+            "PNG, or in black and white."
+        )
+    return mask
 
 
 def _values(page: Image.Image, path: str, mode: str, dtype: str) -> np.ndarray:

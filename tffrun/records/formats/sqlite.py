@@ -52,7 +52,8 @@ def _chosen(names: list[object], path: Path, options: ReadOptions) -> list[objec
         whole = ["digits_only"]
     if len(whole) != 1:
         raise errors.Error(
-            f"{path} has the splits {listing(names)}. Expected one named train. {WAY_IN}"
+            f"{path} has the splits {listing(names)}. Expected one named train. "
+            f"{WAY_IN}"
         )
     splits = sets[whole[0]]
     return [splits[split] for split in split_names.used(splits, options, path)]

@@ -125,4 +125,4 @@ def _use(name: str, encoding: Encoding) -> str:
     scale = encoding.numbers.get(name) or encoding.arrays[name].scale
     if np.ndim(scale.mean):
         return f"Its values, standardised by {np.size(scale.mean)} means and deviations"
-    return f"Its values, less {scale.mean:.6g} and over {scale.deviation:.6g}"
+    return f"Its values, minus {scale.mean:.6g} and divided by {scale.deviation:.6g}"

@@ -31,7 +31,7 @@ from tffrun.engines.compiled.rules.reductions import combiner, neutral
 _MAX_TABLE_BYTES = 2**24
 _ALWAYS_KEEP_IT = frozenset(
     {*elementwise.PLAIN, "divide", "remainder", "compare", "convert", "bitcast-convert"}
-    | {"reduce-precision"}
+    | {"sqrt", "reduce-precision"}
     | {"parameter", "constant", "iota", "get-dimension-size", "broadcast", "transpose"}
     | {"tuple", "get-tuple-element", "call", "while", "conditional", "custom-call"}
     | {"slice", "dynamic-slice", "gather", "scatter", "dot", "set-dimension-size"}

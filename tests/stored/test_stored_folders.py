@@ -43,8 +43,10 @@ def test_every_format_has_a_fixture():
     def formats(names):
         return {int(name.split("_")[1]) for name in names}
 
-    assert formats(RUNS) == set(range(1, run_folder.FORMAT_VERSION + 1))
-    assert formats(SEARCHES) == set(range(1, search_folder.FORMAT_VERSION + 1))
+    assert formats(RUNS) == set(range(1, run_folder.RunFolder.FORMAT_VERSION + 1))
+    assert formats(SEARCHES) == set(
+        range(1, search_folder.SearchFolder.FORMAT_VERSION + 1)
+    )
 
 
 @pytest.mark.parametrize("name", RUNS + SEARCHES)

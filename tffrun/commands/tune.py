@@ -19,7 +19,7 @@ from absl import flags
 
 from tffrun import errors
 from tffrun.apps.training.settings import RULES
-from tffrun.apps.tuning import pool, seeds, space
+from tffrun.apps.tuning import result, roles, seeds, space
 from tffrun.apps.tuning.search import OBJECTIVES, ORACLES, Search
 from tffrun.commands import cluster_flags, entry, train_flags
 
@@ -89,7 +89,6 @@ def _tune(values: flags.FlagValues) -> None:
         parallel_trials=values.parallel_trials,
         seeds=() if values.seeds is None else seeds.parse(values.seeds),
     )
-    from tffrun.apps.tuning import result, roles
 
     found = roles.play(search, functools.partial(_open_pool, values), values.timeout)
     if search.seeds:
@@ -107,12 +106,12 @@ def _dimension(text: str) -> space.Dimension:
 
 
 @contextlib.contextmanager
-def _open_pool(values: flags.FlagValues) -> Iterator[pool.Pool]:
+def _open_pool(values: flags.FlagValues) -> Iterator[roles.Pool]:
     """Starts local workers here, once. Tuners connect to others by the same flags."""
     if cluster_flags.owns_workers(values):
         with cluster_flags.open_cluster(values) as cluster:
-            yield pool.of(cluster)
+            yield roles.Pool.of(cluster)
     else:
         # Tuners get the flags by pickle, which `FlagValues` refuses.
         copy: Any = types.SimpleNamespace(**values.flag_values_dict())
-        yield pool.Pool(functools.partial(cluster_flags.open_cluster, copy))
+        yield roles.Pool(functools.partial(cluster_flags.open_cluster, copy))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tffrun.modeling.values import Scale
 from tffrun.records.options import Schema
+from tffrun.records.records import column_name
 from tffrun.records.statistics import Moments, Question, Statistics, Summary
 
 _log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def point_out_codes(name: str, summary: Summary) -> None:
 def point_out_lookalikes(subject: str, values: Sequence[object]) -> None:
     seen: dict[str, object] = {}
     for value in values:
-        key = " ".join(str(value).casefold().split()).rstrip(".!")
+        key = column_name(str(value)).rstrip(".!")
         if key and (other := seen.setdefault(key, value)) != value:
             _log.warning("%s: %r and %r count as different.", subject, other, value)
             return

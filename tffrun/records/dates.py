@@ -101,18 +101,20 @@ def _in_order(
     """Asks the user, then the cell's file, the other files and the training data."""
     readings = found.by_order
     numbers = readings.view(np.int64)
-    is_open = (numbers != numbers[0]).any(axis=0)
+    is_open = (numbers != numbers[0]).any(axis=0)  # The cells that depend on the order.
     if not is_open.any():
         return readings[0], None
     if given := date_formats.order_of(options.date_format):
         return readings[ORDERS.index(given)], given
 
+    # Each file takes the order that fewer of its cells contradict.
     misfits = [cells.in_each_file(is_open & np.isnat(row)) for row in readings]
     differs = numbers[_DAY] != numbers[_MONTH]
-    is_asked = cells.in_each_file(differs) > 0
-    is_tied = is_asked & (misfits[_DAY] == misfits[_MONTH])
+    needs_order = cells.in_each_file(differs) > 0
+    is_tied = needs_order & (misfits[_DAY] == misfits[_MONTH])
     chosen = np.where(misfits[_DAY] <= misfits[_MONTH], _DAY, _MONTH)
-    proven = set(chosen[is_asked & ~is_tied])
+    # One whose cells do not tell follows the others, if they agree.
+    proven = set(chosen[needs_order & ~is_tied])
     known = column.order if (column := options.schema.get(cells.name)) else None
     if known and not proven:
         proven = {ORDERS.index(known)}
@@ -128,7 +130,7 @@ def _in_order(
         usual, other = values[is_open], readings[_YEAR, is_open]
         if np.isnat(usual).any() or np.ptp(other) < np.ptp(usual) // 2:
             _ask(cells, is_open, "the year", "%y/%m/%d, %d/%m/%y or %m/%d/%y")
-    used = set(chosen[is_asked])
+    used = set(chosen[needs_order])
     return values, ORDERS[min(used)] if len(used) == 1 else None
 
 

@@ -45,8 +45,8 @@ class Selection:
     rule: str
     fraction: float | None
     seed: int
-    booleans: Sequence[str] = ReadOptions.booleans
     held_out: bool = False
+    booleans: Sequence[str] = ReadOptions.booleans
 
     def __str__(self) -> str:
         return json.dumps(dataclasses.asdict(self), sort_keys=True)

@@ -20,8 +20,8 @@ def pieces(path: Path, options: ReadOptions) -> Iterator[tuple[Sheet, int]]:
     """
     read = files.table_reader(path, options)
     seen: set[tuple[str, int]] = set()
-    telling = []
-    for piece in read():
+    telling = {}
+    for at, piece in enumerate(read()):
         names = [
             name
             for name, column in options.schema.items()
@@ -34,9 +34,10 @@ def pieces(path: Path, options: ReadOptions) -> Iterator[tuple[Sheet, int]]:
                     seen.add((cells.name, number))
                     rows.add(int(sign.argmax()))
         if rows:
-            telling.append(piece.take(np.array(sorted(rows))))
-    for piece in read():
-        sheet = sheets.joined([piece, *telling], path, as_one=True)
+            telling[at] = piece.take(np.array(sorted(rows)))
+    for at, piece in enumerate(read()):
+        others = [some for source, some in telling.items() if source != at]
+        sheet = sheets.joined([piece, *others], path, as_one=True)
         yield dataclasses.replace(sheet, is_part=True), piece.count
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.runs import atomic, checkpoints, lock, migrations
+from tffrun.runs import checkpoints, migrations
 from tffrun.runs.choices import Choices
+from tffrun.runs.folder import Folder
 
-FORMAT_VERSION = 4
 SETTINGS = "settings.json"
 ENCODING = "encoding.json"
 UNFINISHED = "unfinished.txt"
@@ -42,10 +41,12 @@ class Record:
 
 
 @dataclasses.dataclass(frozen=True)
-class RunFolder:
+class RunFolder(Folder):
     """`defaults` are those of the settings, for any that a run's release lacked."""
 
-    path: Path
+    RECORD = SETTINGS
+    FORMAT_VERSION = 4
+
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -58,7 +59,7 @@ class RunFolder:
 
     def read(self) -> Record:
         """Raises OSError for a missing file, and `errors.Error` for a damaged one."""
-        with self._reading(SETTINGS) as content:
+        with self.reading(SETTINGS) as content:
             content = migrations.run_record(content)
             record = Record(
                 {**self.defaults, **content["settings"]},
@@ -68,26 +69,13 @@ class RunFolder:
             )
         if not (self.path / ENCODING).exists():
             return record
-        with self._reading(ENCODING) as content:
+        with self.reading(ENCODING) as content:
             return dataclasses.replace(record, encoding=migrations.encoding(content))
 
     def under_way(self) -> Record | None:
         """Returns the record of a run that can go on, and refuses a foreign folder."""
-        try:
-            names = {entry.name for entry in self.path.iterdir()}
-        except FileNotFoundError:
+        if self.is_new():
             return None
-        except OSError as error:
-            raise errors.Error(
-                f"Cannot write to {self.path}: {error.strerror}."
-            ) from None
-        if names <= {lock.FILE, atomic.DRAFT_PREFIX + SETTINGS}:
-            return None
-        if SETTINGS not in names:
-            raise errors.Error(
-                f"{self.path} is not empty, and has no {SETTINGS} of a run. Use a new "
-                "or empty folder as --out."
-            )
         record = self.read()
         if checkpoints.paths(self.checkpoints):
             return record
@@ -104,20 +92,17 @@ class RunFolder:
         import tensorflow as tf
 
         try:
-            self.under_way()  # Leave no lock file in a folder that is not ours.
-            self.path.mkdir(parents=True, exist_ok=True)
-            with lock.held(self.path):
+            self.under_way()  # It refuses files that only look like a run's.
+            with self.locked():
                 if earlier := self.under_way():
                     self.refuse_changes(earlier, record.settings, record.digests)
                 content = {"settings": record.settings, "choices": vars(record.choices)}
-                self._write(SETTINGS, content | {"digests": record.digests})
+                self.write_json(SETTINGS, content | {"digests": record.digests})
                 if record.encoding:
-                    self._write(ENCODING, record.encoding)
+                    self.write_json(ENCODING, record.encoding)
                 yield
         except (OSError, tf.errors.OpError) as error:
-            reason = getattr(error, "strerror", None) or getattr(
-                error, "message", error
-            )
+            reason = error.strerror if isinstance(error, OSError) else error.message
             raise errors.Error(
                 f"Cannot write to {self.path}: {reason}. {self.last_good()} Once that "
                 "is mended, run the same command again."
@@ -165,25 +150,3 @@ class RunFolder:
         for path in checkpoints.paths(self.checkpoints)[-1:]:
             return f"The last good checkpoint is {path}."
         return "There is no checkpoint yet."
-
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[dict[str, Any]]:
-        try:
-            content = json.loads((self.path / name).read_bytes())
-            if (version := content["format_version"]) > FORMAT_VERSION:
-                raise errors.Error(
-                    f"{self.path} is in format {version}, and this tffrun reads "
-                    f"formats up to {FORMAT_VERSION}. Upgrade it, or use another "
-                    "folder."
-                )
-            yield content
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise errors.Error(
-                f"{self.path} is not empty, but its {name} is damaged, or tffrun did "
-                "not write it."
-            ) from None
-
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2)
-        with atomic.replacing(self.path / name) as draft:
-            draft.write_text(text + "\n")

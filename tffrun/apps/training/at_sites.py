@@ -57,7 +57,9 @@ class AtSites:
         fraction = 0 if settings.eval_data is not None else settings.eval_fraction
         seed = Draw.HOLD_OUT.seed(settings.seed)
         rule, booleans = settings.choices.split, settings.choices.booleans
-        train = Selection(list(self.schema), labelling, rule, fraction, seed, booleans)
+        train = Selection(
+            list(self.schema), labelling, rule, fraction, seed, booleans=booleans
+        )
         self._parts = train, dataclasses.replace(train, held_out=True)
         self._answers = [self._holders.ask(str(part)) for part in self._parts]
         self.withheld = _withheld(self._answers[0])

@@ -11,7 +11,7 @@ from tffrun.apps import reading, well_known
 from tffrun.apps.training.settings import Settings
 from tffrun.records import stores
 from tffrun.records.labelling import Labelling
-from tffrun.records.options import ReadOptions, Schema
+from tffrun.records.options import WAY_IN, ReadOptions, Schema
 from tffrun.records.records import column_name, digest, listing
 from tffrun.records.stores import Data, Rows, Store
 
@@ -137,6 +137,11 @@ def label_of(
         settings = settings.filled(task="next_token")
     else:
         parts = list(dict.fromkeys(options.labels_among(schema)))
+        if not parts and list(schema) == ["image"]:
+            raise errors.Error(
+                "The images have no labels. Put them in a folder for each class, or "
+                f"beside a folder of masks. {WAY_IN}"
+            )
         if not parts or any(name not in schema for name in parts):
             flag = "label_columns" if settings.label_columns else "label_column"
             raise errors.Error(

@@ -52,9 +52,8 @@ class Settings:
         rules.DATA,
         "A .csv, .xlsx, .parquet, .npz, .json, .h5 or .sqlite file; a folder of "
         "tables, images, texts or IDX files; digits, mnist, fashion_mnist, cifar10, "
-        "cifar100, "
-        "emnist or shakespeare; module:function returning a DataFrame, arrays or a TFF "
-        "ClientData; or workers, for what they hold.",
+        "cifar100, emnist or shakespeare; module:function returning a DataFrame, "
+        "arrays or a TFF ClientData; or workers, for what they hold.",
     )
     eval_data: Any = _data(
         None, rules.DATA, "Held-out data, in any form that --data takes but workers."

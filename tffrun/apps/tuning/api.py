@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tffrun
-from tffrun.apps.tuning import pool, roles, space
+from tffrun.apps.tuning import roles, space
 from tffrun.apps.tuning import seeds as seed_lists
 from tffrun.apps.tuning.result import Result
 from tffrun.apps.tuning.search import Search
@@ -70,7 +70,7 @@ class Tuner:
         Raises:
             tffrun.Error: If the search cannot go on, or every trial failed.
         """
-        workers = pool.Pool(cluster) if callable(cluster) else pool.of(cluster)
+        workers = roles.Pool(cluster) if callable(cluster) else roles.Pool.of(cluster)
         return roles.play(
             self._search, lambda: contextlib.nullcontext(workers), timeout
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,10 @@ from typing import Any
 from tffrun import errors
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning.search import Search
-from tffrun.runs import atomic, lock, migrations
+from tffrun.records import files
+from tffrun.runs import migrations
 from tffrun.runs.choices import Choices
-
-FORMAT_VERSION = 4
-
-_RECORD = "search.json"
+from tffrun.runs.folder import Folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +42,9 @@ class Record:
 
 
 @dataclasses.dataclass(frozen=True)
-class SearchFolder:
-    path: Path
+class SearchFolder(Folder):
+    RECORD = "search.json"
+    FORMAT_VERSION = 4
 
     def run(self, trial: str | int, seed: int | None = None) -> Path:
         """The trial's run folder. Under --seeds, it has one for each."""
@@ -61,19 +59,11 @@ class SearchFolder:
         return self.run(trial).with_suffix(".txt")
 
     def write(self, record: Record) -> None:
-        content = {"format_version": FORMAT_VERSION} | vars(record)
-        with atomic.replacing(self.path / _RECORD) as draft:
-            draft.write_text(json.dumps(content, indent=2) + "\n")
+        self.write_json(self.RECORD, vars(record))
 
     def read(self, search: Search) -> Record | None:
         """Returns None for a new folder, and refuses one that holds anything else."""
-        try:
-            names = {entry.name for entry in self.path.iterdir()}
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise errors.Error(f"Cannot read {self.path}: {error.strerror}.") from None
-        if names <= {lock.FILE, atomic.DRAFT_PREFIX + _RECORD}:
+        if self.is_new():
             return None
         record = self.load()
         was, now = record.definition, search.definition()
@@ -86,7 +76,7 @@ class SearchFolder:
 
     def as_begun(self, settings: Settings) -> Settings:
         """A trial's settings, with the defaults under which the search began."""
-        if not (self.path / _RECORD).exists():
+        if not (self.path / self.RECORD).exists():
             return settings
         record = self.load()
         begun = dataclasses.replace(settings, choices=Choices(**record.choices))
@@ -101,11 +91,10 @@ class SearchFolder:
     @contextlib.contextmanager
     def claim(self, search: Search, digests: dict[str, str]) -> Iterator[Record]:
         """Locks the folder for a chief, and yields the record to go on from."""
-        self.read(search)  # Leave no lock file in a folder that is not ours.
+        self.read(search)  # It refuses files that only look like a search's.
         with contextlib.ExitStack() as held:
             with self.writing():
-                self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(lock.held(self.path))
+                held.enter_context(self.locked())
                 record = self.read(search)
                 record = record or Record(search.definition(), digests, search.limit)
                 self._refuse(
@@ -137,21 +126,10 @@ class SearchFolder:
             ) from error
 
     def load(self) -> Record:
-        try:
-            content = dict(json.loads((self.path / _RECORD).read_text()))
-            if (version := content["format_version"]) > FORMAT_VERSION:
-                raise errors.Error(
-                    f"{self.path} is in format {version}, and this tffrun reads "
-                    f"formats up to {FORMAT_VERSION}. Upgrade, or use another --out."
-                )
+        with files.explained(self.path), self.reading(self.RECORD) as content:
             content = migrations.search_record(content)
             del content["format_version"]
             return Record(**content)
-        except (OSError, ValueError, KeyError, TypeError):
-            raise errors.Error(
-                f"{self.path} is not empty, and has no readable {_RECORD} of a search. "
-                "Use a new or empty folder as --out."
-            ) from None
 
     def _refuse(self, changes: Iterator[str]) -> None:
         if listed := "; ".join(changes):

@@ -1,12 +1,13 @@
 """Plays this process's part in a search: the chief, a host of tuners, or both."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import ipaddress
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import tffrun
@@ -14,13 +15,26 @@ from tffrun import errors
 from tffrun.apps.training import population
 from tffrun.apps.tuning import result
 from tffrun.apps.tuning.folder import Record, SearchFolder
-from tffrun.apps.tuning.pool import Pool
 from tffrun.apps.tuning.search import Search
-from tffrun.launch import progress, startup, tf_config
+from tffrun.launch import connect, progress, startup, tf_config
 
 if TYPE_CHECKING:
     from tffrun.apps.tuning.ledger import Ledger
     from tffrun.apps.tuning.tuner_processes import Supervisor, TunerProcesses
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The workers. Each tuner calls `connect`, with `environment` added to its own."""
+
+    connect: Callable[[], tffrun.Cluster]
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, cluster: tffrun.Cluster) -> "Pool":
+        """Takes a cluster that this process keeps open."""
+        return cls(*connect.invitation(cluster))
+
 
 OpenPool = Callable[[], contextlib.AbstractContextManager[Pool]]
 

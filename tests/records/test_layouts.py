@@ -120,6 +120,8 @@ def tables(root, paths):
         (["adult.data", "adult.test"], None),
         (["train-00000-of-00001.csv", "validation-00000-of-00001.csv"], None),
         (["a/train.csv", "a/test.csv", "b/train.csv"], ["a", "b"]),
+        (["train/a.csv", "test.csv", "train/b.csv"], ["a", "b"]),
+        (["train.csv", "test/a.csv"], None),
         (["train/a.csv", "test/a.csv", "train/b.csv"], ["a", "b"]),
         (["a_train.csv", "a_test.csv", "b_train.csv"], ["a", "b"]),
     ],
@@ -350,3 +352,13 @@ def test_a_mask_in_jpeg_has_two_classes_or_is_refused(tmp_path):
     Image.fromarray(mask // 100).save(tmp_path / "masks/1.jpg")
     with pytest.raises(tffrun.Error, match="blurs its classes"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [("seg_train/seg_train", "seg_test/seg_test"), ("TRAIN", "TEST_SIMPLE", "TEST")],
+)
+def test_only_what_varies_among_the_training_records_is_a_client(tmp_path, splits):
+    found = read(images(tmp_path, map("/".join, itertools.product(splits, CLASSES))))
+
+    assert facts(found.train) == [(None, name) for name in CLASSES] and found.test

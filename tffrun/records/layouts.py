@@ -160,8 +160,8 @@ def _readings(
     depth = min(depths) if of_clients else min(filter(None, depths), default=0)
     for level in range(max(depths)):
         if _is_split_level(paths, level, is_last=level == max(depths) - 1):
-            marked = [p for p in paths if p[level:] and split_names.parse(p[level])[0]]
-            rests = [(*p[:level], _rest(p[level]), *p[level + 1 :]) for p in marked]
+            trained = [path for path in paths if _has_splits([path], level)]
+            rests = [(*p[:level], _rest(p[level]), *p[level + 1 :]) for p in trained]
             found = _roles(rests, options, of_clients, is_whole=False)
             return [_with_split(roles, level) for roles in found]
     deep = [path for path in paths if len(path) >= depth]
@@ -274,14 +274,17 @@ def _meanings(
     has_train = "split" in at and _has_splits(paths, at["split"])
     found = {}
     for path in paths:
-        if len(path) < len(roles) or (of_clients and len(path) > len(roles)):
-            continue
         names, split = [unicodedata.normalize("NFC", name) for name in path], TRAIN
-        if "split" in at:
+        if at.get("split", len(path)) < len(path):
             marked, names[at["split"]] = split_names.parse(names[at["split"]])
             if not marked and has_train:
                 continue
             split = marked or TRAIN
+        # A held-out table needs no client, as with test.csv beside train/north.csv.
+        fits = len(path) == len(roles) or split != TRAIN
+        if not (fits if of_clients else len(path) >= len(roles)):
+            continue
+        names += [""] * len(roles)
         client, label = (names[at[r]] if r in at else None for r in ("client", "class"))
         found[path] = Meaning(split, client or None, label)
     return found

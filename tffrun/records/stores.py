@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from tffrun import errors
 from tffrun.records import limits, schema, sheets, split_column
@@ -166,9 +165,7 @@ def _store(
     if isinstance(found, Sheet):
         check(found)
         owners = schema.owners(found, options)
-        columns, records = schema.read(found, options)
-        pa.default_memory_pool().release_unused()  # It would keep that of the cells.
-        return Rows.of(columns, records, owners)
+        return Rows.of(*schema.read(found, options), owners)
     if isinstance(found, ByRow):
         check(first := found.take(np.array([0]), None))
         return _rows(found, first, options)

@@ -362,3 +362,15 @@ def test_only_what_varies_among_the_training_records_is_a_client(tmp_path, split
     found = read(images(tmp_path, map("/".join, itertools.product(splits, CLASSES))))
 
     assert facts(found.train) == [(None, name) for name in CLASSES] and found.test
+
+
+@pytest.mark.parametrize(
+    ("splits", "labels"),
+    [(("Train", "test"), CLASSES), (("Testing", "Training"), ("Testing", "Training"))],
+)
+def test_a_run_that_found_no_layout_keeps_its_classes(tmp_path, splits, labels):
+    images(tmp_path, map("/".join, itertools.product(splits, CLASSES)))
+
+    found = read(tmp_path, finds_layout=False).train
+
+    assert {label for _, label in facts(found)} == {*labels}

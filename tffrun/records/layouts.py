@@ -89,7 +89,8 @@ def _given_roles(
     folder: Path, paths: Sequence[Levels], options: ReadOptions, of_clients: bool
 ) -> list[str] | None:
     """A run's --layout need not fit its other data, such as the test folder alone."""
-    plain = "client" if of_clients else "split/class"
+    has_train = any(path[1:] and path[0].lower() == TRAIN for path in paths)
+    plain = "client" if of_clients else "split/class" if has_train else "class"
     if not (given := options.layout or (None if options.finds_layout else plain)):
         return None
     roles, must_fit = given.split("/"), options.layout and not options.schema

@@ -15,7 +15,7 @@ from tffrun.modeling.options import FeatureOptions, LabelOptions
 from tffrun.modeling.survey import Survey
 from tffrun.modeling.values import Scale
 from tffrun.records.options import Column
-from tffrun.records.records import listing
+from tffrun.records.records import first_not_utf8, listing
 from tffrun.records.statistics import FEW, Question, Statistics, Summary
 
 _log = logging.getLogger(__name__)
@@ -51,14 +51,14 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
         kinds[_kind(name, schema[name], known.get(name), options)].append(name)
     # Values are only asked for now, as those of a nearly unique column may be secret.
     with_ids = [n for n in kinds["array"] if _holds_ids(schema[n], options)]
-    second = survey.train(
-        Question(
-            counted=kinds["category"],
-            tokenized=kinds["text"],
-            highest=with_ids,
-            unit=options.tokens,
-        )
+    question = Question(
+        counted=kinds["category"],
+        tokenized=kinds["text"],
+        highest=with_ids,
+        unit=options.tokens,
     )
+    is_needed = kinds["category"] or kinds["text"] or with_ids
+    second = survey.train(question) if is_needed else Statistics()
 
     left_out = {
         name: f"Left out column {name!r}, which is empty." for name in kinds["empty"]
@@ -204,12 +204,11 @@ def _commonest(
             *(name, len(counts), most),
         )
     kept = sorted(sorted(counts, key=lambda value: -counts[value])[:most])
-    for value in kept:
-        if value.encode(errors="replace").decode() != value:
-            raise errors.Error(
-                f"Column {name!r} has {value.encode(errors='surrogateescape')!r}, "
-                "which is not UTF-8. Save it as that, or see --ignore_columns."
-            )
+    if raw := first_not_utf8(kept):
+        raise errors.Error(
+            f"Column {name!r} has {raw!r}, which is not UTF-8. Save it as that, or see "
+            "--ignore_columns."
+        )
     surveys.point_out_lookalikes(f"Column {name!r}", kept)
     return kept
 

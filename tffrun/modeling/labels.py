@@ -16,7 +16,7 @@ from tffrun.modeling.options import LabelOptions
 from tffrun.modeling.survey import Ask, Survey
 from tffrun.modeling.values import Scale
 from tffrun.records.labelling import NO, YES
-from tffrun.records.records import listing, plain
+from tffrun.records.records import first_not_utf8, listing, plain
 from tffrun.records.statistics import FEW, Question, Summary
 
 _log = logging.getLogger(__name__)
@@ -161,12 +161,8 @@ def _with_classes(
 
     unseen = sorted(held_out.difference(seen))
     classes = sorted(seen + unseen)
-    for value in (each for each in classes if isinstance(each, str)):
-        if value.encode(errors="replace").decode() != value:
-            raw = value.encode(errors="surrogateescape")
-            raise errors.Error(
-                f"The label {raw!r} is not UTF-8. Save the labels as that."
-            )
+    if raw := first_not_utf8(classes):
+        raise errors.Error(f"The label {raw!r} is not UTF-8. Save the labels as that.")
     # A sample may have missed a rare label, but hardly all that are held out.
     are_new = survey.other_labels is not None or held_out.isdisjoint(seen)
     if unseen and are_new and survey.is_apart and options.refuses_new_labels:

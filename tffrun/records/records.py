@@ -78,6 +78,14 @@ def plain(value: Any) -> Any:
     return int(value) if float(value).is_integer() else float(value)
 
 
+def first_not_utf8(values: Iterable[Any]) -> bytes | None:
+    """Takes what `plain` has returned, and gives the bytes that it could not decode."""
+    for value in values:
+        if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+            return value.encode(errors="surrogateescape")
+    return None
+
+
 def listing(items: Collection[object], most: int = 12) -> str:
     """Lists the first few items, for a message."""
     shown = ", ".join(map(repr, list(items)[:most]))

@@ -198,8 +198,11 @@ class Site:
 
         records = parts[0].read(parts[0].ids)[0]
         is_small = censoring.origins(records) < self._min_count
-        sparse = censoring.sparse(records, parts[0].schema, labelling, self._min_count)
-        sparse = [] if is_small else sparse
+        sparse = []
+        if not is_small:
+            sparse = censoring.sparse(
+                records, parts[0].schema, labelling, self._min_count
+            )
         train, held_out = (censoring.emptied(each, sparse, labelling) for each in parts)
         return _Selected(
             train, held_out, is_small, sparse, sum(unlabelled), len(splits) > 1

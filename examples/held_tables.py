@@ -79,7 +79,7 @@ def train(address: str, out: str) -> None:
     encoding = json.loads((result.out / "encoding.json").read_text())
     print("The driver has learnt of the diagnoses", encoding["categories"]["diagnosis"])
     patient = pd.DataFrame({"age": [70], "smoker": ["yes"], "diagnosis": ["flu"]})
-    (chances,) = result.model.predict(dict(patient), verbose=0)
+    (chances,) = result.model.predict_on_batch(dict(patient))
     print("A smoker of 70 is", encoding["classes"][chances.argmax()])
 
 

@@ -6,8 +6,8 @@ python examples/search.py --workers=gpu1:8000,gpu2:8000 --trials=20
 
 import argparse
 
+import keras
 import keras_tuner
-from tensorflow import keras
 
 import tffrun
 
@@ -39,6 +39,7 @@ tuner = tffrun.Tuner(
     trials=arguments.trials,
     parallel_trials=2,
     data="digits",
+    scaling="standard",
     rounds=arguments.rounds,
     out=arguments.out,
 )

@@ -30,6 +30,7 @@ class Bundle(BuildHookInterface):
         _unpack(listing["wheel"], _fetch(listing["wheel"], scratch), scratch / FOLDER)
         for change in listing["change"]:
             apply(change, scratch / FOLDER)
+        _use_keras_2(scratch / FOLDER / "tensorflow_federated")
         build_data["force_include"][str(scratch / FOLDER)] = FOLDER
 
     def finalize(self, version: str, build_data: dict[str, Any], path: str) -> None:
@@ -49,6 +50,19 @@ def apply(change: dict[str, str], folder: Path) -> None:
     if not applies:
         raise RuntimeError(f"A change to {change['file']} no longer applies: {change}")
     file.write_text(f"# Changed by tffrun: {change['why']}\n{text}", encoding="utf-8")
+
+
+def _use_keras_2(package: Path) -> None:
+    """Lets TFF work in a program whose `tf.keras` is Keras 3."""
+    chooser = HERE.parent / "tffrun/launch/keras_2.py"
+    notice = "# Changed by tffrun: Keras 2 is imported by its own name.\n"
+    for file in package.rglob("*.py"):
+        text = file.read_text(encoding="utf-8")
+        if "tf.keras" in text:
+            text = re.sub(r"(?m)^import tensorflow as tf$", r"\g<0>, tf_keras", text)
+            text = re.sub(r"\btf\.keras\b", "tf_keras", text)
+            file.write_text(notice + text, encoding="utf-8")
+    (package / "_keras_2.py").write_bytes(chooser.read_bytes())
 
 
 def _fetch(wheels: list[dict[str, Any]], folder: Path) -> list[Path]:

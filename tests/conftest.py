@@ -16,8 +16,8 @@ from tffrun_worker import hardware
 
 for _name in ("TFFRUN_TOKEN", "TFFRUN_WORKERS", "TF_CONFIG"):
     os.environ.pop(_name, None)
-_cache_home = tempfile.TemporaryDirectory()  # For what workers compile.
-os.environ["XDG_CACHE_HOME"] = _cache_home.name
+_cache_home = tempfile.TemporaryDirectory()  # For what workers compile and keep.
+os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = _cache_home.name
 
 startup.collect_seldom()
 

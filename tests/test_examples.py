@@ -5,16 +5,20 @@ import shlex
 import sys
 from pathlib import Path
 
+import keras_hub
 import keras_tuner
 import nbclient
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
+import tffrun
 from examples import custom_algorithm, two_hosts_cnn
 from tffrun.apps.tuning import grid, roles
 from tffrun.commands import entry, tune
+from tffrun.modeling import keras_file
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -139,3 +143,30 @@ def test_the_notebook_trains_and_plots_in_a_real_kernel(tmp_path, monkeypatch):
     assert "<td>127.0.0.1:" in outputs["setup"][-1].data["text/html"]
     assert accuracy_in(outputs["train"][-1].text) > 0.8
     assert "image/png" in outputs["plot"][-1].data
+
+
+def test_lora_sends_only_the_adapters_and_its_model_predicts(run, addresses, tmp_path):
+
+    letters = [*"abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    vocabulary += [f"##{letter}" for letter in letters]
+    backbone = keras_hub.models.BertBackbone(
+        20_000, 1, 2, 32, 32, max_sequence_length=16
+    )
+    backbone.save_to_preset(preset := str(tmp_path / "preset"))
+    keras_hub.models.BertTokenizer(vocabulary, lowercase=True).save_to_preset(preset)
+    flags = f"--preset={preset}", f"--workers={addresses[0]}", f"--out={tmp_path}/run"
+
+    output = run("lora_text.py", *flags, "--rounds=4")
+
+    size, sent = map(float, re.findall(r"([\d.]+) MB", output))
+    assert size > 2.5 and sent < 0.05
+    notes = pd.DataFrame({"note": ["Worried about the knee.", "Cough"]})
+    tffrun.predict(tmp_path / "run", notes, tmp_path / "notes.csv")
+    saved = keras_file.load(tmp_path / "run/model.keras")
+    assert np.array_equal(saved.backbone.get_weights()[0], backbone.get_weights()[0])
+    np.testing.assert_allclose(
+        pd.read_csv(tmp_path / "notes.csv").filter(like="probability"),
+        tf.nn.softmax(saved.predict(notes.note.tolist(), verbose=0)),
+        atol=1e-5,
+    )

@@ -5,7 +5,7 @@
 
 The names in `__all__` are the public interface. Importing them loads no TensorFlow.
 It does hide the GPUs from this process's TensorFlow, which would take all their memory
-with its first tensor and leave none to workers.
+with its first tensor and leave none to workers. It also makes `tf.keras` Keras 2.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from typing import Any
 from tffrun.driver.cluster import Cluster
 from tffrun.driver.seeds import seeded
 from tffrun.errors import Error
-from tffrun.launch import import_hook, startup
+from tffrun.launch import import_hook, keras_2, startup
 from tffrun.launch.connect import connect
 from tffrun.launch.listen import listen
 from tffrun.launch.local import local
@@ -24,7 +24,9 @@ __version__ = "0.2.0"
 __all__ = [
     "Cluster",
     "Error",
+    "StatefulProcess",
     "Tuner",
+    "compare",
     "connect",
     "listen",
     "local",
@@ -35,12 +37,15 @@ __all__ = [
 ]
 
 _LAZY = {
+    "StatefulProcess": "tffrun.apps.training.stateful",
     "Tuner": "tffrun.apps.tuning.api",
+    "compare": "tffrun.apps.comparing.job",
     "predict": "tffrun.apps.predicting.job",
     "train": "tffrun.apps.training.job",
 }
 
 startup.finish_installing()
+keras_2.choose()
 import_hook.after_import("tensorflow", startup.hide_gpus)
 
 

@@ -47,7 +47,7 @@ def test_version_is_raised_when_the_messages_change():
     """If this fails, raise `version.CURRENT`, and then put both new values here."""
     digest = hashlib.sha256(pb.DESCRIPTOR.serialized_pb).hexdigest()
 
-    assert (version.CURRENT, digest[:16]) == (3, "d40f73ae00633656")
+    assert (version.CURRENT, digest[:16]) == (4, "b58b35ab5e11153b")
 
 
 @pytest.mark.parametrize("driver, upgrade", [(1, "driver"), (OURS + 10, "worker")])

@@ -13,7 +13,6 @@ import pytest
 import tffrun
 from tests.trainer import format_1  # noqa: F401 (a fixture)
 from tffrun.apps.comparing import figures, groups, plot, runs, table
-from tffrun.commands import compare
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +45,8 @@ def compared(*paths):
 
 
 def rows(*paths, metric=None, target=None):
-    every = compared(*paths)
-    table.write(Path("t.csv"), every, figures.choose_metric(every, metric), target)
-    return list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    tffrun.compare(paths or "runs", metric=metric, target=target, out="figures")
+    return list(csv.DictReader(Path("figures/comparison.csv").read_text().splitlines()))
 
 
 def members(*paths):
@@ -176,7 +174,7 @@ def test_a_search_stands_for_its_trials_and_names_their_architectures():
     ranking = [{"trial": 0, "width": 8}, {"trial": 1, "width": 8, "continues": 0}]
     ranking += [{"trial": 2, "width": 16, "rank": 1, "eval_loss_std": 0.1}]
     record = {"format_version": 3, "ranking": ranking}
-    record |= {"definition": {}, "digests": {}, "limit": 3}
+    record |= {"definition": {"objective": "eval_loss"}, "digests": {}, "limit": 3}
     Path("runs/s/search.json").write_text(json.dumps(record))
     every = compared()
     assert [each.group.settings for each in every] == [{"width": 8}, {"width": 16}]
@@ -204,9 +202,9 @@ def test_format_1_and_a_resaved_later_one_form_a_group():
         ("metrics.csv", "round,eval_loss\n1,2\n2,x\n", {}, "metrics.csv, line 3"),
         ("metrics.csv", "round;eval_loss\n1;2\n", {}, "with commas between"),
         ("metrics.csv", "", {}, "no run with a finished round"),
-        ("x", "", {"paths": ["absent"]}, "Cannot read absent"),
-        ("x", "", {"paths": ["runs/a/x"]}, "Not a directory"),
-        ("x", "", {"paths": []}, "Name the runs"),
+        ("x", "", {"runs": ["absent"]}, "Cannot read absent"),
+        ("x", "", {"runs": ["runs/a/x"]}, "Not a directory"),
+        ("x", "", {"runs": []}, "Name the runs"),
         ("x", "", {"metric": "auc"}, "can be: eval_loss, eval_accuracy, train_loss"),
         ("x", "", {"target": np.nan}, "finite"),
         ("x", "", {"out": "runs/a/x"}, "Cannot write to runs/a/x"),
@@ -214,9 +212,9 @@ def test_format_1_and_a_resaved_later_one_form_a_group():
 )
 def test_bad_input_is_refused_with_its_cause(file, text, arguments, cause):
     (write("a") / file).write_text(text)
-    usual = {"paths": ["runs"], "metric": None, "target": None, "out": None}
+    usual = {"runs": ["runs"], "metric": None, "target": None, "out": None}
     with pytest.raises(tffrun.Error, match=cause):
-        compare.compare(**usual | arguments)
+        tffrun.compare(**usual | arguments)
 
 
 def test_the_plot_has_means_bands_and_the_settings_that_tell_groups_apart():

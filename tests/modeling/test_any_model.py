@@ -1,4 +1,4 @@
-"""Models of many kinds train and score as they do in plain Keras."""
+"""Models that are not compiled train and score as they do with the usual loss."""
 
 import dataclasses
 from collections.abc import Callable
@@ -175,7 +175,9 @@ def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
     )
     for model in (network, twin):
         model(plain)
-        model.compile(keras.optimizers.SGD(RATE), case.loss)
+    twin.compile(keras.optimizers.SGD(RATE), case.loss)
+    if case.settings.get("loss") == "compiled":
+        network.compile(loss=case.loss)
     twin.set_weights(network.get_weights())
     np.savez(tmp_path / "data.npz", y=y, **named)
     data = dict.fromkeys(["data", "eval_data"], tmp_path / "data.npz")
@@ -184,7 +186,6 @@ def test_one_clients_round_is_fit_and_the_score_is_the_saved_models(
         cluster,
         **data | case.settings,
         model=lambda: network,
-        scaling="auto" if x is IMAGES or x is IDS else "raw",
         clients=1,
         rounds=1,
         epochs=STEPS,

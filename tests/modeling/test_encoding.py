@@ -1,18 +1,21 @@
 """What becomes of dates, ids, text and labels of each shape."""
 
+import collections
 import json
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import tf_keras
 from sklearn import datasets
-from tensorflow import keras
 
 import tffrun
-from tffrun.modeling import tokens
+from tffrun.modeling import export, tokens
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.times import Time
+from tffrun.records import tokens as record_tokens
 
 rng = np.random.default_rng(0)
 
@@ -171,6 +174,13 @@ def test_several_columns_make_one_label(federate, table):
     assert data.encoding.columns == ["age", "label"]
 
 
+def saved_and_loaded(api, layers, path):
+    raw = api.Input([1], dtype="string")
+    api.Model(raw, layers(raw)).save(path / "model.keras")
+    return api.models.load_model(path / "model.keras")
+
+
+@pytest.mark.parametrize("api", [tf_keras, keras])
 @pytest.mark.parametrize(
     ("unit", "text", "expected"),
     [
@@ -183,17 +193,62 @@ def test_several_columns_make_one_label(federate, table):
     ],
 )
 def test_the_saved_model_numbers_tokens_as_training_does(
-    tmp_path, unit, text, expected
+    tmp_path, api, unit, text, expected
 ):
     column = tokens.Text(unit, 5, [*tokens.RESERVED, *expected[1:]])
     texts = tf.constant([text, expected[2] * (unit == "words"), ""])
     ids = [[1, 2, 3, 4, 5], [3 * (unit == "words"), 0, 0, 0, 0], [0] * 5]
+
     assert column.ids(texts).numpy().tolist() == ids
-    raw = keras.Input([1], dtype="string")
-    keras.Model(raw, column.in_layers(raw)).save(tmp_path / "ids.keras")
-    assert (
-        keras.models.load_model(tmp_path / "ids.keras")(texts).numpy().tolist() == ids
+    saved = saved_and_loaded(api, column.in_layers, tmp_path)
+    assert saved(texts).numpy().tolist() == ids
+
+
+@pytest.mark.parametrize("unit", ["words", "chars"])
+def test_keras_3_cuts_generated_text_as_training_does(tmp_path, unit):
+    pieces = [
+        *"abAB  ,.'1-\n\r\t",
+        "\r\n",
+        "É",
+        "é",
+        "ß",
+        "İ",
+        "中",
+        "。",
+        "€",
+        "😀",
+        "\u200b",
+    ]
+    texts = ["".join(rng.choice(pieces, size)) for size in rng.integers(40, size=500)]
+    found, _ = record_tokens.split(
+        np.array([t.encode() for t in texts[:250]], object), unit
     )
+    counts = collections.Counter(found.to_pylist())
+    column = tokens.Text(unit, 12, tokens.vocabulary(counts, len(counts) * 3 // 4))
+
+    saved = saved_and_loaded(keras, column.in_layers, tmp_path)
+
+    np.testing.assert_array_equal(
+        saved(tf.constant(texts)), column.ids(tf.constant(texts))
+    )
+
+
+def test_keras_3_reads_times_as_training_does(tmp_path):
+    time = Time(19000.5, 1000.1, ["trend", "hour", "weekday", "season"])
+    texts = [
+        "2024-02-29 13:05:09",
+        "1899-12-31",
+        "2024-02-29T07:30+01:00",
+        "",
+        "23:59",
+        "06:01:02",
+    ]
+
+    saved = saved_and_loaded(keras, time.features, tmp_path)
+
+    expected = time.features(tf.constant(texts)[:, None])
+    np.testing.assert_allclose(saved(tf.constant(texts)), expected, atol=1e-6)
+    assert np.isnan(saved(tf.constant(["29/02/2024"]))).any()
 
 
 def test_each_next_token_of_a_clients_text_is_predicted_once(federate, tmp_path):
@@ -243,7 +298,11 @@ def test_text_and_dates_are_learned_and_the_saved_model_reads_them(
         rounds=6,
         out=tmp_path / "run",
     )
-    guesses = keras.models.load_model(result.out / "model.keras")(raw).numpy().argmax(1)
+    guesses = (
+        keras.models.load_model(result.out / "model.keras")
+        .predict_on_batch(dict(pd.DataFrame(raw)))
+        .argmax(1)
+    )
     assert result.history[-1]["eval_accuracy"] == pytest.approx(
         np.mean(guesses == label)
     )
@@ -298,8 +357,8 @@ def test_an_array_keeps_small_differences_and_a_gap_is_the_mean(
     built = prepare(data=(x, np.arange(50) % 2), eval_fraction=0, model="2nn").predictor
 
     np.testing.assert_allclose(encoded(federate, x), expected, atol=1e-4)
-    built.export().save(path := tmp_path / "model.keras")
-    chances = tf.nn.softmax(built.wired.network(expected))
+    export.model_of(built).save(path := tmp_path / "model.keras")
+    chances = tf.nn.softmax(built.wired.network.model(expected))
     np.testing.assert_allclose(keras.models.load_model(path)(x), chances, atol=1e-4)
 
 

@@ -10,7 +10,7 @@ import tffrun
 from tffrun.modeling import labels, losses
 from tffrun.modeling.encoding import Target
 from tffrun.modeling.metrics import Metrics
-from tffrun.modeling.probing import Range
+from tffrun.modeling.outputs import Range
 from tffrun.modeling.values import Scale
 
 rng = np.random.default_rng(0)
@@ -166,7 +166,7 @@ def test_balanced_weights_are_scikit_learns():
         ({"metrics": ["top5"]}, "more than five classes"),
         ({"monitor": "auc", "eval_fraction": 0}, "needs held-out records"),
         ({"loss": "hubris"}, "no loss of Keras's, which has .*'huber'"),
-        ({"loss": "compiled"}, "compiled with one loss"),
+        ({"loss": "compiled"}, "compiled with one"),
         ({"label_column": "age", "class_weight": "balanced"}, "needs classes"),
     ],
 )

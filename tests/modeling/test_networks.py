@@ -8,13 +8,13 @@ from tensorflow import keras
 
 import tffrun
 from tffrun.apps.training import results
-from tffrun.modeling.probing import Range
+from tffrun.modeling import export
+from tffrun.modeling.outputs import Range
 
-layers, applications = keras.layers, keras.applications
+layers = keras.layers
 rng = np.random.default_rng(0)
 PIXELS = rng.integers(256, size=(60, 8, 8, 3), dtype="u1")
 AMOUNTS = rng.normal(500, 40, (60, 4)).astype("f4")
-NEAR_STANDARD = rng.normal(0.2, 1.1, (60, 4))
 IDS = rng.integers(12, size=(60, 1))
 LABELS = np.arange(60) % 3
 
@@ -41,10 +41,9 @@ def adapted():
 def test_the_2nn_has_the_papers_size_and_its_first_weights_follow_the_seed(on):
     x, y = np.zeros((60, 28, 28), "u1"), np.arange(60) % 10
     first, again, other = (on(x, "2nn", y, seed=seed) for seed in (1, 1, 2))
-    assert first.predictor.wired.network.count_params() == 199_210
+    assert first.predictor.wired.network.model.count_params() == 199_210
     kernels = [each.weights.values().trainable[0] for each in (first, again, other)]
     assert np.array_equal(*kernels[:2]) and not np.array_equal(*kernels[1:])
-    assert first.predictor.identity == other.predictor.identity
 
 
 def test_a_function_is_found_in_the_working_folder(on, tmp_path, monkeypatch):
@@ -65,11 +64,21 @@ def test_a_function_is_found_in_the_working_folder(on, tmp_path, monkeypatch):
         ("vgg", "is not logreg, 2nn, cnn, resnet, lstm"),
         ("absent.keras", "no such file"),
         ("cnn", "needs images"),
-        (lambda: 3, "must return a tf.keras.Model, not int"),
+        (lambda: 3, "must return a Keras model, not int"),
         (lambda a, b, c: 3, "must take no arguments"),
         (stack(keras.Input([5])), r"takes shape \(5,\).*\(4,\)"),
         (stack(head=layers.Dense(2)), r"gives shape \(2,\).*\(3,\)"),
         (stack(layers.GRU(1, stateful=True)), "without stateful=True"),
+        (lambda: 1 / 0, r"ZeroDivisionError(.|\n)*test_networks.py, line"),
+        (stack(layers.Conv2D(1, 3)), "cannot be built.*ndim"),
+        (
+            stack(layers.Dense(3), head=layers.Lambda(tf.stop_gradient)),
+            "No trainable weight has a gradient",
+        ),
+        (
+            stack(layers.Dense(3), layers.Dense(10**12)),
+            "would take .* GB.* Use a smaller model",
+        ),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(on, model, message):
@@ -78,40 +87,36 @@ def test_a_model_that_does_not_fit_is_refused(on, model, message):
 
 
 @pytest.mark.parametrize(
-    ("x", "first", "form"),
+    ("x", "model", "scaling", "form"),
     [
-        (PIXELS, list, "standard"),
-        (PIXELS, lambda: [layers.RandomFlip(), layers.Resizing(2, 2)], "standard"),
-        (PIXELS, lambda: [layers.Rescaling(2, -1)], "standard"),
-        (PIXELS, lambda: [layers.RandomFlip(), layers.Rescaling(1 / 255)], "raw"),
+        (PIXELS, "2nn", "auto", "standard"),
+        (PIXELS, "2nn", "raw", "raw"),
+        (IDS.repeat(3, 1), "lstm", "standard", "raw"),
+        (PIXELS, stack(), "auto", "raw"),
+        (AMOUNTS, stack(), "auto", "raw"),
+        (AMOUNTS, stack(adapted()), "standard", "standard"),
         (
-            PIXELS,
-            lambda: [layers.Lambda(applications.resnet50.preprocess_input)],
-            "raw",
-        ),
-        (
-            PIXELS,
-            lambda: [layers.Lambda(applications.xception.preprocess_input)],
-            "raw",
-        ),
-        (AMOUNTS, lambda: [layers.Dropout(0.1), adapted()], "raw"),
-        (
-            AMOUNTS,
-            lambda: [layers.Lambda(lambda x: x + tf.sin(tf.range(4.0)))],
+            IDS,
+            stack(keras.Input([1], dtype="int32"), layers.Embedding(12, 2)),
             "standard",
+            "raw",
         ),
-        (AMOUNTS, lambda: [layers.BatchNormalization()], "standard"),
-        (AMOUNTS, lambda: [layers.Lambda(tf.math.log1p)], "raw"),
-        (AMOUNTS, lambda: [layers.Reshape([2, 2]), layers.Masking()], "raw"),
-        (NEAR_STANDARD, lambda: [layers.Normalization(mean=0.2, variance=1.2)], "raw"),
-        (IDS, lambda: [keras.Input([1]), layers.Embedding(12, 2)], "raw"),
     ],
 )
-def test_numbers_are_scaled_unless_the_model_sees_to_that(on, x, first, form, caplog):
-    caplog.set_level("INFO", "tffrun")
-    (input_,) = on(x, stack(*first())).data.encoding.inputs.values()
+def test_only_a_built_in_model_is_scaled_unasked_and_ids_never(
+    on, x, model, scaling, form
+):
+    (input_,) = on(x, model, scaling=scaling).data.encoding.inputs.values()
+
     assert input_.form == form
-    assert ("of 'x' raw" in caplog.text) == (form == "raw")
+
+
+def test_raw_columns_on_very_different_scales_are_pointed_out(on, caplog):
+    on(AMOUNTS, stack())
+    assert "--scaling=standard" not in caplog.text
+
+    on(AMOUNTS * [1, 1, 1e-4, 1], stack())
+    assert "'x'[2] around 0.05" in caplog.text and "--scaling=standard" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -126,7 +131,7 @@ def test_the_scaling_can_be_chosen(on, scaling, scale):
         scaling=scaling,
     )
     label = recipe.data.encoding.target.label_scale
-    sums = (recipe.predictor.export()(PIXELS) - label.mean) / label.deviation
+    sums = (export.model_of(recipe.predictor)(PIXELS) - label.mean) / label.deviation
     np.testing.assert_allclose(sums[:, 0], PIXELS.sum((1, 2, 3)) * scale, rtol=1e-3)
 
 
@@ -149,7 +154,7 @@ def test_probabilities_are_told_from_logits_by_their_values(
     head = layers.Dense(width, activation, kernel_initializer="zeros")
     predictor = on(AMOUNTS, stack(head=head), LABELS % 2).predictor
     assert predictor.objective().gives == gives
-    np.testing.assert_allclose(predictor.export()(AMOUNTS), 0.5, atol=1e-6)
+    np.testing.assert_allclose(export.model_of(predictor)(AMOUNTS), 0.5, atol=1e-6)
 
 
 def test_logits_without_a_bias_or_in_training_alone_are_logits(on):
@@ -169,14 +174,11 @@ def test_logits_without_a_bias_or_in_training_alone_are_logits(on):
     )
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_a_regression_that_was_trained_goes_on_in_the_labels_unit(on, is_trained):
-    x = rng.normal(size=(60, 4))
-    kernel = keras.initializers.Constant(50 if is_trained else 0.5)
-    recipe = on(
-        x, stack(head=layers.Dense(1, kernel_initializer=kernel)), 50 * x.sum(1)
-    )
-    assert (recipe.data.encoding.target.label_scale.deviation == 1) == is_trained
+@pytest.mark.parametrize("scaling", ["auto", "standard"])
+def test_the_label_of_ones_own_model_is_standardised_only_on_request(on, scaling):
+    work = on(AMOUNTS, stack(head=layers.Dense(1)), AMOUNTS[:, 0], scaling=scaling)
+
+    assert (work.data.encoding.target.label_scale.deviation == 1) == (scaling == "auto")
 
 
 def test_outputs_are_matched_with_label_columns_by_name(prepare, on_visits):
@@ -189,7 +191,7 @@ def test_outputs_are_matched_with_label_columns_by_name(prepare, on_visits):
             return {"age": self.zero(x) + 1, "cost": self.zero(x) + 2}
 
     settings = {"label_columns": "cost,age", "ignore_columns": [], "scaling": "raw"}
-    saved = prepare(**on_visits | settings | {"model": Two}).predictor.export()
+    saved = export.model_of(prepare(**on_visits | settings | {"model": Two}).predictor)
     assert saved(
         {"ward": tf.constant(["a"]), "label": tf.constant(["b"])}
     ).numpy().tolist() == [[2, 1]]
@@ -209,7 +211,7 @@ def test_an_input_does_not_get_a_column_of_another_name(prepare, on_visits, name
 def test_training_starts_from_a_saved_model(on, tmp_path, name):
     own = stack(keras.Input([4]), adapted(), head=layers.Dense(3, "softmax"))()
     own.save(tmp_path / name)
-    saved = on(AMOUNTS, tmp_path / name).predictor.export()
+    saved = export.model_of(on(AMOUNTS, tmp_path / name).predictor)
     np.testing.assert_allclose(saved(AMOUNTS), own(AMOUNTS), atol=1e-6)
 
 
@@ -238,14 +240,14 @@ def test_named_inputs_get_their_columns(prepare, on_visits, visits, caplog):
 
     predictor = prepare(**on_visits | {"model": build, "eval_fraction": 0}).predictor
     given = {
-        "Age": ((visits.age - visits.age.mean()) / visits.age.std(ddof=0)).to_numpy(),
+        "Age": visits.age.to_numpy(),
         "bed": visits.bed.to_numpy(),
         "note": visits.note.to_numpy(object),
         "ward": pd.factorize(visits.ward, sort=True)[0] + 1,
     }
     raw = {name: visits[name].to_numpy() for name in ("age", "bed", "note", "ward")}
-    expected = predictor.wired.network(given)
-    np.testing.assert_allclose(predictor.export()(raw), expected, atol=1e-5)
+    expected = predictor.wired.network.model(given)
+    np.testing.assert_allclose(export.model_of(predictor)(raw), expected, atol=1e-5)
     assert "Left out 'unused'" in caplog.text and "nearly unique" not in caplog.text
 
 

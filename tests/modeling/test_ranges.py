@@ -6,6 +6,7 @@ import tensorflow as tf
 from tensorflow import keras
 
 import tffrun
+from tffrun.modeling import export
 
 layers = keras.layers
 IDS = np.arange(120).reshape(40, 3) % 9 + 1  # From 1 to 9.
@@ -91,20 +92,22 @@ def test_ids_reach_an_embedding_unscaled_wherever_it_stands(check):
         return model(shift, words(9), activation="softmax")
 
     predictor = check(build).predictor
-    own, saved = predictor.wired.network, predictor.export()
+    own, saved = predictor.wired.network.model, export.model_of(predictor)
     np.testing.assert_allclose(saved(IDS), own(IDS.astype("f4")), atol=1e-6)
 
 
-def test_a_network_that_bins_its_input_still_gets_it_standardised(check):
+def test_a_network_that_bins_its_input_is_checked_on_what_it_gets(check):
     # Raw values would pass the last boundary, and that bin has no row.
-    check(lambda: model(layers.Discretization([0.0, 3.0]), words(2)))
+    check(
+        lambda: model(layers.Discretization([0.0, 3.0]), words(2)), scaling="standard"
+    )
 
 
 def test_a_lookup_that_fails_for_every_record_is_not_passed_over(check):
     positions = layers.Lambda(
         lambda x: tf.gather(x, tf.range(tf.shape(x)[1] + 1), axis=1)
     )
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"is not in \[0, 3\)"):
+    with pytest.raises(tffrun.Error, match=r"is not in \[0, 3\)"):
         check(lambda: model(words(10), positions, layers.GlobalMaxPool1D()))
 
 

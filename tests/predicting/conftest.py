@@ -4,6 +4,7 @@ import pytest
 
 from tests import trainer
 from tffrun.apps.training import preparing
+from tffrun.modeling import export
 from tffrun.runs import model_file
 from tffrun.runs.run_folder import RunFolder
 
@@ -38,7 +39,7 @@ def save_run(tmp_path):
     def save(**given):
         work, record = preparing.prepare(*trainer.surveyed(**{"model": "2nn"} | given))
         built, folder = work.predictor, RunFolder(tmp_path / "run")
-        saver = model_file.Saver(built.export(), built.wired.network)
+        saver = model_file.Saver(export.model_of(built), built.wired.network)
         with folder.claim(record):
             (saver.tried(built.example) if "model" in given else saver).save(
                 folder.model

@@ -8,11 +8,11 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
-from tensorflow import keras
 
 import tffrun
 from tffrun.apps.predicting import layout

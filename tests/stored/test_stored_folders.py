@@ -14,7 +14,6 @@ from tensorflow import keras
 
 import tffrun
 from tffrun.apps.tuning import folder as search_folder
-from tffrun.commands import compare
 from tffrun.modeling import keras_file
 from tffrun.runs import run_folder
 
@@ -117,7 +116,7 @@ def test_model_loads_by_the_manuals_recipe(capsys):
     manual = (HERE.parents[1] / "docs/training.md").read_text()
     (recipe,) = re.findall(r"```python\n([^`]*load_model[^`]*)```", manual)
 
-    exec(recipe, {})
+    exec(recipe.replace("import keras", "import tf_keras as keras"), {})
 
     expected = pd.read_csv("expected/predictions.csv").prediction.tolist()
     assert capsys.readouterr().out.splitlines()[-1] == str(expected)
@@ -154,7 +153,7 @@ def test_network_that_plain_keras_2_14_saved_loads_with_its_weights():
 def test_compare_reads_a_runs_last_round(keywords):
     last = pd.read_csv("run/metrics.csv").iloc[-1]
 
-    compare.compare(["run"], metric=None, target=None, out="figures")
+    tffrun.compare(["run"], out="figures")
 
     (row,) = pd.read_csv("figures/comparison.csv").itertuples()
     assert (row.runs, row.last_round_max) == (1, last["round"])
@@ -165,7 +164,7 @@ def test_compare_reads_a_runs_last_round(keywords):
 def test_compare_gives_a_searchs_own_scores(keywords):
     ranking = json.loads(Path("search/search.json").read_text())["ranking"]
 
-    compare.compare(["search"], metric=None, target=None, out="figures")
+    tffrun.compare(["search"], out="figures")
 
     scores = sorted(pd.read_csv("figures/comparison.csv").eval_loss_mean)
     assert scores == pytest.approx([row["eval_loss"] for row in ranking])

@@ -13,6 +13,7 @@ from tensorflow import keras
 
 import tffrun
 from tffrun.apps.training import population
+from tffrun.modeling import export
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3)).astype("f4")
@@ -72,10 +73,12 @@ def test_feature_columns_reach_the_model_in_their_order(prepare, tmp_path):
         scaling="raw",
     )
 
-    saved = work.predictor.export()
+    saved = export.model_of(work.predictor)
     raw = {name: table[name].to_numpy()[1:2] for name in ("a", "c", "ward", "number")}
     vector = np.array([[X[1, 2], 0, 1, 1, X[1, 0]]])
-    np.testing.assert_allclose(saved(raw), work.predictor.wired.network(vector), 1e-5)
+    np.testing.assert_allclose(
+        saved(raw), work.predictor.wired.network.model(vector), 1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["sample_weight", "cost"])

@@ -1,5 +1,6 @@
 import json
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,9 +26,9 @@ def test_a_table_gives_a_model_for_raw_rows_and_its_reports(
     )
     out = on_visits["out"]
 
-    model = tf.keras.models.load_model(out / "model.keras")
+    model = keras.models.load_model(out / "model.keras")
     classes = json.loads((out / "encoding.json").read_text())["classes"]
-    probabilities = model.predict(dict(test[["age", "ward"]]), verbose=0)
+    probabilities = model.predict_on_batch(dict(test[["age", "ward"]]))
     truth = test.label.map(classes.index).to_numpy()
     losses = -np.log(probabilities[range(len(test)), truth])
     metrics = pd.read_csv(out / "metrics.csv", index_col="round")
@@ -59,7 +60,9 @@ def test_regression_predicts_and_reports_in_the_labels_unit(cluster, on_visits, 
     result = tffrun.train(
         cluster, **on_visits | settings, rounds=15, eval_data=on_visits["data"]
     )
-    errors = result.model.predict(dict(visits[["age", "ward"]]))[:, 0] - visits.cost
+    errors = (
+        result.model.predict_on_batch(dict(visits[["age", "ward"]]))[:, 0] - visits.cost
+    )
     assert result.history[-1]["eval_mae"] == pytest.approx(np.abs(errors).mean(), 1e-2)
     assert result.history[-1]["eval_loss"] == pytest.approx(np.mean(errors**2), 1e-2)
     assert np.abs(errors).mean() < 0.1 * visits.cost.std()
@@ -75,5 +78,5 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_round(cluster, on_vis
     (checkpoint,) = (out / "checkpoints").glob("*.npz")
     assert checkpoint.name == f"round-{len(metrics):08}.npz"
     assert str(checkpoint) in str(stop.value)
-    model = tf.keras.models.load_model(out / "model.keras")
+    model = keras.models.load_model(out / "model.keras")
     assert all(np.isfinite(weight).all() for weight in model.get_weights())

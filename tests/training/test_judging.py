@@ -1,10 +1,10 @@
 """The best round, stopping, and scores by client, through whole runs."""
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics as sk
-from tensorflow import keras
 
 import tffrun
 from tffrun.apps.training.monitoring import Monitor

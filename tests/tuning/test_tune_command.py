@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pandas as pd
 import pytest
-from tensorflow import keras
 
 import tffrun
 from tffrun.apps.training.settings import FIELDS

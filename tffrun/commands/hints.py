@@ -1,4 +1,4 @@
-"""Tells from a program's error that it was written for an older TFF, or Keras 3.
+"""Tells from a program's error that it was written for an older TFF or Keras.
 
 It goes by the error's text, as AutoGraph raises a copy that keeps nothing else.
 """
@@ -10,9 +10,12 @@ import traceback
 from typing import Any
 
 from tffrun.commands import old_names
-from tffrun.launch import keras_2
 
 _TFF = "tensorflow_federated"
+_KERAS_3 = (
+    "A part of Keras 3 has met code for Keras 2. `import keras` is Keras 3. `tf.keras` "
+    "is Keras 2, unless it was used before TFF was imported. Build a model from one."
+)
 _MISSING = [
     r"(?:module|type object) '(?P<owner>[\w.]+)' has no attribute '(?P<name>\w+)'",
     r"cannot import name '(?P<name>\w+)' from '(?P<owner>[\w.]+)'",
@@ -90,7 +93,7 @@ def for_error(error: BaseException) -> str | None:
     if isinstance(error, AttributeError | ImportError) and (old := _old_name(text)):
         return f"tff.{old} is from an older TFF. Use {old_names.SUCCESSORS[old]}."
     if re.search(r"\bkeras\.src\.", message):
-        return f"This looks like Keras 3, and TFF needs Keras 2. {keras_2.ADVICE}"
+        return _KERAS_3
     if isinstance(error, AttributeError | NotImplementedError | TypeError):
         for advice, patterns in HABITS.items():
             if any(re.search(pattern, text) for pattern in patterns):

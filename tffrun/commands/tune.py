@@ -20,7 +20,7 @@ from absl import flags
 from tffrun import errors
 from tffrun.apps.training.settings import RULES
 from tffrun.apps.tuning import result, roles, seeds, space
-from tffrun.apps.tuning.search import OBJECTIVES, ORACLES, Search
+from tffrun.apps.tuning.search import ORACLES, Search
 from tffrun.commands import cluster_flags, entry, train_flags
 
 
@@ -51,11 +51,10 @@ def _define(values: flags.FlagValues) -> None:
         "Hyperband gives a trial up to --rounds.",
         flag_values=values,
     )
-    flags.DEFINE_enum(
+    flags.DEFINE_string(
         "objective",
         Search.objective,
-        OBJECTIVES,
-        "The metric whose last value ranks the trials.",
+        "The column of metrics.csv whose last value ranks the trials.",
         flag_values=values,
     )
     flags.DEFINE_string(

@@ -12,7 +12,7 @@ from tffrun.compiler import structs, tff_private
 from tffrun.compiler.planner import Computation
 from tffrun.driver.handles import DatasetHandle
 from tffrun.execution import datasets
-from tffrun.plan.values import Dataset, ResidentDataset
+from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset
 
 _TENSORS = (bool, int, float, complex, str, bytes, np.generic, np.ndarray)
 
@@ -25,7 +25,9 @@ def to_leaves(value: Any, type_spec: tff.Type) -> list[Any]:
     """Returns the leaves of `value`, as `Interpreter` takes them."""
     match type_spec:
         case tff.TensorType():
-            return [_tensor(value, type_spec)]
+            return [
+                value if isinstance(value, KeptTensor) else _tensor(value, type_spec)
+            ]
         case tff.SequenceType():
             return [_dataset(value, type_spec)]
         case tff.StructType():

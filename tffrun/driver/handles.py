@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -12,7 +13,7 @@ from tffrun import errors
 from tffrun.compiler import computations
 from tffrun.graphs import effects, importing
 from tffrun.graphs.ir.builder import Builder
-from tffrun.plan.values import Dataset, ResidentDataset
+from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset
 
 Preprocess = Callable[[tf.data.Dataset], tf.data.Dataset]
 
@@ -28,6 +29,27 @@ class DatasetHandle:
     @property
     def element_spec(self) -> Any:
         return tff.types.type_to_tf_tensor_specs(self.element_type)
+
+    @property
+    def is_resident(self) -> bool:
+        return isinstance(self.value, ResidentDataset)
+
+    def kept(
+        self,
+        store: str,
+        round_: int,
+        oldest: int,
+        name: str,
+        index: int,
+        first: np.ndarray,
+    ) -> KeptTensor:
+        """Stands for a tensor that the worker with these records keeps beside them."""
+        value = self.value
+        assert isinstance(value, ResidentDataset)
+        first = np.zeros(()) if name else first
+        return KeptTensor(
+            value.client_id, store, round_, oldest, name, index, first, value.owner
+        )
 
     def __repr__(self) -> str:
         if isinstance(value := self.value, ResidentDataset):

@@ -1,9 +1,11 @@
 """Follows a plan: server phases here, client phases wherever a backend runs them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -23,7 +25,7 @@ from tffrun.execution.devices import HOST
 from tffrun.plan import keys
 from tffrun.plan.clients import Client, ShardOutput
 from tffrun.plan.passes import Routine
-from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.plan.values import ON_A_WORKER, Dataset, KeptTensor, ResidentDataset, Value
 
 
 class Backend(Protocol):
@@ -91,6 +93,8 @@ class Interpreter:
             else:
                 shared = [values[symbol] for symbol in phase.shared]
                 own = [values[symbol] for symbol in phase.own]
+                if phase.results:  # They stay where the clients' states are, if any do.
+                    own += _places_of_states(data)
                 # No worker adds its secret to a pass over what came of its records.
                 exposed = has_residents and not any(map(_is_resident, shared + own))
                 assignment = Assignment(
@@ -175,7 +179,18 @@ def _at_server(
 
 
 def _is_resident(leaf: Any) -> bool:
-    return ResidentDataset in map(type, leaf if isinstance(leaf, list) else [leaf])
+    return any(
+        isinstance(v, ON_A_WORKER) for v in (leaf if isinstance(leaf, list) else [leaf])
+    )
+
+
+def _places_of_states(data: Sequence[Any]) -> list[list[KeptTensor]]:
+    """Returns a blank kept tensor for each client, if the arguments have kept ones."""
+    for leaf in data:
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], KeptTensor):
+            blank = np.zeros((), np.float32)
+            return [[dataclasses.replace(kept, name="", first=blank) for kept in leaf]]
+    return []
 
 
 def _is_steady(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ from tffrun.compiler import structs, tff_private
 from tffrun.driver.handles import DatasetHandle
 from tffrun.execution import datasets, donation
 from tffrun.execution.caller import Caller
-from tffrun.plan.values import ResidentDataset
+from tffrun.plan.values import KeptTensor, ResidentDataset
 
 
 def from_leaves(
@@ -20,7 +20,8 @@ def from_leaves(
     leaves = iter(leaves)
     match type_spec:
         case tff.TensorType():
-            return donation.copy(next(leaves))[()]
+            leaf = next(leaves)
+            return leaf if isinstance(leaf, KeptTensor) else donation.copy(leaf)[()]
         case tff.SequenceType():
             dataset = next(leaves)
             if isinstance(dataset, ResidentDataset):

@@ -1,30 +1,22 @@
-"""TFF works with Keras 2 alone. This says what to do when it meets Keras 3."""
+"""Makes `tf.keras` Keras 2 in this process, as programs for TFF expect.
+
+Importing tffrun or TFF does this. The build copies this file into TFF, so it imports
+nothing of tffrun's.
+"""
 
 import os
+import sys
 
-from tffrun import errors
-
-ADVICE = (
-    "Build it with tf.keras, which is Keras 2 here: in place of `import keras`, write "
-    "`from tensorflow import keras`."
-)
+_VARIABLE = "TF_USE_LEGACY_KERAS"
 
 
-def check(part: object, kind: str = "model") -> None:
-    """Raises if a model, a loss or a metric is one of Keras 3."""
-    if hasattr(part, "_obj_type"):
-        check_tensorflow()
-        raise errors.Error(f"This is a Keras 3 {kind}, and TFF needs Keras 2. {ADVICE}")
-
-
-def check_tensorflow() -> None:
-    """Raises if `tf.keras` is Keras 3."""
-    import tensorflow as tf
-
-    if hasattr(tf.keras.Model, "stateless_call"):
-        remedy = (
-            "Restart Python, or the notebook's kernel, now that tffrun is installed."
-        )
-        if os.environ.get("TF_USE_LEGACY_KERAS", "1") not in ("1", "true", "True"):
-            remedy = "Set TF_USE_LEGACY_KERAS=1, or leave it unset."
-        raise errors.Error(f"tf.keras is Keras 3, and TFF needs Keras 2. {remedy}")
+def choose() -> None:
+    """Leaves `tf.keras` alone if the program has used it, or has set the variable."""
+    if _VARIABLE in os.environ:
+        return
+    os.environ[_VARIABLE] = "1"
+    os.unsetenv(_VARIABLE)  # `os.environ` keeps it, and child processes do not get it.
+    tf = sys.modules.get("tensorflow")
+    if tf and tf.keras.Model.__module__.startswith("tf_keras."):
+        # `import tensorflow.keras` follows this path, which was set for Keras 3.
+        tf.__path__.insert(0, os.path.dirname(tf.keras.__path__[0]))

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.launch import keras_2
 
 _log = logging.getLogger(__name__)
 
@@ -145,7 +144,6 @@ def load_driver() -> None:
                 "dataset.",
                 file=sys.stderr,
             )
-        keras_2.check_tensorflow()
         _import_tff()
 
 

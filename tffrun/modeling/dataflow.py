@@ -11,7 +11,7 @@ from tffrun.modeling import detached
 Ops = set[tf.Operation]
 
 _READ_ONLY_A_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-_INPUT, _OUTPUT = "tffrun_input_", "tffrun_output"
+_OUTPUT = "tffrun_output"
 
 
 class Dataflow:
@@ -22,19 +22,11 @@ class Dataflow:
         learned: Those whose result depends on a weight.
     """
 
-    def __init__(
-        self, forward: detached.Detached, specs: Sequence[tf.TensorSpec]
-    ) -> None:
-        names = [f"{_INPUT}{index}" for index in range(len(specs))]
+    def __init__(self, forward: detached.Detached) -> None:
         with tf.Graph().as_default():
-            inputs = [
-                tf.compat.v1.placeholder(spec.dtype, spec.shape, name)
-                for spec, name in zip(specs, names, strict=True)
-            ]
-            weights = {
-                detached.key(v): detached.blank(v) for v in forward.traced.variables
-            }
-            tf.identity(forward.bind(weights)(inputs), _OUTPUT)
+            inputs, output = forward.in_this_graph()
+            names = [each.op.name for each in inputs]
+            tf.identity(output, _OUTPUT)
             tables = tf.compat.v1.get_collection(
                 tf.compat.v1.GraphKeys.TABLE_INITIALIZERS
             )

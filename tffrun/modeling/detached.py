@@ -6,18 +6,27 @@ weights. So the one network is traced once, as `fit` would trace it, and each gr
 calls that trace.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from tensorflow import keras
+from tensorflow.python.framework import random_seed
 
 from tffrun import errors
+from tffrun.modeling import networks
+from tffrun.modeling.networks import Network
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
+# Makes a copy of a captured tensor in the current graph. It takes the seeds that have
+# been drawn for that graph, by the state that each stands in for.
+_Copier = Callable[[dict[bytes, tf.Tensor]], tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,54 +34,59 @@ class Detached:
     """A traced function of tensors, which uses `network`'s variables and tables.
 
     Attributes:
-        copiers: For each tensor that it captures but the weights, by `id`, what makes a
-            copy in the current graph.
+        copiers: One for each tensor that it captures but the weights, by its `id`.
     """
 
-    network: keras.Model
+    network: Network
     traced: Any
-    copiers: dict[int, Callable[[], tf.Tensor]]
+    copiers: dict[int, _Copier]
 
     @classmethod
-    def of(cls, network: keras.Model, function: Callable, *specs: Any) -> "Detached":
-        def unseeded(*arguments: Any) -> Any:
-            # A global seed would give every client and round the same dropout masks.
-            tf.compat.v1.get_default_graph().seed = None
-            return function(*arguments)
-
-        traced = tf.function(unseeded, autograph=False).get_concrete_function(*specs)
-        weights = {key(v) for v in network.weights if is_weight(v)}
+    def of(cls, network: Network, function: Callable, *specs: Any) -> "Detached":
+        traceable = tf.function(lambda *given: function(*given), autograph=False)
+        with _without_seeds():
+            traced = traceable.get_concrete_function(*specs)
+        weights = set(map(key, [*network.trainable, *network.non_trainable]))
         others = (each for each in traced.captured_inputs if id(each) not in weights)
         return cls(
             network, traced, {id(c): _copier(c, traced, network) for c in others}
         )
 
-    def uses(self, variable: Any) -> bool:
-        return self._placeholder(variable) is not None
+    def uses(self, variable: tf.Variable) -> bool:
+        return key(variable) in self._placeholders
 
-    def may_write(self, variable: Any) -> bool:
-        handle = self._placeholder(variable)
+    def may_write(self, variable: tf.Variable) -> bool:
+        handle = self._placeholders.get(key(variable))
         return handle is not None and not all(
             _only_reads(op, handle) for op in handle.consumers()
         )
 
-    def bind(self, weights: Mapping[int, tf.Variable]) -> Callable[..., Any]:
-        """The function for the current graph.
+    def bind(
+        self, variables: Mapping[int, tf.Variable], *, is_differentiable: bool = False
+    ) -> Callable[..., Any]:
+        """Returns the function for the current graph.
 
         Args:
-            weights: What stands in for a variable of the network's, by `key`. Its other
-                variables and its tables are copied.
+            variables: What stands in for each weight of the network's, by `key`. Any
+                other variable that is not among them is copied, as its tables are.
+            is_differentiable: Whether a gradient tape is to see through the calls.
         """
+        seeds: dict[bytes, tf.Tensor] = {}
         captures = [
-            weights[id(each)].handle
-            if id(each) in weights
-            else self.copiers[id(each)]()
+            variables[id(each)].handle
+            if id(each) in variables
+            else self.copiers[id(each)](seeds)
             for each in self.traced.captured_inputs
         ]
 
         def call(*arguments: Any) -> Any:
+            flat = tf.nest.flatten(arguments)
+            if is_differentiable:
+                for variable in variables.values():
+                    variable.read_value()  # A tape watches the variables that are read.
+                return self.traced._call_flat(flat, list(map(tf.identity, captures)))
             outputs = tf.raw_ops.StatefulPartitionedCall(
-                args=[*tf.nest.flatten(arguments), *captures],
+                args=[*flat, *captures],
                 Tout=[t.dtype for t in self.traced.outputs],
                 f=self.traced,
             )
@@ -82,59 +96,83 @@ class Detached:
 
         return call
 
-    def _placeholder(self, variable: Any) -> tf.Tensor | None:
-        if not is_weight(variable):
-            return None
-        captures = self.traced.graph.captures
-        return next(
-            (inner for outer, inner in captures if outer is variable.handle), None
-        )
+    def in_this_graph(self) -> Any:
+        """Calls the function on placeholders and on blank weights, to look at it."""
+        weights = [*self.network.trainable, *self.network.non_trainable]
+        blanks = {key(weight): blank(weight) for weight in weights}
+        specs, _ = self.traced.structured_input_signature
+        inputs = [
+            tf.compat.v1.placeholder(spec.dtype, spec.shape, f"tffrun_argument_{place}")
+            for place, spec in enumerate(tf.nest.flatten(specs))
+        ]
+        return inputs, self.bind(blanks)(inputs)
+
+    @functools.cached_property
+    def _placeholders(self) -> dict[int, tf.Tensor]:
+        return {id(outer): inner for outer, inner in self.traced.graph.captures}
 
 
 def key(variable: tf.Variable) -> int:
     return id(variable.handle)
 
 
-def blank(variable: tf.Variable) -> tf.Variable:
-    """A variable like it in the current graph, which TFF assigns before any use."""
-    zeros = tf.zeros(variable.shape, variable.dtype)
-    return tf.Variable(zeros, trainable=variable.trainable)
+def blank(like: Any, *, trainable: bool = False) -> tf.Variable:
+    """Returns a variable of zeros in the current graph."""
+    return tf.Variable(tf.zeros(like.shape, like.dtype), trainable=trainable)
 
 
-def is_weight(variable: Any) -> bool:
-    """Keras also lists vocabularies, and the states of random generators."""
-    return isinstance(variable, tf.Variable) and not _is_generator(variable)
+@contextlib.contextmanager
+def _without_seeds() -> Iterator[None]:
+    """Leaves the random ops that this thread traces without a seed.
+
+    A seeded op starts over in each call, so every client would get the same dropout
+    masks in every round. The cluster gives an unseeded one a key for each of those.
+    """
+    thread, get_seed = threading.current_thread(), random_seed.get_seed
+
+    def no_seed(op_seed: Any) -> Any:
+        is_ours = threading.current_thread() is thread and not tf.executing_eagerly()
+        return (None, None) if is_ours else get_seed(op_seed)
+
+    with mock.patch.object(random_seed, "get_seed", no_seed):
+        yield
 
 
-def _is_generator(variable: tf.Variable) -> bool:
-    return "StateVar" in variable.name and variable.dtype == tf.int64
-
-
-def _copier(
-    captured: tf.Tensor, traced: Any, network: keras.Model
-) -> Callable[[], tf.Tensor]:
+def _copier(captured: tf.Tensor, traced: Any, network: Network) -> _Copier:
     if captured.dtype != tf.resource:
-        return functools.partial(tf.constant, captured.numpy(), captured.dtype)
+        return lambda _: tf.constant(captured.numpy(), captured.dtype)
     for variable in (each for each in traced.variables if each.handle is captured):
-        first = functools.partial(tf.constant, variable.numpy(), variable.dtype)
-        if _is_generator(variable):  # Each client draws its own numbers.
-            first = functools.partial(
-                tf.random.uniform, variable.shape, 0, 1 << 62, tf.int64
-            )
-        return lambda: tf.Variable(first(), trainable=False).handle
-    for table in tf.train.TrackableView(network).descendants():
+        if networks.is_seed(variable):
+            return functools.partial(_generator, variable.numpy())
+    for table in tf.train.TrackableView(network.model).descendants():
         if (
             hasattr(table, "export")
             and getattr(table, "resource_handle", None) is captured
         ):
             keys, values = (each.numpy() for each in table.export())
             order = np.argsort(keys)
-            dtypes = table.key_dtype, table.value_dtype
-            return functools.partial(_table, keys[order], values[order], *dtypes)
+            content = keys[order], values[order], table.key_dtype, table.value_dtype
+            return lambda _: _table(*content)
+    if described := getattr(captured._handle_data, "shape_and_type", None):
+        first = tf.raw_ops.ReadVariableOp(
+            resource=captured, dtype=described[0].dtype
+        ).numpy()
+        counters = (v for metric in network.model.metrics for v in metric.variables)
+        if any(key(each) == id(captured) for each in counters):
+            first = np.zeros_like(first)
+        return lambda _: tf.Variable(first, trainable=False).handle
     raise errors.Error(
         "The model uses a resource that is neither a variable nor a lookup table of "
         "one of its layers, so it cannot be sent to a worker."
     )
+
+
+def _generator(state: np.ndarray, seeds: dict[bytes, tf.Tensor]) -> tf.Tensor:
+    """Each client draws its own numbers. Generators with one seed still agree."""
+    if (name := state.tobytes()) not in seeds:
+        most = 1 << (8 * state.itemsize - 2)
+        seeds[name] = tf.random.uniform(state.shape, 0, most, state.dtype)
+    return tf.Variable(seeds[name], trainable=False).handle
 
 
 def _table(*content: Any) -> tf.Tensor:

@@ -4,20 +4,23 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tffrun import errors
 from tffrun.modeling import feeds
 from tffrun.modeling.feeds import Array, Feed, Shape
 from tffrun.modeling.times import Time
 from tffrun.modeling.tokens import Text
 from tffrun.modeling.values import Batch, Scale, is_filled, is_present, positions
 from tffrun.records.options import Column
-from tffrun.records.records import Records
+from tffrun.records.records import Columns, Records
 
 TABLE = "table"
+
+_RAW_DTYPES = ("float32", "float64", "int32", "int64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Target:
     """What is predicted.
 
     Attributes:
-        task: "classification", "regression", "tags" or "next_token".
+        label: The column's name. A reconstruction may have none.
+        task: "classification", "regression", "tags", "next_token" or "reconstruction".
         classes: The labels in the order of the model's outputs; None for regression.
         label_scale: For regression.
         label_shape: Of one record's encoded label. It is empty for a single value.
@@ -35,6 +39,10 @@ class Target:
         class_counts: In the training records that were surveyed.
         label_mean: For regression, whether or not `label_scale` takes it away.
         positive: Of two classes, the place of the one that counts as a find.
+        dtype: That in which the model's own loss gets the label, if it has a loss.
+        ignored: The label that this loss leaves out.
+        heads: The shape of each of the network's outputs, if they are not predictions
+            of the label.
     """
 
     label: str
@@ -48,6 +56,9 @@ class Target:
     class_counts: list[int] | None = None
     label_mean: Any = None
     positive: int = 1
+    dtype: str | None = None
+    ignored: int | None = None
+    heads: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
     def outputs(self) -> int:
@@ -75,6 +86,8 @@ class Target:
             given = tf.reduce_all(given, -1)
         elif self.label_shape and labels.dtype != tf.string:
             given &= tf.cast(labels, tf.float64) >= 0
+        if self.ignored is not None and labels.dtype != tf.string:
+            given &= tf.cast(labels, tf.float64) != self.ignored
         if self.padded_by:
             given &= is_filled(batch[self.padded_by])
         return given
@@ -87,10 +100,12 @@ class Input:
     Attributes:
         form: "standard" or "raw" for how numbers are scaled, "index" for a category's
             place, or "text" for text as it is.
+        dtype: That which the network takes, if it is known.
     """
 
     columns: list[str]
     form: str = "standard"
+    dtype: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +115,7 @@ class Encoding:
     The features are listed by kind, in the order of their names.
 
     Attributes:
+        whole: Those of `numbers` that are whole in every training record.
         schema: Of the columns that the run reads.
         weight: The column of the records' weights.
         left_out: The columns that are no features, each with a sentence that says why.
@@ -110,8 +126,9 @@ class Encoding:
         outputs: The size of the last layer for which a network is built.
         inputs: What each of the network's own inputs gets, in its order. It is empty
             until the encoding is wired to a network.
-        gives: The `probing.Range` of the network's output when it predicts, and when it
+        gives: The `outputs.Range` of the network's output when it predicts, and when it
             trains. It is empty until that is known.
+        preprocess: The network's own preprocessor, if it has one. It is not stored.
     """
 
     target: Target
@@ -120,6 +137,7 @@ class Encoding:
     times: dict[str, Time] = dataclasses.field(default_factory=dict)
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     texts: dict[str, Text] = dataclasses.field(default_factory=dict)
+    whole: list[str] = dataclasses.field(default_factory=list)
     schema: dict[str, Column] = dataclasses.field(default_factory=dict)
     weight: str | None = None
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -128,6 +146,7 @@ class Encoding:
     outputs: int = 0
     inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
     gives: list[str] = dataclasses.field(default_factory=list)
+    preprocess: Callable[[tf.Tensor], Any] | None = None
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
@@ -146,7 +165,12 @@ class Encoding:
         return shapes[0] if len(shapes) == 1 else named
 
     def feed(self, input_: Input) -> Feed:
-        first, is_raw = input_.columns[0], input_.form == "raw"
+        first, raw_dtype = input_.columns[0], None
+        if self.preprocess:
+            return feeds.Preprocessed(first, self.preprocess, self.schema[first].shape)
+        if input_.form == "raw":  # They may be ids, which need every digit.
+            usual = "float32" if first in self.arrays else "float64"
+            raw_dtype = input_.dtype if input_.dtype in _RAW_DTYPES else usual
         if input_.form == "text":
             return feeds.Verbatim(first)
         if input_.form == "index":
@@ -154,53 +178,74 @@ class Encoding:
         if first in self.texts:
             return feeds.Tokens(first, self.texts[first])
         if first in self.arrays:
-            return feeds.Whole(self.arrays[first], is_raw)
-        wanted = set(input_.columns)
+            return feeds.Whole(self.arrays[first], raw_dtype)
         kinds: list[dict] = [self.numbers, self.categories, self.times]
         numbers, categories, times = (
-            {name: each for name, each in kind.items() if name in wanted}
+            {name: kind[name] for name in input_.columns if name in kind}
             for kind in kinds
         )
-        return feeds.Vector(input_.columns, numbers, categories, times, is_raw)
+        return feeds.Vector(input_.columns, numbers, categories, times, raw_dtype)
 
     @functools.cached_property
     def batch_spec(self) -> Any:
         """That of what `encode` gives."""
-        target, one = self.target, {}
-        for name in self._needed:
-            # A label of several columns is not in the schema.
-            column = self.schema.get(name) or Column(
-                "number", (len(target.label_columns),)
-            )
-            dtype = tf.float64 if column.kind == "number" else tf.string
-            one[name] = tf.zeros([1, *column.shape], dtype)
+        one = {name: self.blank(name) for name in self._needed}
         return tf.nest.map_structure(
             lambda tensor: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype),
             self.encode(one),
         )
 
+    def blank(self, name: str) -> tf.Tensor:
+        """Returns one record's zeros or empty text. A label may be several columns."""
+        column = self.schema.get(name) or Column("number", self._label_shape)
+        dtype = tf.float64 if column.kind == "number" else tf.string
+        return tf.zeros([1, *column.shape], dtype)
+
     def batch(self, records: Records) -> Batch:
         """Returns the columns that `encode` takes, as far as the records have them."""
         columns = records.columns(n for n in self._needed if n in records.arrays)
-        for name in self.arrays.keys() & columns.keys():
-            self.arrays[name].check(columns[name])
+        self.check(columns)
         return {name: tf.constant(values) for name, values in columns.items()}
 
+    def check(self, columns: Columns) -> None:
+        """Raises if the network would not get these values as they are."""
+        for name in self.arrays.keys() & columns.keys():
+            self.arrays[name].check(columns[name])
+        for input_ in self.inputs.values():
+            for name in input_.columns if "int" in str(input_.dtype) else ():
+                values = columns[name]
+                if values.dtype.kind == "f" and (values % 1 > 0).any():
+                    raise errors.Error(
+                        f"The model takes {name!r} as whole numbers, but it holds "
+                        f"{values[values % 1 > 0][0]:g}."
+                    )
+
     def encode(self, batch: Batch) -> collections.OrderedDict:
-        """Returns `x` with the compact values of each feed, `y`, and any weights."""
+        """Returns `x` with the compact values of each feed, and the `labels`."""
         x = tuple(feed.encode(batch) for feed in self.feeds)
-        encoded = collections.OrderedDict(x=x, y=self.targets(batch))
+        encoded = collections.OrderedDict(x=x, **self.labels(batch))
         if self.weight:  # Held-out data needs none.
             weights = batch.get(self.weight, tf.ones(tf.shape(encoded["y"])[:1]))
             encoded["weight"] = tf.cast(weights, tf.float32)
         return encoded
 
-    def targets(self, batch: Batch) -> tf.Tensor:
-        if self.target.task != "next_token":
-            return self.target.encode(batch)
-        name = self.target.label
-        following = self.texts[name].ids(batch[name], extra=1)[:, 1:]
-        return tf.where(following > 0, following, -1)
+    def labels(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """Returns `y` for our metrics, and `label` for a loss of the model's own."""
+        target = self.target
+        if target.task == "reconstruction":  # The step has the input already.
+            return {"y": tf.zeros(tf.shape(batch[self.columns[0]])[:1])}
+        values = batch[target.label]
+        if target.task == "next_token":
+            values = self.texts[target.label].ids(values, extra=1)[:, 1:]
+            y = tf.where(values > 0, values, -1)
+        else:
+            y = target.encode(batch)
+            values = y if values.dtype == tf.string else values
+        return (
+            {"y": y, "label": tf.cast(values, target.dtype)}
+            if target.dtype
+            else {"y": y}
+        )
 
     def offering(self, order: Sequence[str] = ()) -> "Encoding":
         """Fills in `offered`. The table's columns are in that order, or by kind."""
@@ -216,7 +261,8 @@ class Encoding:
         return dataclasses.replace(self, inputs=inputs)
 
     def to_json(self) -> dict[str, Any]:
-        content = dataclasses.asdict(self)
+        content = dataclasses.asdict(dataclasses.replace(self, preprocess=None))
+        del content["preprocess"]
         return content.pop("target") | content
 
     @classmethod
@@ -240,6 +286,12 @@ class Encoding:
         )
 
     @property
+    def _label_shape(self) -> Shape:
+        parts = (self.schema[name].shape for name in self.target.label_columns)
+        return (sum(map(math.prod, parts)),)
+
+    @property
     def _needed(self) -> list[str]:
-        others = self.target.label, self.target.padded_by, self.weight
+        label = self.target.label if self.target.task != "reconstruction" else None
+        others = label, self.target.padded_by, self.weight
         return list(dict.fromkeys([*self.columns, *filter(None, others)]))

@@ -7,14 +7,14 @@ travel to the workers. `expand` runs in each step, and gives what the network ta
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow import keras
 
 from tffrun import errors
+from tffrun.modeling import ops
 from tffrun.modeling.times import Time
 from tffrun.modeling.tokens import Text
 from tffrun.modeling.values import Batch, Scale, given, positions
@@ -60,13 +60,17 @@ class Array:
 
 @dataclasses.dataclass(frozen=True)
 class Vector:
-    """Numbers, categories one-hot and times, in the order of `columns`."""
+    """Numbers, categories one-hot and times, in the order of `columns`.
+
+    Attributes:
+        raw_dtype: That of the numbers, if they are not scaled.
+    """
 
     columns: list[str]
     numbers: dict[str, Scale]
     categories: dict[str, list[str]]
     times: dict[str, Time]
-    is_raw: bool
+    raw_dtype: str | None
 
     @property
     def shape(self) -> Shape:
@@ -82,7 +86,7 @@ class Vector:
         compact = collections.OrderedDict()
         if self.numbers:
             numbers = tf.stack([tf.cast(batch[n], tf.float64) for n in self.numbers], 1)
-            compact["numbers"] = _numbers(numbers, self.scale, self.is_raw)
+            compact["numbers"] = _numbers(numbers, self.scale, self.raw_dtype)
         if self.categories:
             places = [positions(batch[n], v) for n, v in self.categories.items()]
             compact["categories"] = tf.stack(places, axis=1)
@@ -93,11 +97,11 @@ class Vector:
     def in_layers(self, raw: _Raw) -> Any:
         compact = {}
         if self.numbers:
-            numbers = _joined([raw[name] for name in self.numbers])
-            compact["numbers"] = _numbers(numbers, self.scale, self.is_raw)
+            numbers = ops.joined([raw[name] for name in self.numbers])
+            compact["numbers"] = _numbers(numbers, self.scale, self.raw_dtype)
         if self.categories:
-            places = [_lookup(v)(raw[n]) for n, v in self.categories.items()]
-            compact["categories"] = _joined(places)
+            places = [_looked_up(raw[n], v) for n, v in self.categories.items()]
+            compact["categories"] = ops.joined(places)
         if self.times:
             compact["times"] = self._times(raw)
         return compact
@@ -105,10 +109,10 @@ class Vector:
     def expand(self, compact: Any) -> Any:
         parts = [compact["numbers"]] if self.numbers else []
         for index, values in enumerate(self.categories.values()):
-            parts.append(tf.one_hot(compact["categories"][:, index] - 1, len(values)))
+            places = compact["categories"][:, index] - 1
+            parts.append(ops.of(places).one_hot(places, len(values)))
         parts += [compact["times"]] if self.times else []
-        dtype = parts[0].dtype  # Raw numbers keep every digit, as they may be ids.
-        vector = _joined([p if p.dtype == dtype else tf.cast(p, dtype) for p in parts])
+        vector = ops.joined([ops.cast(p, ops.dtype_of(parts[0])) for p in parts])
         widths = self._widths
         if self.columns == list(widths):
             return vector
@@ -116,7 +120,7 @@ class Vector:
             zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False)
         )
         order = [starts[n] + place for n in self.columns for place in range(widths[n])]
-        return tf.gather(vector, order, axis=1)
+        return ops.of(vector).take(vector, order, axis=1)
 
     @property
     def _widths(self) -> dict[str, int]:
@@ -125,7 +129,7 @@ class Vector:
         return widths | {name: time.width for name, time in self.times.items()}
 
     def _times(self, raw: _Raw) -> Any:
-        return _joined([time.features(raw[n]) for n, time in self.times.items()])
+        return ops.joined([time.features(raw[n]) for n, time in self.times.items()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,29 +137,32 @@ class Whole:
     """An array in its own shape."""
 
     array: Array
-    is_raw: bool
+    raw_dtype: str | None
 
     @property
     def shape(self) -> Shape:
         return tuple(self.array.shape)
 
     def encode(self, batch: Batch) -> Any:
-        values, dtype = batch[self.array.name], self.array.dtype
-        if dtype == "uint8" or (dtype == "int64" and self.is_raw):
-            return tf.cast(values, dtype)
-        return tf.cast(_numbers(values, self.array.scale, self.is_raw), tf.float32)
+        values = self.in_layers(batch)
+        return tf.cast(values, self.array.dtype) if self._stays_whole else values
 
     def in_layers(self, raw: _Raw) -> Any:
-        values, dtype = raw[self.array.name], self.array.dtype
-        if dtype == "uint8" or (dtype == "int64" and self.is_raw):
+        values = raw[self.array.name]
+        if self._stays_whole:
             return values
-        return _numbers(values, self.array.scale, self.is_raw)
+        return _numbers(values, self.array.scale, self.raw_dtype)
 
     def expand(self, compact: Any) -> Any:
         """Pixels travel as bytes."""
-        if self.is_raw or self.array.dtype != "uint8":
+        if self.raw_dtype or self.array.dtype != "uint8":
             return compact
-        return self.array.scale.as_layer_does(compact)
+        return self.array.scale.in_single_precision(compact)
+
+    @property
+    def _stays_whole(self) -> bool:
+        dtype = self.array.dtype
+        return dtype == "uint8" or (dtype == "int64" and bool(self.raw_dtype))
 
 
 class _Compact:
@@ -195,7 +202,7 @@ class Index(_Compact):
         return positions(batch[self.name], self.values)[:, None]
 
     def in_layers(self, raw: _Raw) -> Any:
-        return _lookup(self.values)(raw[self.name])
+        return _looked_up(raw[self.name], self.values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,23 +219,44 @@ class Verbatim(_Compact):
         return raw[self.name]
 
 
-Feed = Vector | Whole | Tokens | Index | Verbatim
+@dataclasses.dataclass(frozen=True)
+class Preprocessed(_Compact):
+    """What a KerasHub model's preprocessor makes of a text or an image."""
+
+    name: str
+    preprocess: Callable[[tf.Tensor], Any]
+    shape: Shape
+
+    def encode(self, batch: Batch) -> Any:
+        made = self.preprocess(batch[self.name])
+        if isinstance(made, tuple):
+            raise errors.Error(
+                "The model's preprocessor makes labels of its own. Apply it in a "
+                "function for --data, and build the model with preprocessor=None."
+            )
+        is_named = isinstance(made, dict)
+        return collections.OrderedDict(sorted(made.items())) if is_named else made
+
+    def in_layers(self, raw: _Raw) -> Any:
+        return raw[self.name]
 
 
-def _numbers(values: Any, scale: Scale, is_raw: bool) -> Any:
+Feed = Vector | Whole | Tokens | Index | Verbatim | Preprocessed
+
+
+def _numbers(values: Any, scale: Scale, raw_dtype: str | None) -> Any:
     """Scales them unless they are raw. A missing number is the mean."""
-    if is_raw:
-        values = values if values.dtype.is_floating else tf.cast(values, tf.float64)
-        means = tf.zeros_like(values) + given(scale.mean, values.dtype)
-        return tf.where(tf.math.is_nan(values), means, values)
-    scaled = scale.apply(values)
-    return tf.where(tf.math.is_nan(scaled), 0.0, scaled)
+    of = ops.of(values)
+    if not raw_dtype:
+        scaled = scale.apply(values)
+        return of.where(of.isnan(scaled), 0.0, scaled)
+    if not tf.as_dtype(values.dtype).is_floating:
+        values = ops.cast(values, "float64")
+    means = of.zeros_like(values) + ops.exact(given(scale.mean, values.dtype), values)
+    return ops.cast(of.where(of.isnan(values), means, values), raw_dtype)
 
 
-def _lookup(values: list[str]) -> keras.layers.Layer:
-    return keras.layers.StringLookup(vocabulary=values, oov_token="\0")
-
-
-def _joined(parts: list[Any]) -> Any:
-    # Keras cannot load a concatenation of one.
-    return tf.concat(parts, axis=1) if len(parts) > 1 else parts[0]
+def _looked_up(text: Any, values: list[str]) -> Any:
+    return ops.keras_of(text).layers.StringLookup(vocabulary=values, oov_token="\0")(
+        text
+    )

@@ -1,13 +1,14 @@
 """Fits an encoding: decides what each column is to the model, from its statistics."""
 
 import collections
+import dataclasses
 import logging
 import math
 import re
 from collections.abc import Mapping
 
 from tffrun import errors
-from tffrun.modeling import labels, times, tokens
+from tffrun.modeling import labels, loading, times, tokens
 from tffrun.modeling import survey as surveys
 from tffrun.modeling.encoding import Encoding, Target
 from tffrun.modeling.feeds import Array
@@ -41,8 +42,8 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     known = first.summaries
     if weight := options.weight_column:
         _check_weights(weight, schema[weight], known[weight], first.records)
-    target = Target(label, "next_token")
-    if not predicts_tokens:
+    target = Target(label, of_label.task or "reconstruction")
+    if label and of_label.task not in ("next_token", "reconstruction"):
         target = labels.fit(survey, known, of_label)
         target = labels.with_positive(target, of_label.positive_class)
 
@@ -84,7 +85,8 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     if predicts_tokens:
         text = texts[label]
         target = Target(label, "next_token", text.vocabulary, label_shape=[text.length])
-    return Encoding(
+    is_own = options.as_in_fit and not loading.is_built_in(options.model)
+    encoding = Encoding(
         target,
         {n: surveys.scale_of(known[n], 0, by_channel=False) for n in kinds["number"]},
         categories,
@@ -94,10 +96,20 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
             for n in kinds["array"]
         },
         texts,
+        [
+            name
+            for name in kinds["number"]
+            if known[name].count == first.records and not known[name].fractions
+        ],
         weight=weight,
         left_out=left_out,
         outputs=target.outputs,
-    ).offering(options.feature_columns)
+    ).offering(options.feature_columns or (list(schema) if is_own else ()))
+    if of_label.task == "reconstruction" and encoding.offered:
+        # Unasked, `outputs` stays 1, or a forgotten --label_column would go unnoticed.
+        size = math.prod(encoding.as_offered().feeds[0].shape)
+        return dataclasses.replace(encoding, outputs=size)
+    return encoding
 
 
 def _features(survey: Survey, options: FeatureOptions) -> list[str]:

@@ -1,4 +1,4 @@
-"""Writes `.keras` files, and reads those of Keras 2.14 and of later Keras 2.
+"""Writes `.keras` files, and reads those of Keras 3, Keras 2 and Keras 2.14.
 
 Keras stores a layer's weights under the first path of attributes by which it reaches
 the layer. Keras 2.14, which earlier releases used, tried the attributes in another
@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-from tensorflow import keras
+import tf_keras as keras
 from tf_keras.src.saving import saving_lib, serialization_lib
 from tf_keras.src.utils.generic_utils import to_snake_case
+
+from tffrun.modeling import networks
 
 _CONFIG = "config.json"
 _METADATA = "metadata.json"
@@ -35,11 +37,15 @@ def save(model: keras.Model, path: Path) -> None:
             _repack(stored, path, stored.read(_CONFIG))
 
 
-def load(path: Path, *, compiled: bool = False) -> keras.Model:
-    """Loads a model from either Keras. The file is left as it is."""
+def load(path: Path, *, compiled: bool = False) -> Any:
+    """Loads a file or a SavedModel with the Keras that wrote it."""
+    if (version := _version(path)) >= (3,):
+        return networks.keras_api(3).saving.load_model(path, compile=compiled)
+    if not zipfile.is_zipfile(path):
+        return keras.models.load_model(str(path), compile=compiled)
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
         config = json.loads(stored.read(_CONFIG), object_hook=_with_todays_module)
-        if _is_from_2_14_or_earlier(stored):
+        if version <= (2, 14):
             if not compiled:
                 config["compile_config"] = None
             with serialization_lib.ObjectSharingScope():
@@ -66,10 +72,10 @@ def _repack(stored: zipfile.ZipFile, path: Path, config: bytes) -> None:
 
 
 def load_weights(network: keras.Model, path: Path) -> None:
-    """Loads a `.weights.h5` file from either Keras."""
+    """Loads a `.weights.h5` file that the network's own version of Keras wrote."""
     # Such a file names no version, so its paths have to tell.
     with h5py.File(path) as file:
-        has_paths_of_2_14 = all(
+        has_paths_of_2_14 = networks.version_of(network) == 2 and all(
             where in file
             for where, part in _paths_in_2_14(network)
             if where and getattr(part, "weights", None)
@@ -85,7 +91,7 @@ def load_inner_weights(network: keras.Model, path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(path) as stored:
         weights = Path(stored.extract(_WEIGHTS, folder))
         name = to_snake_case(type(network).__name__)
-        if _is_from_2_14_or_earlier(stored):
+        if _version(path) <= (2, 14):
             _load_as_2_14(network, weights, None, f"{_LAYERS_IN_2_14}/{name}")
             return
         with contextlib.closing(saving_lib.H5IOStore(str(weights))) as store:
@@ -94,12 +100,17 @@ def load_inner_weights(network: keras.Model, path: Path) -> None:
             )
 
 
-def _is_from_2_14_or_earlier(stored: zipfile.ZipFile) -> bool:
-    if _METADATA not in stored.namelist():  # Keras loads a file without it.
-        return False
-    version = json.loads(stored.read(_METADATA))["keras_version"]
-    major, minor = version.split(".")[:2]
-    return (int(major), int(minor)) <= (2, 14)
+def _version(path: Path) -> tuple[int, ...]:
+    """Returns that of the Keras that wrote a model. Only Keras 2 may leave it out."""
+    version = keras.__version__
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as stored:
+            if _METADATA in stored.namelist():
+                version = json.loads(stored.read(_METADATA))["keras_version"]
+    elif h5py.is_hdf5(path):
+        with h5py.File(path) as file:
+            version = file.attrs.get("keras_version", version)
+    return tuple(map(int, re.findall(r"\d+", str(version))[:2]))
 
 
 def _with_todays_module(part: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
         raise errors.Error(f"Regression needs numbers, but {label!r} holds text.")
     is_binary = bool(shape) and not (is_text or summary.not_binary)
     target = Target(label, "classification", label_shape=shape, label_columns=names)
+    if names[1:] and shape != [len(names)]:  # Arrays side by side, one for each head.
+        task, is_binary = "regression", False
 
     if task in (None, "classification") and is_binary and not summary.not_one:
         target = dataclasses.replace(target, one_hot=True, label_shape=shape[:-1])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from tffrun.modeling import dataflow
+from tffrun.modeling.detached import Detached
 
 _GATHERS = {"Gather", "GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"}
 
@@ -49,7 +50,8 @@ class Lookups:
         return tf.reshape(extremes, [-1, 2])
 
 
-def find(flow: dataflow.Dataflow) -> Lookups:
+def find(forward: Detached) -> Lookups:
+    flow = dataflow.Dataflow(forward)
     fed = dataflow.fed_by(flow.inputs)
     found, tensors = [], []
     for op in flow.ops:

@@ -1,21 +1,23 @@
 """What a network's output means, and the loss that training lowers."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow import keras
+import tf_keras
 
 from tffrun import errors
+from tffrun.modeling import networks, ops
 from tffrun.modeling.encoding import Target
-from tffrun.modeling.probing import Range
+from tffrun.modeling.options import COMPILED, DEFAULT
+from tffrun.modeling.outputs import Range
 from tffrun.modeling.values import given
 from tffrun.records.records import listing
 
-COMPILED = "compiled"
 _OF_WHOLE_VECTORS = ("cosine_similarity", "kl_divergence")
 
 # These lead to the same predictions on a standardised label. Each has the power of the
@@ -35,7 +37,8 @@ class Choice:
     Attributes:
         name: In snake case, which tells how it takes its labels and its predictions.
         function: Gives a value for each record or step.
-        is_the_models: Whether it takes the network's output as that is.
+        is_the_models: Whether it takes the network's output as that is. Only a run that
+            is not `as_in_fit` has such a choice, and gives it encoded labels.
     """
 
     name: str
@@ -43,31 +46,35 @@ class Choice:
     is_the_models: bool = False
 
 
-def choose(loss: str | None, network: keras.Model) -> Choice | None:
-    if loss is None:
+def choose(loss: str | None, network: networks.Network) -> Choice | None:
+    """Takes --loss, unless the model trains with a loss of its own."""
+    if loss in (None, DEFAULT):
         return None
-    given = getattr(network, "loss", None) if loss == COMPILED else loss
-    given = tf.nest.flatten(given)
-    if len(given) != 1 or given[0] is None:
-        raise errors.Error(
-            f"--loss={COMPILED} needs a model that was compiled with one loss."
-        )
-    try:
-        found = keras.losses.get(given[0])
-    except ValueError:
-        names = [n for n, f in vars(keras.losses).items() if inspect.isfunction(f)]
-        names = [
-            n
-            for n in names
-            if n.islower() and n not in ("get", "serialize", "deserialize")
-        ]
-        raise errors.Error(
-            f"--loss={loss} is no loss of Keras's, which has {listing(names, 40)}."
-        ) from None
-    if not isinstance(found, keras.losses.Loss):
+    if loss == COMPILED:
+        given = tf.nest.flatten(getattr(network.model, "loss", None))
+        if len(given) != 1 or given[0] is None:
+            raise errors.Error(
+                f"--loss={COMPILED} needs a model compiled with one loss."
+            )
+        found = tf_keras.losses.get(given[0])
+    else:
+        found = _named(str(loss))
+    if not hasattr(found, "call"):
         return Choice(getattr(found, "__name__", ""), found, loss == COMPILED)
     name = getattr(getattr(found, "fn", None), "__name__", found.name or "")
     return Choice(name, found.call, loss == COMPILED)
+
+
+def _named(name: str) -> Any:
+    for version in (2, 3):
+        losses = networks.keras_api(version).losses
+        with contextlib.suppress(ValueError):
+            return losses.get(name)
+    functions = (n for n, f in vars(losses).items() if inspect.isfunction(f))
+    names = [n for n in functions if n not in ("get", "serialize", "deserialize")]
+    raise errors.Error(
+        f"--loss={name} is no loss of Keras's, which has {listing(names, 40)}."
+    )
 
 
 def standardises_label(choice: Choice | None, gives: Range) -> bool:
@@ -94,9 +101,7 @@ class Objective:
 
     def __post_init__(self) -> None:
         name = self.choice.name if self.choice else ""
-        if self.target.task == "regression" and (
-            "categorical" in name or "hinge" in name
-        ):
+        if not self.target.classes and ("categorical" in name or "hinge" in name):
             raise errors.Error(f"The loss {name} needs classes. See --task.")
         if "categorical" in name and self.is_binary:
             raise errors.Error(f"The loss {name} needs an output for each class.")
@@ -117,19 +122,59 @@ class Objective:
     @property
     def unit_power(self) -> int:
         """The power of the label's unit that the loss of a regression has."""
+        if self.target.dtype:  # The model's own loss is reported as it is.
+            return 0
         return _SCALE_FREE.get(self.choice.name, 0) if self.choice else 2
 
     def predictions(self, output: Any) -> Any:
         """Probabilities, or scaled numbers. It also takes Keras's symbolic tensors."""
+        output = ops.cast(output, "float32")
         if not self.target.classes:
             return _shaped(output, self.target.label_shape or [1])
         if self.are_logits:
-            return keras.layers.Activation("sigmoid" if self.is_binary else "softmax")(
+            activation = "sigmoid" if self.is_binary else "softmax"
+            return ops.keras_of(output).layers.Activation(activation, dtype="float32")(
                 output
             )
         if self.gives == Range.UNIT and not self.is_binary:
-            return output / tf.reduce_sum(output, -1, keepdims=True)
+            return output / ops.of(output).sum(output, -1, keepdims=True)
         return output
+
+    def in_labels_unit(self, y: tf.Tensor, output: tf.Tensor) -> tuple[Any, Any]:
+        """Returns the labels, and the predictions that the saved model would give."""
+        predictions, scale = self.predictions(output), self.target.label_scale
+        if not scale:
+            return y, predictions
+        mean, deviation = (given(x, tf.float32) for x in (scale.mean, scale.deviation))
+        return y * deviation + mean, predictions * deviation + mean
+
+    def loss(
+        self,
+        y: tf.Tensor,
+        output: tf.Tensor,
+        of_records: tf.Tensor | None,
+        penalties: Sequence[tf.Tensor],
+    ) -> tf.Tensor:
+        """Returns a batch's mean loss. `of_records` is Keras's `sample_weight`."""
+        counted = self.counted(y, output)
+        y = tf.where(counted > 0, y, tf.zeros_like(y))
+        weights = counted * self._class_weights(y)
+        if of_records is not None:
+            weights *= _spread(of_records, y)
+        each = self._losses(y, ops.cast(output, "float32"), self.predictions(output))
+        loss = tf.reduce_sum(each * weights) / tf.maximum(tf.reduce_sum(counted), 1.0)
+        for penalty in penalties:
+            loss += tf.reduce_sum(tf.cast(penalty, tf.float32))
+        return loss
+
+    def sample_weights(self, y: tf.Tensor, of_records: tf.Tensor | None) -> Any:
+        """Returns those for the model's own loss, with the weights of the classes."""
+        if self.class_weights is None:
+            return of_records
+        if self.target.task == "tags":
+            raise errors.Error("--class_weight needs --loss=default for tags.")
+        weights = self._class_weights(tf.maximum(y, 0))
+        return weights if of_records is None else weights * _spread(of_records, y)
 
     def counted(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         """1 for each of the labels that count, and 0 for gaps and padding."""
@@ -139,7 +184,7 @@ class Objective:
             counts &= _spread(mask, y)
         return tf.cast(counts, tf.float32)
 
-    def losses(
+    def _losses(
         self, y: tf.Tensor, output: tf.Tensor, predictions: tf.Tensor
     ) -> tf.Tensor:
         """One for each label, whose gaps must be filled."""
@@ -149,14 +194,14 @@ class Objective:
             return tf.square(predictions - y)
         scores = output if self.are_logits else predictions
         if not self.is_binary:
-            return keras.backend.sparse_categorical_crossentropy(
+            return tf_keras.backend.sparse_categorical_crossentropy(
                 y, scores, self.are_logits
             )
         truth = _shaped(tf.cast(y, tf.float32), self.shape)
-        each = keras.backend.binary_crossentropy(truth, scores, self.are_logits)
+        each = tf_keras.backend.binary_crossentropy(truth, scores, self.are_logits)
         return _shaped(each, y.shape[1:])
 
-    def weights(self, y: tf.Tensor) -> tf.Tensor | float:
+    def _class_weights(self, y: tf.Tensor) -> tf.Tensor | float:
         if self.class_weights is None:
             return 1.0
         table = tf.cast(given(self.class_weights, tf.float32), tf.float32)
@@ -179,7 +224,7 @@ class Objective:
         elif "sparse" in choice.name:
             truth = y
         elif choice.is_the_models and not (
-            self.target.one_hot or hasattr(keras.losses, choice.name)
+            self.target.one_hot or hasattr(tf_keras.losses, choice.name)
         ):
             # As `fit` gives it to a loss of the user's own.
             truth = tf.cast(y, tf.float32)[..., None]
@@ -202,7 +247,8 @@ def balanced(target: Target) -> np.ndarray:
 
 def _shaped(values: Any, shape: Any) -> Any:
     """A reshape would hide from Keras the logits behind a probability."""
-    return values if values.shape[1:] == shape else tf.reshape(values, [-1, *shape])
+    is_so = tuple(values.shape[1:]) == tuple(shape)
+    return values if is_so else ops.of(values).reshape(values, [-1, *shape])
 
 
 def _spread(values: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

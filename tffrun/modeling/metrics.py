@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.modeling.compiled import OwnMetrics
 from tffrun.modeling.losses import Objective
 from tffrun.modeling.values import given
 
 Sums = Mapping[str, Any]
+
+OWN = "own"  # Among the sums, the variables of `Metrics.own`.
 
 _RANKING = ("auc", "pr_auc")
 _BY_CLASS = ("precision", "recall", "f1", "balanced_accuracy")
@@ -28,68 +32,51 @@ class Metrics:
 
     Attributes:
         is_full: Whether the sums also serve `baseline` and a confusion matrix.
+        own: The model's own. They take the place of any of ours with the same name.
     """
 
     objective: Objective
     asked: Sequence[str] = ()
     is_full: bool = False
+    own: OwnMetrics = dataclasses.field(default_factory=OwnMetrics)
 
-    def __post_init__(self) -> None:
-        target = self.objective.target
+    def check(self) -> None:
+        """Raises if a metric was asked for that does not suit the task."""
         for name in self.asked:
-            if name != "loss" and (name in _OF_REGRESSION) != (
-                target.task == "regression"
-            ):
-                raise errors.Error(
-                    f"This is {target.task}, which has no {name}. See --task."
-                )
-            if name == "top5" and (self.objective.is_binary or target.outputs <= 5):
-                raise errors.Error("top5 needs more than five classes.")
-            if name in _RANKING and target.outputs > _MOST_TO_RANK:
-                raise errors.Error(f"{name} is for up to {_MOST_TO_RANK} classes.")
+            if name not in self.names:
+                raise errors.Error(self._objection(name))
 
     @property
     def score(self) -> str:
         """The metric that goes with the loss."""
+        if self.objective.target.heads:
+            return "loss"
         return "accuracy" if self.objective.target.classes else "mae"
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(["loss", self.score, *self.asked]))
+        return list(dict.fromkeys(["loss", self.score, *self._suited, *self.own.names]))
 
     @property
     def positive(self) -> int | None:
         """The place of the class that counts as a find, if there are just two."""
         target = self.objective.target
-        if target.task != "classification" or target.outputs != 2:
+        if target.task != "classification" or target.outputs != 2 or target.heads:
             return None
         return target.positive
 
     def measure(
-        self,
-        y: tf.Tensor,
-        output: tf.Tensor,
-        penalties: Sequence[tf.Tensor],
-        of_records: tf.Tensor | None = None,
-    ) -> tuple[tf.Tensor, collections.OrderedDict]:
-        """Returns a batch's mean loss and all its sums, from the network's output.
-
-        `of_records` weighs each record's loss, as Keras's `sample_weight` does.
-        """
+        self, y: tf.Tensor, output: tf.Tensor, loss: tf.Tensor
+    ) -> collections.OrderedDict:
+        """Returns all sums of a batch, from the network's output and the mean loss."""
         objective = self.objective
+        if objective.target.heads:
+            records = tf.cast(tf.shape(y)[0], tf.float32)
+            return collections.OrderedDict(loss=loss * records, labels=records)
         counted = objective.counted(y, output)
-        y = tf.where(counted > 0, y, tf.zeros_like(y))
-        output = output if output.dtype == tf.float32 else tf.cast(output, tf.float32)
-        predictions, labels = objective.predictions(output), tf.reduce_sum(counted)
-        weights = counted * objective.weights(y)
-        if of_records is not None:
-            weights *= tf.reshape(of_records, [-1] + [1] * (y.shape.rank - 1))
-        loss = tf.reduce_sum(objective.losses(y, output, predictions) * weights)
-        loss /= tf.maximum(labels, 1.0)
-        for penalty in penalties:
-            loss += tf.reduce_sum(tf.cast(penalty, tf.float32))
+        y, labels = tf.where(counted > 0, y, tf.zeros_like(y)), tf.reduce_sum(counted)
         sums = collections.OrderedDict(loss=loss * labels, labels=labels)
-        return loss, sums | dict(self.sums(y, predictions, counted))
+        return sums | dict(self.sums(y, objective.predictions(output), counted))
 
     def sums(self, y: tf.Tensor, predictions: tf.Tensor, counted: tf.Tensor) -> Sums:
         """Of one batch, but for the loss. `counted` is 1 for each label that counts."""
@@ -107,7 +94,7 @@ class Metrics:
         classes, first = self.objective.target.outputs, 0
         if self.objective.target.task == "tags":  # Each tag is two classes.
             classes, first = 2 * classes, 2 * tf.range(classes)
-        if self.is_full or set(_BY_CLASS).intersection(self.asked):
+        if self.is_full or set(_BY_CLASS).intersection(self._suited):
             sums["by_class"] = tf.stack(
                 [
                     tf.math.unsorted_segment_sum(weights, first + places, classes)
@@ -121,36 +108,64 @@ class Metrics:
         ):
             cells = (first + y) * classes + first + guess
             sums["confusion"] = tf.math.unsorted_segment_sum(counted, cells, classes**2)
-        if "top5" in self.asked:
+        if "top5" in self._suited:
             own = tf.reduce_sum(predictions * tf.one_hot(y, classes), -1, keepdims=True)
             rank = tf.reduce_sum(tf.cast(predictions >= own, tf.int32), -1)
             sums["top5"] = tf.reduce_sum(counted * tf.cast(rank <= 5, tf.float32))
-        if set(_RANKING).intersection(self.asked):
+        if set(_RANKING).intersection(self._suited):
             sums["ranks"] = self._histogram(y, predictions, counted)
         return sums
 
     def report(self, sums: Sums, prefix: str) -> dict[str, float]:
         """In the label's unit, and without any metric that is undefined."""
-        sums = {name: np.asarray(value, np.float64) for name, value in sums.items()}
+        sums = tf.nest.map_structure(lambda x: np.asarray(x, np.float64), dict(sums))
         if not sums["labels"]:
             return {}
-        with np.errstate(all="ignore"):
-            of_classes = self.objective.target.classes
-            values = self._scores(sums) if of_classes else self._errors(sums)
+        target, values = self.objective.target, {"loss": sums["loss"] / sums["labels"]}
+        if not target.heads:
+            with np.errstate(all="ignore"):
+                values = self._scores(sums) if target.classes else self._errors(sums)
+        values |= self.own.results(sums.get(OWN, ()))
         return {
             f"{prefix}_{name}": float(values[name])
             for name in self.names
             if name == "loss" or np.isfinite(values[name])
         }
 
-    def baseline(self, sums: Sums) -> float:
+    def baseline(self, sums: Sums) -> float | None:
         """The score of always guessing the commonest class, or the training mean."""
+        if (
+            self.objective.target.heads
+            or self.objective.target.task == "reconstruction"
+        ):
+            return None
         if not self.objective.target.classes:
             return float(np.sum(sums["off_mean"][0] * self._units) / sums["labels"])
         actual = np.asarray(sums["by_class"][2])
         if self.objective.target.task == "tags":
             return float(actual.reshape(-1, 2).max(1).sum() / sums["labels"])
         return float(actual.max() / sums["labels"])
+
+    @property
+    def _suited(self) -> list[str]:
+        return [name for name in self.asked if not self._objection(name)]
+
+    def _objection(self, name: str) -> str:
+        target = self.objective.target
+        if name == "loss":
+            return ""
+        if target.heads:
+            return (
+                f"The model's outputs are not predictions of the label, so it has no "
+                f"{name}. Compile it with the metrics that you need."
+            )
+        if (name in _OF_REGRESSION) == bool(target.classes):
+            return f"This is {target.task}, which has no {name}. See --task."
+        if name == "top5" and (self.objective.is_binary or target.outputs <= 5):
+            return "top5 needs more than five classes."
+        if name in _RANKING and target.outputs > _MOST_TO_RANK:
+            return f"{name} is for up to {_MOST_TO_RANK} classes."
+        return ""
 
     @property
     def _units(self) -> np.ndarray:
@@ -165,7 +180,7 @@ class Metrics:
 
         error = predictions - y
         sums = collections.OrderedDict(errors=totals(tf.abs(error), tf.square(error)))
-        if self.is_full or "r2" in self.asked:
+        if self.is_full or "r2" in self._suited:
             target, scale = self.objective.target, self.objective.target.label_scale
             assert scale
             mean = scale.mean if target.label_mean is None else target.label_mean

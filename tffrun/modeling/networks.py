@@ -1,163 +1,158 @@
-"""The network that --model names: a built-in, a saved model or a function."""
+"""One interface to a model of Keras 2 and a model of Keras 3.
 
+Keras 2 is the package `tf_keras`, and Keras 3 is `keras`. Their layers are built and
+called alike. `Network` has all else in which they differ for the trainer.
+"""
+
+import abc
 import contextlib
-import inspect
-import random
-import zipfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, ClassVar
+from unittest import mock
 
-import numpy as np
-from tensorflow import keras
+import tensorflow as tf
 
 from tffrun import errors
-from tffrun.launch import keras_2
-from tffrun.modeling import built_in, keras_file, user_code
-from tffrun.modeling.encoding import Encoding
-from tffrun.records.records import digest
-
-_SUFFIXES = (".keras", ".h5", ".hdf5")
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile)
-# Keras 2.14 had no such settings, so the digests that runs have stored leave them out.
-_LATER_DEFAULTS = [
-    ("optional", False),
-    ("rng_type", "stateful"),
-    ("softmax_robust_masking", False),
-]
 
 
-def load(model: Any, encoding: Encoding, *, compiled: bool = False) -> keras.Model:
-    """`compiled` also reads what a saved model was compiled with."""
-    network = _create(model, encoding.as_offered(), compiled)
-    keras_2.check(network)
-    if not isinstance(network, keras.Model):
-        kind = type(network).__name__
-        raise errors.Error(f"{flag(model)} must return a tf.keras.Model, not {kind}.")
-    if network.stateful:
+@dataclasses.dataclass(frozen=True)
+class Network(abc.ABC):
+    """A Keras model, whose variables it gives as TensorFlow's."""
+
+    version: ClassVar[int]
+
+    model: Any
+
+    @property
+    def keras(self) -> Any:
+        return keras_api(self.version)
+
+    @property
+    def trainable(self) -> list[tf.Variable]:
+        return self.variables(self.model.trainable_weights)
+
+    @property
+    def non_trainable(self) -> list[tf.Variable]:
+        return self.variables(self.model.non_trainable_weights)
+
+    @property
+    def layers(self) -> list[Any]:
+        """The model and all the layers in it, however deep."""
+        return list(self.model._flatten_layers())
+
+    @property
+    def inputs(self) -> Any:
+        """Its symbolic inputs as they are nested, or None if it declares none."""
+        # A Sequential model of Keras 3 has them in an inner model.
+        model = getattr(self.model, "_functional", None) or self.model
+        return model.input if getattr(model, "inputs", None) else None
+
+    @abc.abstractmethod
+    def variables(self, weights: list[Any]) -> list[tf.Variable]:
+        """Takes a list of Keras's, and leaves out what is no weight."""
+
+    @property
+    @abc.abstractmethod
+    def is_compiled(self) -> bool: ...
+
+    @abc.abstractmethod
+    def loss(self, x: Any, y: Any, outputs: Any, weights: Any, training: bool) -> Any:
+        """Returns the loss that `fit` would compute, with the layers' penalties."""
+
+    @abc.abstractmethod
+    def update_metrics(self, y: Any, outputs: Any, weights: Any) -> None:
+        """Adds a batch to the metrics that the model was compiled with."""
+
+
+class _Keras2(Network):
+    version = 2
+
+    def variables(self, weights: list[Any]) -> list[tf.Variable]:
+        """Keras 2 also lists vocabularies, and the states of random generators."""
+        return [w for w in weights if isinstance(w, tf.Variable) and not is_seed(w)]
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.model.compiled_loss is not None
+
+    def loss(self, x: Any, y: Any, outputs: Any, weights: Any, training: bool) -> Any:
+        return self.model.compute_loss(x, y, outputs, weights)
+
+    def update_metrics(self, y: Any, outputs: Any, weights: Any) -> None:
+        if self.model.compiled_metrics is not None:
+            self.model.compiled_metrics.update_state(y, outputs, weights)
+
+
+class _Keras3(Network):
+    version = 3
+
+    def variables(self, weights: list[Any]) -> list[tf.Variable]:
+        return [weight.value for weight in weights]
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.model.compiled
+
+    def loss(self, x: Any, y: Any, outputs: Any, weights: Any, training: bool) -> Any:
+        return self.model._compute_loss(x, y, outputs, weights, training)
+
+    def update_metrics(self, y: Any, outputs: Any, weights: Any) -> None:
+        if self.model._compile_metrics is not None:
+            self.model._compile_metrics.update_state(y, outputs, weights)
+
+
+def of(model: Any) -> Network:
+    return {2: _Keras2, 3: _Keras3}[version_of(model) or 2](model)
+
+
+def version_of(value: Any) -> int | None:
+    """Returns the version of Keras that an object's class is from, if any."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return 3 if "keras" in packages else 2 if "tf_keras" in packages else None
+
+
+def keras_api(version: int) -> ModuleType:
+    with on_tensorflow():
+        keras = importlib.import_module("keras" if version == 3 else "tf_keras")
+    if (backend := keras.backend.backend()) != "tensorflow":
         raise errors.Error(
-            f"{flag(model)} carries state from one batch to the next, but records are "
-            "shuffled. Build it without stateful=True."
+            f"Keras 3 runs on {backend} here, and TFF needs it on TensorFlow. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
         )
-    return network
+    return keras
 
 
-def flag(model: Any) -> str:
-    return f"--model={user_code.describe(model)}"
-
-
-def is_built_in(model: Any) -> bool:
-    return isinstance(model, str) and model in built_in.NAMES
+def on_tensorflow() -> contextlib.AbstractContextManager:
+    """Keras 3 takes this backend if it is first imported in the block."""
+    if os.environ.get("KERAS_BACKEND") == "tensorflow":
+        return contextlib.nullcontext()
+    return mock.patch.dict(os.environ, KERAS_BACKEND="tensorflow")
 
 
 @contextlib.contextmanager
-def seeded_layers(seed: int) -> Iterator[None]:
-    """Keras draws the seeds of initialisers and of augmenting layers from `random`.
-
-    TensorFlow's global seed stays unset: it would fix DP noise, and give every client
-    and round the same dropout masks.
-    """
-    state = random.getstate()
-    random.seed(seed)
+def in_single_precision(keras: Any) -> Iterator[None]:
+    """Keeps the user's global policy of mixed precision from layers of ours."""
+    policy = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy("float32")
     try:
         yield
     finally:
-        random.setstate(state)
+        keras.mixed_precision.set_global_policy(policy)
 
 
-def layers(network: keras.Model) -> list[keras.layers.Layer]:
-    """From first to last, with nested models opened up."""
-    return [
-        leaf
-        for layer in network.layers
-        if not isinstance(layer, keras.layers.InputLayer)
-        for leaf in (layers(layer) if isinstance(layer, keras.Model) else [layer])
-    ]
+def named_input(keras: Any, name: str, shape: Any, dtype: str = "float32") -> Any:
+    """Keras 3 wants an input to have the name of its key, which cannot have a slash."""
+    is_named = keras.__name__ == "keras" and "/" not in name
+    return keras.Input(shape, dtype=dtype, name=name if is_named else None)
 
 
-def identity(
-    model: Any,
-    network: keras.Model,
-    config_of: Callable[[Any, dict], dict] | None = None,
-) -> str:
-    """Hashes the architecture without Keras's numbered names, and a file's weights.
-
-    `config_of` takes a layer and its config, and gives the config to use in its place.
-    """
-    from_file = not user_code.is_function(model) and not is_built_in(model)
-    leaves = layers(network)
-    adapted = {id(w) for layer in leaves if _is_adapted(layer) for w in layer.weights}
-    values = zip(network.weights, network.get_weights(), strict=False)
-    parts = [value for w, value in values if id(w) not in adapted] if from_file else []
-    parts += [_described(layer, config_of) for layer in leaves]
-    in_layers = {id(weight) for layer in leaves for weight in layer.weights}
-    parts += [list(w.shape) for w in network.weights if id(w) not in in_layers]
-    return digest(parts)
-
-
-def _is_adapted(layer: keras.layers.Layer) -> bool:
-    return isinstance(layer, keras.layers.Normalization) and bool(layer.weights)
-
-
-def _described(layer: keras.layers.Layer, config_of: Any) -> list[Any]:
-    weights, config = layer.weights, {}
-    with contextlib.suppress(NotImplementedError):
-        config = layer.get_config()
-    if config_of:
-        config = config_of(layer, config)
-    if _is_adapted(layer):  # It computes with constants, as if it had been given them.
-        mean, variance = (np.asarray(w).tolist() for w in layer.get_weights()[:2])
-        weights, config = [], config | {"mean": mean, "variance": variance}
-    settings = [
-        (key, value)
-        for key, value in config.items()
-        if isinstance(value, str | int | float)
-        and key != "name"
-        and (key, value) not in _LATER_DEFAULTS
-    ]
-    shapes = [list(getattr(weight, "shape", ())) for weight in weights]
-    return [type(layer).__name__, shapes, sorted(settings)]
-
-
-def _create(model: Any, encoding: Encoding, compiled: bool) -> Any:
-    if isinstance(model, keras.Model):
-        raise errors.Error("model takes a function that builds a model, or its file.")
-    if user_code.is_function(model):
-        return _call(user_code.load(model), encoding, flag(model))
-    if is_built_in(model):
-        return built_in.build(model, encoding)
-    path = Path(model).expanduser()
-    if path.suffix.lower() not in _SUFFIXES and not (path / "saved_model.pb").exists():
-        raise errors.Error(
-            f"{flag(model)} is not {', '.join(built_in.NAMES)}, a .keras or .h5 file, "
-            "a SavedModel's folder or module:function."
-        )
-    if not path.exists():
-        raise errors.Error(f"{flag(model)}: there is no such file.")
-    try:
-        if path.suffix.lower() == ".keras" and zipfile.is_zipfile(path):
-            return keras_file.load(path, compiled=compiled)
-        return keras.models.load_model(str(path), compile=compiled)
-    except _UNREADABLE as error:
-        raise errors.Error(
-            f"{flag(model)}: Keras 2 cannot load it: {str(error)[:300]}\nFor weights "
-            "alone, a model from Keras 3 or one with layers of your own, give "
-            "module:function, and load it there."
-        ) from None
-
-
-def _call(function: Callable[..., Any], encoding: Encoding, where: str) -> Any:
-    signature = inspect.signature(function)
-    sizes = [len(text.vocabulary) for text in encoding.texts.values()]
-    wants_size = sizes and "vocabulary_size" in signature.parameters
-    keywords = {"vocabulary_size": max(sizes)} if wants_size else {}
-    for arguments in [(), (encoding.input_shape, encoding.outputs)]:
-        try:
-            signature.bind(*arguments, **keywords)
-        except TypeError:
-            continue
-        return function(*arguments, **keywords)
-    raise errors.Error(
-        f"{where} must take no arguments, or (input_shape, outputs). With --tokenize "
-        "it may also take vocabulary_size."
+def is_seed(variable: tf.Variable) -> bool:
+    """Whether it is the state of a random generator of TensorFlow's or Keras 3's."""
+    name = variable.name
+    return variable.dtype.is_integer and (
+        "StateVar" in name or "seed_generator_state" in name
     )

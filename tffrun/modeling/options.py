@@ -6,6 +6,10 @@ from typing import Any
 
 from tffrun.records.records import column_name
 
+BUILT_IN = ("logreg", "2nn", "cnn", "resnet", "lstm")
+# Values of --loss: the model's own, and cross-entropy or the squared error.
+COMPILED, DEFAULT = "compiled", "default"
+
 
 @dataclasses.dataclass(frozen=True)
 class LabelOptions:
@@ -38,6 +42,7 @@ class FeatureOptions:
     vocabulary_size: int | None = None
     scales_channels: bool = True
     drops_ids: bool = True
+    as_in_fit: bool = True
 
     def __post_init__(self) -> None:
         lists = "feature_columns", "text_columns", "number_columns", "tokenize"
@@ -49,11 +54,20 @@ class ModelOptions:
     """The flags of these names, and `runs.choices`."""
 
     model: Any
-    loss: str | None = None
+    loss: Any = None
+    metrics: Sequence[Any] = ()
+    task: str | None = None
     scaling: str = "auto"
     client_column: str | None = None
-    probes_scaling: bool = True
+    keras: int = 3
+    as_in_fit: bool = True
+    raw_columns: Sequence[str] = ()
+    scales_by_first_layer: bool = False
     starts_at_zero: bool = True
+
+    @property
+    def wants_compiled(self) -> bool:
+        return self.loss == COMPILED or (self.loss is None and self.as_in_fit)
 
 
 def _name_columns(options: object, *fields: str) -> None:

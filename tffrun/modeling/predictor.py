@@ -1,4 +1,4 @@
-"""A network with its encoding: on compact batches for TFF, on raw ones for users."""
+"""Builds a network, fits it to the encoding, and runs it on encoded batches."""
 
 import dataclasses
 import logging
@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow import keras
 
 from tffrun import errors
-from tffrun.modeling import feeds, lookups, losses, networks, probing, wiring
-from tffrun.modeling.dataflow import Dataflow
+from tffrun.modeling import loading, lookups, losses, outputs, scaling, targets, wiring
+from tffrun.modeling.compiled import Compiled
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.encoding import Encoding, Target
+from tffrun.modeling.metrics import Metrics
+from tffrun.modeling.networks import Network
 from tffrun.modeling.options import ModelOptions
-from tffrun.modeling.probing import Range
-from tffrun.modeling.values import Batch, Scale
+from tffrun.modeling.outputs import Range
+from tffrun.modeling.values import Scale
+from tffrun.modeling.wiring import Wired
 from tffrun.records.records import listing
 
 _log = logging.getLogger(__name__)
@@ -26,20 +28,20 @@ class Predictor:
     """All that is found out about a network before it trains.
 
     Attributes:
-        encoding: With the network's inputs, and the scaling that they need.
-        inference: From the network's inputs to its output.
+        encoding: With the network's inputs, and the scaling that they get.
+        inference: From the network's inputs to its outputs, side by side.
+        loss: The one that --loss names, if it names one of Keras's.
         lookups: Where the network looks up rows by id.
-        identity: What tells it from another network, when a run is resumed.
-        example: Made-up raw records.
+        example: The network's inputs for made-up records, as it nests them.
     """
 
-    wired: wiring.Wired
+    wired: Wired
     encoding: Encoding
     inference: Detached
     loss: losses.Choice | None
+    own: Compiled
     lookups: lookups.Lookups
-    identity: str
-    example: Batch | None
+    example: Any
 
     def objective(self, class_weight: str | None = None) -> losses.Objective:
         """That of evaluation, or with a setting of `class_weight` that of training."""
@@ -49,40 +51,33 @@ class Predictor:
         gives = Range[self.encoding.gives[1 if class_weight else 0]]
         return losses.Objective(target, gives, shape, self.loss, weights)
 
-    def export(self) -> keras.Model:
-        """A model from raw records to probabilities, or to the label.
+    def measure(
+        self, metrics: Metrics, batch: Any, *, training: bool
+    ) -> tuple[tf.Tensor, Any, tf.Tensor]:
+        """Returns an encoded batch's mean loss, its sums and the network's output."""
+        wired, own, objective = self.wired, self.own, metrics.objective
+        inputs = wired.inputs(self.encoding, batch["x"])
+        given = wired.outputs(inputs, training)
+        output, y, label = wired.joined(given), batch["y"], batch.get("label")
+        if objective.target.task == "reconstruction":
+            label, shape = inputs[0], objective.target.label_shape
+            y = tf.reshape(tf.cast(label, tf.float32), [-1, *shape])
+        weights = batch.get("weight") if training else None
+        if not own.loss_owner:
+            penalties = wired.network.model.losses
+            loss = objective.loss(y, output, weights, penalties)
+            if own.metric_owners:
+                own.update_metrics(*objective.in_labels_unit(y, output), weights)
+            return loss, metrics.measure(y, output, loss), output
 
-        It shares the network, and so has whatever weights that has.
-        """
-        encoding = self.encoding
-        raw = {name: self._raw_input(name) for name in encoding.columns}
-        compact = [feed.in_layers(raw) for feed in encoding.feeds]
-        wired, network = self.wired, self.wired.network
-        if type(network) is keras.Sequential and None in network.input_shape[1:]:
-            # Keras could not load an adapted first layer without knowing its width.
-            first = keras.Input(wired.specs[0].shape[1:], dtype=wired.specs[0].dtype)
-            wired = dataclasses.replace(
-                wired, network=keras.Sequential([first, *network.layers])
-            )
-        output = wired(wired.inputs(encoding, compact))
-        output = self.objective().predictions(output)
-        if scale := encoding.target.label_scale:
-            output = keras.layers.Rescaling(scale.deviation, scale.mean)(output)
-        is_one_array = len(raw) == 1 and raw.keys() <= encoding.arrays.keys()
-        return keras.Model(next(iter(raw.values())) if is_one_array else raw, output)
-
-    def _raw_input(self, name: str) -> Any:
-        encoding = self.encoding
-        if array := encoding.arrays.get(name):
-            dtype = {"uint8": "float32", "int64": "float64"}.get(
-                array.dtype, array.dtype
-            )
-            if array.dtype == "int64" and feeds.Whole(array, True) in encoding.feeds:
-                dtype = "int64"
-            return keras.Input(array.shape, dtype=dtype)
-        return keras.Input(
-            [1], dtype="float64" if name in encoding.numbers else "string"
-        )
+        if "categorical" in own.loss_name and "sparse" not in own.loss_name:
+            is_place = label.shape.rank < output.shape.rank
+            label = tf.one_hot(y, output.shape[-1]) if is_place else label
+        label = wired.by_output(label, given, self.encoding.schema)
+        weights = objective.sample_weights(y, weights)
+        loss = own.loss(wired.nested(inputs), label, given, weights, training)
+        own.update_metrics(label, given, weights)
+        return loss, metrics.measure(y, output, loss), output
 
 
 def build(encoding: Encoding, options: ModelOptions, seed: int) -> Predictor:
@@ -90,136 +85,150 @@ def build(encoding: Encoding, options: ModelOptions, seed: int) -> Predictor:
 
     What the encoding has settled stays. What it leaves open is found out, and said.
     """
-    where, is_new = networks.flag(options.model), not encoding.inputs
-    if networks.is_built_in(options.model):
+    where, is_new = loading.flag(options.model), not encoding.inputs
+    if loading.is_built_in(options.model):
         wiring.some_inputs(encoding.as_offered())
-    with networks.seeded_layers(seed):
-        is_compiled = options.loss == losses.COMPILED
-        network = networks.load(options.model, encoding, compiled=is_compiled)
+    with loading.building(options.model, seed):
+        network = loading.load(options, encoding)
         if options.model == "logreg" and options.starts_at_zero and not encoding.texts:
             # A linear model has no symmetry to break, and would only unlearn the noise.
-            kernel, _ = network.trainable_weights
+            kernel, _ = network.trainable
             kernel.assign(tf.zeros_like(kernel))
+        encoding = wiring.with_preprocessor(network, encoding)
         if is_new:
             encoding = wiring.assign(network, encoding, where)
             wiring.refuse_client_input(encoding, options.client_column, where)
-        wired = wiring.connect(network, encoding, where)
-        if isinstance(network, keras.Sequential) and not network.built:
-            network.build(wired.specs[0].shape)
-        inference = Detached.of(network, lambda x: wired(x, False), wired.specs)
-    if not network.trainable_weights:
-        raise errors.Error(f"{where} has no trainable weights.")
-    shape = inference.traced.structured_outputs.shape
-    target = wiring.fit_target(encoding.target, shape, where)
-    encoding = dataclasses.replace(encoding, target=target)
-    flow = Dataflow(inference, wired.specs)
+            encoding = scaling.chosen(network, encoding, options)
+        wired, encoding, inference = _traced(network, encoding, where, is_new)
+        if not network.trainable:
+            raise errors.Error(f"{where} has no trainable weights.")
+        found = lookups.find(inference)
+        if is_new and options.scales_by_first_layer:
+            encoding = scaling.by_first_layer(network, encoding, bool(found.found))
+
+        own = Compiled.of(network, options, bool(encoding.target.label))
+        loss = None if own.loss_owner else losses.choose(options.loss, network)
+        if is_new:
+            encoding = _with_target(encoding, wired, inference, own, options)
+        elif not encoding.target.heads:
+            targets.for_our_loss(encoding.target, _shape(inference), where)
+        example = _example(wired, encoding, inference, found)
+        if not encoding.gives:
+            gives = _output_ranges(wired, encoding, inference, example)
+            encoding = dataclasses.replace(encoding, gives=[g.name for g in gives])
     if is_new:
-        encoding = _scaled(wired, flow, encoding, options)
-    found = lookups.find(flow)
-    example = _example(wired, encoding, inference, found)
-    inputs = example and probing.inputs_for(wired, encoding, example)
-    if not encoding.gives:
-        gives = _output_ranges(wired, inference, inputs, target)
-        encoding = dataclasses.replace(encoding, gives=[each.name for each in gives])
-    loss = losses.choose(options.loss, network)
-    if is_new and _keeps_label_raw(inference, inputs, encoding, loss, options):
-        _log.info("The model predicts the label as it is, and not standardised.")
-        target = dataclasses.replace(target, label_scale=Scale(0.0, 1.0))
-        encoding = dataclasses.replace(encoding, target=target)
-    identity = networks.identity(options.model, network)
-    built = Predictor(wired, encoding, inference, loss, found, identity, example)
-    if is_new and type(network).train_step is not keras.Model.train_step:
-        _log.warning("The model's own train_step is not used. See --loss.")
-    if is_new and target.task == "classification" and built.objective().is_binary:
-        _log.info("The model's one output stands for %r.", (target.classes or [])[1])
+        encoding = scaling.of_label(encoding, loss, options)
+    built = Predictor(
+        wired, encoding, inference, loss, own, found, example and wired.nested(example)
+    )
+    if is_new:
+        scaling.say(encoding, options)
+        _say_how_it_trains(built, where)
     return built
 
 
+def _shape(inference: Detached) -> tuple[int, ...]:
+    return tuple(inference.traced.structured_outputs.shape[1:])
+
+
+def _traced(
+    network: Network, encoding: Encoding, where: str, is_new: bool
+) -> tuple[Wired, Encoding, Detached]:
+    """A model that declares no inputs gets whole numbers as floats if it needs that."""
+    wired = wiring.connect(network, encoding, where)
+    try:
+        return wired, encoding, wired.traced(training=False)
+    except (TypeError, ValueError):
+        floats = wiring.in_floats(encoding)
+        if network.inputs is not None or floats == encoding or not is_new:
+            raise
+    return _traced(network, floats, where, is_new)
+
+
+def _with_target(
+    encoding: Encoding,
+    wired: Wired,
+    inference: Detached,
+    own: Compiled,
+    options: ModelOptions,
+) -> Encoding:
+    target, shape, where = (
+        encoding.target,
+        _shape(inference),
+        loading.flag(options.model),
+    )
+    if target.task == "reconstruction":
+        steps = [*wired.specs[0].shape[1:]]
+        target = Target(target.label, target.task, None, Scale(0.0, 1.0), steps)
+        is_all_in_layers = own.loss_owner and own.loss_name == "NoneType"
+        if not (options.task or targets.fits(target, shape) or is_all_in_layers):
+            raise errors.Error(
+                f"Say with --label_column which of {listing(encoding.schema)} to "
+                f"predict. {where} is no autoencoder, as it takes shape {tuple(steps)} "
+                f"and gives {shape}."
+            )
+    if not own.loss_owner:
+        target = targets.for_our_loss(target, shape, where)
+        return dataclasses.replace(encoding, target=target)
+    column = encoding.schema.get(target.label)
+    is_whole = target.task == "classification" and not target.label_shape
+    is_whole &= all(isinstance(label, int) for label in target.classes or ())
+    dtype = (
+        "int64" if is_whole or (column and "int" in str(column.dtype)) else "float32"
+    )
+    target = targets.for_own_loss(target, shape, wired.heads, own, where)
+    return dataclasses.replace(
+        encoding, target=dataclasses.replace(target, dtype=dtype)
+    )
+
+
 def _output_ranges(
-    wired: wiring.Wired, inference: Detached, inputs: Any, target: Target
+    wired: Wired, encoding: Encoding, inference: Detached, inputs: list | None
 ) -> tuple[Range, Range]:
     """Returns the range when the network predicts, and when it trains."""
-    if not inputs:
+    if not inputs or encoding.target.heads:
         return Range.ANY, Range.ANY
-    predicting = probing.output_range(inference, inputs)
-    if not target.classes or predicting > Range.UNIT:
+    predicting = outputs.output_range(inference, inputs)
+    if not encoding.target.classes or predicting > Range.UNIT:
         return predicting, predicting
     # It may skip its last activation in training.
-    training = Detached.of(wired.network, lambda x: wired(x, True), wired.specs)
-    return predicting, probing.output_range(training, inputs)
-
-
-def _keeps_label_raw(
-    inference: Detached,
-    inputs: Any,
-    encoding: Encoding,
-    loss: losses.Choice | None,
-    options: ModelOptions,
-) -> bool:
-    scale = encoding.target.label_scale
-    if not (scale and options.probes_scaling):
-        return False
-    if options.scaling == "raw" or not losses.standardises_label(
-        loss, Range[encoding.gives[0]]
-    ):
-        return True
-    if not inputs or options.scaling != "auto" or networks.is_built_in(options.model):
-        return False
-    return probing.predicts_in_own_unit(inference.traced(inputs).numpy(), scale)
+    return predicting, outputs.output_range(wired.traced(training=True), inputs)
 
 
 def _example(
-    wired: wiring.Wired, encoding: Encoding, inference: Detached, found: lookups.Lookups
-) -> Batch | None:
-    """Made-up records that the network takes. None if even the mean id has no row."""
+    wired: Wired, encoding: Encoding, inference: Detached, found: lookups.Lookups
+) -> list[tf.Tensor] | None:
+    """Returns inputs for made-up records, or None if even the mean id has no row."""
     for varied in (True, False):
-        batch = probing.made_up(encoding, varied)
-        inputs = probing.inputs_for(wired, encoding, batch)
+        inputs = wired.inputs_for(encoding, outputs.made_up(encoding, varied=varied))
         try:
             inference.traced(inputs)
-            return batch
+            return inputs
         except tf.errors.InvalidArgumentError:
             if not varied and not (found.found and np.any(found.strays(inputs))):
                 raise
     return None  # Real records have such ids too, and will be refused.
 
 
-def _scaled(
-    wired: wiring.Wired, flow: Dataflow, encoding: Encoding, options: ModelOptions
-) -> Encoding:
-    """Chooses the form of each input that has numbers, and says which."""
-    numeric = {*encoding.numbers, *encoding.arrays}
-    decide = probing.wants_raw if options.probes_scaling else probing.scales_first
-    for name, input_ in encoding.inputs.items():
-        if not (columns := [c for c in input_.columns if c in numeric]):
-            continue
-        form, reason = options.scaling, f"as --scaling={options.scaling} asks"
-        if form == "auto":
-            is_raw = input_.form == "raw" or decide(name, wired, flow, encoding)
-            form = "raw" if is_raw else "standard"
-            reason = (
-                "since it scales them itself or takes them as ids" if is_raw else ""
-            )
-        are_pixels = any(
-            a.dtype == "uint8" and n in columns for n, a in encoding.arrays.items()
-        )
-        scaled = "divided by 255" if are_pixels else "standardised"
-        array = encoding.arrays.get(columns[0])
-        if array and array.shape[1:] and np.ndim(array.scale.mean):
-            end = "last" if np.ndim(array.scale.mean) == 1 else "first"
-            scaled += f" for each channel, along the {end} axis"
+def _say_how_it_trains(built: Predictor, where: str) -> None:
+    network, own, target = built.wired.network, built.own, built.encoding.target
+    if type(network.model).train_step is not network.keras.Model.train_step:
+        _log.warning("The model's own train_step is not used. See --loss.")
+    if own.loss_owner is network:
         _log.info(
-            "The model gets the values of %s %s%s.%s",
-            listing(columns, 3),
-            "raw" if form == "raw" else scaled,
-            f", {reason}" * bool(reason),
-            " --scaling overrides that." * (options.scaling == "auto"),
+            "The model trains with the loss that it was compiled with. Its optimizer "
+            "is not used: see --client_optimizer and --client_lr."
         )
-        if form == "raw" and len(input_.columns) > 1:  # It may expect the file's order.
-            _log.warning(
-                "The model gets its columns in this order, which --feature_columns "
-                "sets: %s.",
-                listing(input_.columns),
-            )
-        encoding = probing.with_form(encoding, [name], form)
-    return encoding
+    if target.heads:
+        return
+    objective = built.objective("none")
+    wants_chances = "crossentropy" in own.loss_name and not own.loss_setting(
+        "from_logits"
+    )
+    if wants_chances and objective.are_logits:
+        fault = f"{where} gives logits, and its loss takes them for probabilities."
+        if own.loss_owner is not network:
+            raise errors.Error(f"{fault} Make the loss with from_logits=True.")
+        _log.warning("%s See the loss's from_logits.", fault)
+    if target.task == "classification" and objective.is_binary:
+        _log.info("The model's one output stands for %r.", (target.classes or [])[1])

@@ -1,65 +1,112 @@
-"""A client's step on one batch, as a model that TFF's algorithms take."""
+"""A client's step on one batch: its loss, the sums of its metrics, and its gradients.
 
-import collections
+It is traced here, once. In a graph of TFF's, Keras would act as in TensorFlow 1.
+"""
+
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 
-from tffrun.modeling import detached
+from tffrun import errors
 from tffrun.modeling.detached import Detached
-from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.metrics import Metrics
-from tffrun.modeling.wiring import Wired
+from tffrun.modeling.networks import Network
+from tffrun.modeling.predictor import Predictor
 
-STATISTICS = "statistics"
 RECORDS = "num_examples"
 
 # At the default rate of 0.05, a linear model's SGD diverges from 20 up.
 _STEEPEST = 10.0
+# Those of Keras's `LossScaleOptimizer`.
+_FIRST_EXPONENT, _STEPS_TO_DOUBLE = 15.0, 2000.0
+
+Gradients = list[tf.Tensor]
 
 
-def trace(
-    wired: Wired,
-    encoding: Encoding,
-    metrics: Metrics,
-    adjust: Callable[[list[tf.Tensor], Sequence[tf.Variable]], list[tf.Tensor]] | None,
-    is_damped: bool = False,
-) -> Detached:
-    """Traces a function from an encoded batch to its loss, sums and gradients.
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """What is done to the gradients of a training step.
 
-    It is traced here because in a graph of TFF's, Keras would act as in TensorFlow 1.
-
-    Args:
-        adjust: What is done to the gradients. Without it, the step only evaluates.
-        is_damped: Whether the gradients are first scaled by `_damping`.
+    Attributes:
+        adjust: Takes them and the weights, and has the last word.
+        is_damped: Whether they are first scaled by `_damping`.
+        loss_scale: See `loss_scale_for`.
     """
-    network, training = wired.network, adjust is not None
 
-    def measure(batch: Any) -> tuple[tf.Tensor, Any]:
-        output = wired(wired.inputs(encoding, batch["x"]), training)
-        weights = batch.get("weight") if training else None
-        loss, sums = metrics.measure(batch["y"], output, network.losses, weights)
-        return loss, sums | {RECORDS: tf.cast(tf.shape(batch["y"])[0], tf.int64)}
+    adjust: Callable[[Gradients, Sequence[tf.Variable]], Gradients]
+    is_damped: bool = False
+    loss_scale: tf.Variable | None = None
 
-    def step(batch: Any) -> tuple[tf.Tensor, Any, list[tf.Tensor]]:
-        if adjust is None:
-            return *measure(batch), []
-        with tf.GradientTape() as tape:
-            loss, sums = measure(batch)
-        weights = network.trainable_variables
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        gradients = list(map(tf.convert_to_tensor, gradients))
-        if is_damped:
-            share = _damping(tf.nest.flatten(wired.inputs(encoding, batch["x"])))
+
+def trace(predictor: Predictor, metrics: Metrics, descent: Descent | None) -> Detached:
+    """Traces a function from an encoded batch to its loss, sums, output and gradients.
+
+    Without `descent`, the step only evaluates, and has no gradients.
+    """
+    wired, encoding = predictor.wired, predictor.encoding
+
+    def step(batch: Any) -> tuple[tf.Tensor, Any, tf.Tensor, Gradients]:
+        weights = wired.network.trainable if descent else []
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            loss, sums, output = predictor.measure(
+                metrics, batch, training=bool(descent)
+            )
+        sums[RECORDS] = tf.cast(tf.shape(batch["y"])[0], tf.int64)
+        if descent is None:
+            return loss, sums, output, []
+        gradients = _gradients(tape, loss, weights, descent.loss_scale)
+        if descent.is_damped:
+            share = _damping(wired.inputs(encoding, batch["x"]))
             gradients = [share * gradient for gradient in gradients]
-        return loss, sums, adjust(gradients, weights)
+        return loss, sums, output, descent.adjust(gradients, weights)
 
-    return Detached.of(network, step, encoding.batch_spec)
+    return Detached.of(wired.network, step, encoding.batch_spec)
+
+
+def loss_scale_for(network: Network) -> tf.Variable | None:
+    """Returns the state of loss scaling, if a layer computes in float16.
+
+    It holds the scale's logarithm to base 2, and the steps since that changed.
+    """
+    if all(layer.compute_dtype != "float16" for layer in network.layers):
+        return None
+    return tf.Variable([_FIRST_EXPONENT, 0.0], trainable=False, name="loss_scale")
+
+
+def _gradients(
+    tape: tf.GradientTape,
+    loss: tf.Tensor,
+    weights: list[tf.Variable],
+    loss_scale: tf.Variable | None,
+) -> Gradients:
+    scale = None if loss_scale is None else 2.0 ** tf.floor(loss_scale[0])
+    found = tape.gradient(loss, weights, scale)
+    if all(gradient is None for gradient in found):
+        raise errors.Error(
+            "No trainable weight has a gradient. Between the weights and the loss, "
+            "look for an op that has none, such as argmax, round or a cast to integers."
+        )
+    gradients = [
+        tf.zeros_like(weight) if gradient is None else tf.convert_to_tensor(gradient)
+        for gradient, weight in zip(found, weights, strict=True)
+    ]
+    if loss_scale is None:
+        return gradients
+
+    # After an overflow the step does nothing, and the scale is halved, down to 1.
+    exponent, steps = loss_scale[0], loss_scale[1] + 1
+    is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in gradients])
+    is_kept = is_finite | (exponent < 1)
+    kept = tf.where(steps < _STEPS_TO_DOUBLE, [exponent, steps], [exponent + 1, 0.0])
+    loss_scale.assign(tf.where(is_kept, kept, [exponent - 1, 0.0]))
+    return [
+        tf.where(is_kept, each / tf.cast(scale, each.dtype), tf.zeros_like(each))
+        for each in gradients
+    ]
 
 
 def _damping(inputs: list[tf.Tensor]) -> tf.Tensor:
@@ -75,141 +122,3 @@ def _damping(inputs: list[tf.Tensor]) -> tf.Tensor:
     for _ in range(3):
         along = rows @ tf.math.l2_normalize(tf.matmul(rows, along, transpose_a=True))
     return _STEEPEST / tf.maximum(tf.reduce_mean(tf.square(along)), _STEEPEST)
-
-
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """The network's variables that are part of the server's model.
-
-    Attributes:
-        moving: The places among `fixed` of those that a step changes by other means
-            than a gradient, as batch normalisation does its statistics.
-    """
-
-    trainable: list[tf.Variable]
-    fixed: list[tf.Variable]
-    moving: list[int]
-
-    @classmethod
-    def of(cls, training: Detached, inference: Detached) -> "Weights":
-        network = training.network
-        fixed = [
-            each
-            for each in network.non_trainable_variables
-            if training.uses(each) or inference.uses(each)
-        ]
-        moving = [
-            place
-            for place, each in enumerate(fixed)
-            if each.dtype.is_floating
-            and training.may_write(each)
-            and inference.uses(each)
-        ]
-        return cls(network.trainable_variables, fixed, moving)
-
-    def values(self) -> tff.learning.models.ModelWeights:
-        parts = ([v.numpy() for v in part] for part in (self.trainable, self.fixed))
-        return tff.learning.models.ModelWeights(*parts)
-
-    def assign(self, values: tff.learning.models.ModelWeights) -> None:
-        variables = [*self.trainable, *self.fixed]
-        for variable, value in zip(variables, tf.nest.flatten(values), strict=True):
-            variable.assign(value)
-
-    def frozen(self, values: tff.learning.models.ModelWeights) -> list[np.ndarray]:
-        fixed = enumerate(values.non_trainable)
-        return [np.asarray(value) for place, value in fixed if place not in self.moving]
-
-    def constrained(self, trainable: Any) -> Any:
-        """Keras's optimisers apply a weight's constraint, and TFF's do not."""
-        pairs = zip(self.trainable, tf.nest.flatten(trainable), strict=True)
-        values = [v.constraint(value) if v.constraint else value for v, value in pairs]
-        return tf.nest.pack_sequence_as(trainable, values)
-
-    def with_statistics(self, values: Any, sums: Any) -> Any:
-        """With the clients' mean of each moving weight, from a round's sums."""
-        fixed = list(values.non_trainable)
-        for place, total in zip(self.moving, sums.get(STATISTICS, ()), strict=True):
-            mean = np.asarray(total / sums[RECORDS], fixed[place].dtype)
-            fixed[place] = mean if np.isfinite(mean).all() else fixed[place]
-        return values._replace(non_trainable=fixed)
-
-
-class Model(tff.learning.models.VariableModel):
-    """Makes its variables in the current graph.
-
-    TFF's algorithms send back no weight that is not trained, so the moving ones go with
-    the metrics, which every algorithm sums.
-    """
-
-    def __init__(self, step: Detached, weights: Weights, batch_spec: Any) -> None:
-        self._batch_spec = batch_spec
-        self._trainable = list(map(detached.blank, weights.trainable))
-        self._fixed = list(map(detached.blank, weights.fixed))
-        keys = map(detached.key, [*weights.trainable, *weights.fixed])
-        self._step = step.bind(
-            dict(zip(keys, self._trainable + self._fixed, strict=True))
-        )
-        _, sums, gradients = step.traced.structured_outputs
-        self._moving = [self._fixed[at] for at in weights.moving] if gradients else []
-        self._sums = collections.OrderedDict(
-            (name, tf.Variable(tf.zeros(each.shape, each.dtype), trainable=False))
-            for name, each in sums.items()
-        )
-
-    @property
-    def trainable_variables(self) -> list[tf.Variable]:
-        return self._trainable
-
-    @property
-    def non_trainable_variables(self) -> list[tf.Variable]:
-        return self._fixed
-
-    @property
-    def local_variables(self) -> list[tf.Variable]:
-        return list(self._sums.values())
-
-    @property
-    def input_spec(self) -> Any:
-        return self._batch_spec
-
-    def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        """The step has its gradients already. A tape is handed them for the loss."""
-        loss, sums, gradients = self.run(batch_input)
-
-        @tf.custom_gradient
-        def with_gradients(*_: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-            return tf.zeros([]), lambda _: gradients
-
-        if gradients:
-            read = [variable.read_value() for variable in self._trainable]
-            loss = tf.stop_gradient(loss) + with_gradients(*read)
-        return tff.learning.models.BatchOutput(loss, None, sums[RECORDS])
-
-    def run(self, batch: Any) -> tuple[tf.Tensor, Any, list[tf.Tensor]]:
-        """The step, with its sums added to the metrics."""
-        loss, sums, gradients = self._step(batch)
-        for name, total in self._sums.items():
-            total.assign_add(sums[name])
-        return loss, sums, gradients
-
-    def predict_on_batch(self, batch_input: Any, training: bool = True) -> Any:
-        raise NotImplementedError("The saved model makes predictions.")
-
-    def report_local_unfinalized_metrics(self) -> collections.OrderedDict:
-        sums = collections.OrderedDict(
-            (n, v.read_value()) for n, v in self._sums.items()
-        )
-        if self._moving:
-            sums[STATISTICS] = [
-                v * tf.cast(sums[RECORDS], v.dtype) for v in self._moving
-            ]
-        return sums
-
-    def metric_finalizers(self) -> collections.OrderedDict:
-        names = [*self._sums, *[STATISTICS] * bool(self._moving)]
-        return collections.OrderedDict((name, lambda sums: sums) for name in names)
-
-    def reset_metrics(self) -> None:
-        for total in self._sums.values():
-            total.assign(tf.zeros_like(total))

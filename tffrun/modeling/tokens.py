@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow import keras
 
+from tffrun.modeling import ops, token_layers
 from tffrun.modeling.values import positions
 from tffrun.records.tokens import CLEANING, SPACING
 
@@ -39,7 +39,10 @@ class Text:
 
     def in_layers(self, text: Any) -> Any:
         """`ids` again, in layers that plain Keras loads."""
-        return keras.layers.TextVectorization(
+        if ops.is_of_keras_3(text):
+            known = self.vocabulary[len(RESERVED) :]
+            return token_layers.ids(text, self.tokens, known, self.length)
+        return ops.keras_of(text).layers.TextVectorization(
             standardize=None,
             split="character" if self.tokens == "chars" else "whitespace",
             output_sequence_length=self.length,

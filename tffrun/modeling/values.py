@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow import keras
+
+from tffrun.modeling import ops
 
 Batch = Mapping[str, tf.Tensor]
+
+GIVEN = "tffrun_input"
 
 
 def given(value: Any, dtype: Any) -> Any:
@@ -17,7 +20,7 @@ def given(value: Any, dtype: Any) -> Any:
     """
     if tf.executing_eagerly():  # Also for Keras's symbolic tensors.
         return value
-    return tf.constant(value, dtype, name="tffrun_input")
+    return tf.constant(value, dtype, name=GIVEN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +35,17 @@ class Scale:
 
         It also takes Keras's symbolic tensors, whose `Rescaling` would lose them.
         """
-        mean, deviation = (given(x, tf.float64) for x in (self.mean, self.deviation))
-        return tf.cast((tf.cast(values, tf.float64) - mean) / deviation, tf.float32)
+        values = ops.cast(values, "float64")
+        mean, deviation = (
+            ops.exact(given(x, tf.float64), values) for x in (self.mean, self.deviation)
+        )
+        return ops.cast((values - mean) / deviation, "float32")
 
-    def as_layer_does(self, values: Any) -> Any:
-        """In single precision."""
-        factor = 1 / self.deviation
-        if tf.executing_eagerly():
-            return keras.layers.Rescaling(factor, -factor * self.mean)(values)
-        factor, offset = (given(x, tf.float32) for x in (factor, -factor * self.mean))
-        return tf.cast(values, tf.float32) * factor + offset
+    def in_single_precision(self, values: Any) -> Any:
+        factor, offset = 1 / self.deviation, -self.mean / self.deviation
+        return ops.cast(values, "float32") * given(factor, tf.float32) + given(
+            offset, tf.float32
+        )
 
 
 def positions(values: tf.Tensor, vocabulary: list) -> tf.Tensor:

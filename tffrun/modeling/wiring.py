@@ -1,4 +1,4 @@
-"""Matches a network's inputs with columns, and its outputs with the label."""
+"""Matches a network's inputs with columns, and calls it on them."""
 
 import dataclasses
 import logging
@@ -8,79 +8,140 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow import keras
 
 from tffrun import errors
-from tffrun.modeling import feeds
-from tffrun.modeling.encoding import TABLE, Encoding, Input, Target
+from tffrun.modeling import feeds, ops
+from tffrun.modeling.detached import Detached
+from tffrun.modeling.encoding import TABLE, Encoding, Input
 from tffrun.modeling.feeds import Shape
-from tffrun.modeling.values import Scale
+from tffrun.modeling.networks import Network
+from tffrun.modeling.values import Batch, Scale
+from tffrun.records.options import Schema
 from tffrun.records.records import column_name, listing
 
 _log = logging.getLogger(__name__)
 
+_UNNAMED = re.compile(r"input_\d+|(input_layer|keras_tensor)(_\d+)?")
+
 
 @dataclasses.dataclass(frozen=True)
 class Wired:
-    """A network as a function from a list of inputs to one output.
+    """A network as a function of a list of inputs.
 
     Attributes:
         specs: Of the inputs, in the encoding's order.
         structure: How the network wants them nested.
         label_columns: These give the order of several outputs.
+        heads: The shape of each output by its name, once the network has been called.
     """
 
-    network: keras.Model
+    network: Network
     specs: list[tf.TensorSpec]
     structure: Any
     label_columns: list[str]
-
-    def __call__(self, inputs: Sequence[Any], training: bool | None = None) -> Any:
-        nested = tf.nest.pack_sequence_as(self.structure, list(inputs))
-        given = _converted(self.network, nested, training)
-        outputs = tf.nest.flatten(given)
-        if len(outputs) == 1:
-            return outputs[0]
-        if len(outputs) != len(self.label_columns):
-            raise errors.Error(
-                f"The model has {len(outputs)} outputs. It needs one, or one for each "
-                "of --label_columns."
-            )
-        names = sorted(given) if isinstance(given, dict) else self.network.output_names
-        names = list(map(column_name, names or ()))
-        if sorted(names) == sorted(self.label_columns):
-            outputs = [outputs[names.index(name)] for name in self.label_columns]
-        return tf.concat(outputs, -1)
+    heads: dict[str, Shape] = dataclasses.field(default_factory=dict)
 
     def inputs(self, encoding: Encoding, compact: Sequence[Any]) -> list[Any]:
-        """From the `x` of an encoded batch."""
-        return list(map(adapted, self.specs, encoding.feeds, compact))
+        """Takes the `x` of an encoded batch."""
+        if encoding.preprocess:
+            return tf.nest.flatten(compact)
+        return list(map(_adapted, self.specs, encoding.feeds, compact))
+
+    def inputs_for(self, encoding: Encoding, raw: Batch) -> list[tf.Tensor]:
+        return self.inputs(encoding, [feed.encode(raw) for feed in encoding.feeds])
+
+    def nested(self, inputs: Sequence[Any]) -> Any:
+        return tf.nest.pack_sequence_as(self.structure, list(inputs))
+
+    def outputs(self, inputs: Sequence[Any], training: bool | None) -> Any:
+        """Returns them as the network nests them."""
+        # Keras 2 converts a layer's Python `if` and `for` only for a converted caller.
+        call = _call
+        if training is not None and self.network.version == 2:
+            call = tf.autograph.to_graph(_call, recursive=False)
+        return call(self.network.model, self.nested(inputs), training)
+
+    def joined(self, outputs: Any) -> Any:
+        """Returns one tensor, with the outputs side by side in the labels' order."""
+        named = self._named(outputs)
+        self.heads.update({name: tuple(x.shape[1:]) for name, x in named.items()})
+        if len(named) == 1:
+            return named.popitem()[1]
+        flat = (
+            ops.of(x).reshape(x, [-1, math.prod(x.shape[1:])])
+            if len(x.shape) != 2
+            else x
+            for x in named.values()
+        )
+        return ops.joined([ops.cast(x, "float32") for x in flat])
+
+    def by_output(self, label: tf.Tensor, outputs: Any, schema: Schema) -> Any:
+        """Gives each of several outputs its part of the label, or else all of it."""
+        flat, columns = tf.nest.flatten(outputs), self.label_columns
+        if len(flat) == 1:
+            return label
+        if not columns[1:]:
+            return tf.nest.map_structure(lambda _: label, outputs)
+        if len(flat) != len(columns):
+            raise errors.Error(
+                f"The model has {len(flat)} outputs, and --label_columns names "
+                f"{len(columns)}. It needs one output, or one for each."
+            )
+        shapes = [schema[name].shape for name in columns]
+        parts = tf.split(label, [math.prod(shape) for shape in shapes], 1)
+        heads = zip(self._named(outputs).values(), parts, shapes, strict=True)
+        given = {id(x): tf.reshape(part, [-1, *shape]) for x, part, shape in heads}
+        return tf.nest.map_structure(lambda x: given[id(x)], outputs)
+
+    def traced(self, *, training: bool) -> Detached:
+        return Detached.of(
+            self.network, lambda x: self.joined(self.outputs(x, training)), self.specs
+        )
+
+    def _named(self, outputs: Any) -> dict[str, Any]:
+        flat = tf.nest.flatten(outputs)
+        names = getattr(self.network.model, "output_names", None) or ()
+        names = sorted(outputs) if isinstance(outputs, Mapping) else names
+        by_name = dict(zip(map(column_name, names), flat, strict=False))
+        if len(by_name) == len(flat) and sorted(by_name) == sorted(self.label_columns):
+            return {name: by_name[name] for name in self.label_columns}
+        if len(flat) == len(self.label_columns):
+            return dict(zip(self.label_columns, flat, strict=True))
+        return {str(place): each for place, each in enumerate(flat)}
 
 
-def _call(network: keras.Model, inputs: Any, training: bool | None) -> Any:
-    return network(inputs, training=training)
+def _call(model: Any, inputs: Any, training: bool | None) -> Any:
+    return model(inputs, training=training)
 
 
-def _converted(network: keras.Model, inputs: Any, training: bool | None) -> Any:
-    """Keras converts a layer's Python `if` and `for` only for a converted caller."""
-    call = _call if training is None else tf.autograph.to_graph(_call, recursive=False)
-    return call(network, inputs, training)
-
-
-def adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
-    """What a feed gives, in the type and shape that the network declares."""
-    x = feed.expand(compact)
-    if x.dtype != spec.dtype:
-        x = tf.cast(x, spec.dtype)
-    if x.shape[1:] != spec.shape[1:]:
-        x = tf.reshape(x, [-1, *spec.shape[1:]])
+def _adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
+    """Returns what a feed gives, in the type and shape that the network declares."""
+    x = ops.cast(feed.expand(compact), spec.dtype.name)
+    if tuple(x.shape[1:]) != tuple(spec.shape[1:]):
+        x = ops.of(x).reshape(x, [-1, *spec.shape[1:]])
     return x
 
 
-def assign(network: keras.Model, encoding: Encoding, where: str) -> Encoding:
+def with_preprocessor(network: Network, encoding: Encoding) -> Encoding:
+    """A task of KerasHub's has one, which `fit` applies before the model."""
+    is_task = any(k.__name__ == "PipelineModel" for k in type(network.model).__mro__)
+    preprocess = network.model.preprocessor if is_task else None
+    return dataclasses.replace(encoding, preprocess=preprocess)
+
+
+def assign(network: Network, encoding: Encoding, where: str) -> Encoding:
     """Decides which columns each of its inputs gets, and says what is unused."""
     offered = encoding.as_offered()
-    if network.inputs:
+    if encoding.preprocess or _starts_with_text(network):
+        texts = [c for c in _candidates(offered) if encoding.schema[c].kind == "text"]
+        if len(found := texts or list(encoding.arrays)) != 1:
+            raise errors.Error(
+                f"{where} takes one text or image, and the features are "
+                f"{listing(_candidates(offered))}. Name one in --feature_columns."
+            )
+        only = Input(found, "text", "string") if texts else Input(found, "raw")
+        encoding = dataclasses.replace(encoding, inputs={found[0]: only})
+    elif network.inputs is not None:
         encoding = _assigned(_ports(network), offered, where)
     else:  # It is subclassed, or Sequential without an `Input`.
         inputs = dict(sorted(some_inputs(offered).items()))
@@ -95,18 +156,29 @@ def assign(network: keras.Model, encoding: Encoding, where: str) -> Encoding:
     return dataclasses.replace(encoding, left_out=left_out)
 
 
-def connect(network: keras.Model, encoding: Encoding, where: str) -> Wired:
+def connect(network: Network, encoding: Encoding, where: str) -> Wired:
     """Takes an encoding whose inputs `assign` has chosen, now or in an earlier run."""
-    if not network.inputs:
+    if encoding.preprocess:
+        raw = dict.fromkeys(encoding.columns, encoding.blank(encoding.columns[0]))
+        made = encoding.feeds[0].encode(raw)
+        structure = dict.fromkeys(made, 0) if isinstance(made, Mapping) else 0
+        specs = [
+            tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tf.nest.flatten(made)
+        ]
+    elif network.inputs is None:
         structure = dict.fromkeys(encoding.inputs, 0) if len(encoding.inputs) > 1 else 0
         specs = [
             tf.TensorSpec(
-                [None, *f.shape], "int32" if isinstance(f, feeds.Tokens) else "float32"
+                [None, *feed.shape],
+                each.dtype
+                or ("int32" if isinstance(feed, feeds.Tokens) else "float32"),
             )
-            for f in encoding.feeds
+            for each, feed in zip(encoding.inputs.values(), encoding.feeds, strict=True)
         ]
+        if network.version == 2 and isinstance(network.model, network.keras.Sequential):
+            network.model(network.keras.Input(type_spec=specs[0]))
     elif len(ports := _ports(network)) == len(encoding.feeds):
-        structure = tf.nest.map_structure(lambda _: 0, network.input)
+        structure = tf.nest.map_structure(lambda _: 0, network.inputs)
         specs = [
             tf.TensorSpec([None, *_fitting(name, port, feed, where)], port.dtype)
             for (name, port), feed in zip(ports.items(), encoding.feeds, strict=True)
@@ -119,13 +191,34 @@ def connect(network: keras.Model, encoding: Encoding, where: str) -> Wired:
     return Wired(network, specs, structure, encoding.target.label_columns)
 
 
-def _ports(network: keras.Model) -> dict[str, Any]:
-    keys = sorted(network.input) if isinstance(network.input, dict) else []
-    names = keys if len(keys) == len(network.inputs) else network.input_names
-    # Keras numbers unnamed inputs by how many the process has made.
-    if all(re.fullmatch(r"input_\d+", name) for name in names) and not keys:
+def in_floats(encoding: Encoding) -> Encoding:
+    inputs = {
+        name: Input(each.columns, "raw", "float32") if each.form == "raw" else each
+        for name, each in encoding.inputs.items()
+    }
+    return dataclasses.replace(encoding, inputs=inputs)
+
+
+def _starts_with_text(network: Network) -> bool:
+    keras, model = network.keras, network.model
+    is_open = network.inputs is None and isinstance(model, keras.Sequential)
+    return is_open and isinstance(model.layers[0], keras.layers.TextVectorization)
+
+
+def _candidates(encoding: Encoding) -> list[str]:
+    return [*encoding.columns, *encoding.left_out]
+
+
+def _ports(network: Network) -> dict[str, tf.TensorSpec]:
+    inputs, flat = network.inputs, tf.nest.flatten(network.inputs)
+    names = [each.name for each in flat]
+    if isinstance(inputs, Mapping) and len(inputs) == len(flat):
+        names = sorted(inputs)
+    elif all(map(_UNNAMED.fullmatch, names)):  # Keras numbers them across the process.
         names = [f"input_{place}" for place in range(1, len(names) + 1)]
-    return dict(zip(names, network.inputs, strict=True))
+    return {
+        n: tf.TensorSpec(x.shape, x.dtype) for n, x in zip(names, flat, strict=True)
+    }
 
 
 def refuse_client_input(
@@ -140,64 +233,6 @@ def refuse_client_input(
             )
 
 
-def fit_target(target: Target, gives: tf.TensorShape, where: str) -> Target:
-    """The target with a class for each output, if whole labels leave some unused."""
-    shape, steps = tuple(gives[1:]), tuple(target.label_shape)
-    if target.task in ("regression", "tags"):
-        if None not in shape and math.prod(shape) == target.outputs:
-            return target
-        needed, each = steps or (1,), "number or tag in the label"
-    else:
-        classes = target.classes or []
-        if shape == (*steps, len(classes)):
-            return target
-        if len(classes) == 2 and shape in ((*steps, 1), steps):
-            return target
-        if (
-            shape
-            and shape[:-1] == steps
-            and (wider := _widened(target, shape[-1] or 0))
-        ):
-            return wider
-        needed = (*steps, len(classes))
-        each = "class in the training and held-out records" + " at each step" * bool(
-            steps
-        )
-    remedy = "Change the last layer, or check --label_column and --task."
-    are_numbers = target.task == "classification" and not isinstance(
-        (target.classes or [])[0], str
-    )
-    if are_numbers and None not in shape and math.prod(shape) == math.prod(steps):
-        remedy = "If the labels are amounts and not classes, give --task=regression."
-    raise errors.Error(
-        f"{where} gives shape {shape}, but the labels need {needed}: an output for "
-        f"each {each}. {remedy}"
-    )
-
-
-def _widened(target: Target, outputs: int) -> Target | None:
-    classes = target.classes or []
-    if outputs < len(classes) or target.one_hot:
-        return None
-    if target.task == "next_token":
-        return dataclasses.replace(
-            target, classes=classes + [""] * (outputs - len(classes))
-        )
-    if not all(isinstance(label, int) and 0 <= label < outputs for label in classes):
-        return None
-    _log.warning(
-        "The model has %d outputs and the labels %d values, so each label is taken as "
-        "the number of its output.",
-        outputs,
-        len(classes),
-    )
-    known = dict(zip(classes, target.class_counts or (), strict=False))
-    counts = [known.get(label, 0) for label in range(outputs)]
-    return dataclasses.replace(
-        target, classes=list(range(outputs)), class_counts=counts
-    )
-
-
 def some_inputs(encoding: Encoding) -> dict[str, Input]:
     if not encoding.inputs:
         raise errors.Error(
@@ -208,7 +243,7 @@ def some_inputs(encoding: Encoding) -> dict[str, Input]:
 
 def _assigned(ports: Mapping[str, Any], encoding: Encoding, where: str) -> Encoding:
     """An input gets the column of its name. One without such a column gets the rest."""
-    columns = [*encoding.columns, *encoding.left_out]
+    columns = _candidates(encoding)
     named = {p: column_name(p) for p in ports if column_name(p) in columns}
     if len(ports) == 1:
         ((name, port),) = ports.items()
@@ -237,11 +272,8 @@ def _assigned(ports: Mapping[str, Any], encoding: Encoding, where: str) -> Encod
             and len(rest[0].columns) == 1
             and rest[0].columns[0] not in encoding.arrays
         )
-        is_misnamed = (
-            named
-            and is_one_value
-            and not re.fullmatch(rf"input_\d+|{TABLE}", others[0])
-        )
+        is_general = others[0] == TABLE or _UNNAMED.fullmatch(others[0])
+        is_misnamed = named and is_one_value and not is_general
         takes_text = any(ports[name].dtype == tf.string for name in others)
         if len(rest) != len(others) or takes_text or is_misnamed:
             raise errors.Error(
@@ -253,7 +285,11 @@ def _assigned(ports: Mapping[str, Any], encoding: Encoding, where: str) -> Encod
         inputs |= dict(zip(others, rest, strict=True))
         if named and others[0] not in encoding.inputs:
             _log.warning("The input %r gets %s.", others[0], listing(rest[0].columns))
-    return dataclasses.replace(encoding, inputs={name: inputs[name] for name in ports})
+    inputs = {
+        name: dataclasses.replace(inputs[name], dtype=port.dtype.name)
+        for name, port in ports.items()
+    }
+    return dataclasses.replace(encoding, inputs=inputs)
 
 
 def _fits_all(port: Any, encoding: Encoding) -> bool:

@@ -53,9 +53,34 @@ class ResidentDataset:
     selection: str = ""
 
 
-Value = np.ndarray | Dataset | ResidentDataset
+@dataclasses.dataclass(frozen=True, eq=False)
+class KeptTensor:
+    """A tensor of a client's state, which stays on the worker at `owner`.
+
+    If a computation is given one, that worker keeps all of the client's results too.
+
+    Attributes:
+        store: The run's random name for its clients' states.
+        round: That under which new results are kept.
+        oldest: The earliest round after which the run may still be resumed.
+        name: Of the state, in which this is tensor number `index`. A client that has
+            kept nothing yet has no name, and gets `first`.
+    """
+
+    client_id: str
+    store: str
+    round: int
+    oldest: int
+    name: str
+    index: int
+    first: np.ndarray
+    owner: str = ""
+
+
+Value = np.ndarray | Dataset | ResidentDataset | KeptTensor
+ON_A_WORKER = ResidentDataset | KeptTensor
 
 
 def bytes_to_send(values: Iterable[Value]) -> int:
     """A resident dataset counts as nothing, since its records stay where they are."""
-    return sum(v.nbytes for v in values if not isinstance(v, ResidentDataset))
+    return sum(v.nbytes for v in values if not isinstance(v, ON_A_WORKER))

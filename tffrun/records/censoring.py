@@ -62,7 +62,7 @@ def sparse(
 ) -> list[str]:
     """Returns the columns of single values that some records fill, but too few."""
     single = {name: records[name] for name, c in schema.items() if not c.shape}
-    if labelling.parts[1:]:
+    if labelling.parts[1:] and schema[labelling.label].shape == (len(labelling.parts),):
         single |= dict(zip(labelling.parts, records[labelling.label].T, strict=True))
     return sorted(n for n, v in single.items() if 0 < np.sum(~is_missing(v)) < least)
 

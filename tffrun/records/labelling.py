@@ -5,6 +5,7 @@ in which each next token is predicted.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -29,7 +30,7 @@ class Labelling:
     """Where the label comes from.
 
     Attributes:
-        parts: The columns of the data that it is made of.
+        parts: The columns of the data that it is made of. An autoencoder has none.
         piece_length: For the next token, how many are predicted in one record.
         tokens: Whether those are "words" or "chars".
         no_label: Text that means that a record has no label.
@@ -46,6 +47,8 @@ class Labelling:
 
     def applied(self, store: Store, say: Callable[[int], None]) -> Store:
         """Returns the labelled records. `say` gets the number of any others."""
+        if not self.parts:
+            return store
         columns = self.schema(store.schema)
         if isinstance(store, ClientSource):
 
@@ -80,7 +83,7 @@ class Labelling:
         """Returns each record's label, which is missing where it has none."""
         if not self.parts[1:]:
             return self._cells(records, self.label)
-        return np.stack([self._numbers(records, name) for name in self.parts], 1)
+        return np.column_stack([self._numbers(records, name) for name in self.parts])
 
     def schema(self, columns: Schema) -> Schema:
         """Returns the schema in which the label is one column."""
@@ -89,7 +92,8 @@ class Labelling:
         if not self.parts[1:]:
             return columns
         others = {name: c for name, c in columns.items() if name not in self.parts}
-        return others | {self.label: Column("number", (len(self.parts),), "float64")}
+        width = sum(math.prod(columns[name].shape) for name in self.parts)
+        return others | {self.label: Column("number", (width,), "float64")}
 
     def _labelled(self, records: Records, say: Callable[[int], None]) -> np.ndarray:
         missing = is_missing(self.values(records))
@@ -121,8 +125,10 @@ class Labelling:
 
     def _numbers(self, records: Records, name: str) -> np.ndarray:
         values = self._cells(records, name)
-        if values.ndim == 1 and not is_text(values):
-            return values.astype(np.float64)
+        if not is_text(values):  # An array is one head's label.
+            return values.reshape(len(values), math.prod(values.shape[1:])).astype(
+                float
+            )
         meanings = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0) | {"": np.nan}
         codes, cells = pd.factorize(values.ravel())
         for cell in map(plain, cells):

@@ -96,7 +96,7 @@ class Site:
         self._selected = remembered(self._select)
 
         train = self._splits[0]
-        self.schema = dict(sorted(train.schema.items()))
+        self.schema = dict(train.schema)
         ids, starts, sizes = np.unique(
             np.asarray(train.owners), return_index=True, return_counts=True
         )

@@ -57,6 +57,10 @@ def paths(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"round-{'[0-9]' * 8}.npz"))
 
 
+def round_of(path: Path) -> int:
+    return int(path.stem.removeprefix("round-"))
+
+
 class Series:
     """The checkpoints in a folder. It goes on from the one that `latest` gave."""
 

@@ -25,11 +25,15 @@ class Choices:
         drops_ids: Whether nearly unique columns are left out.
         scales_channels: Whether each channel of an array is scaled by itself.
         refuses_new_labels: Whether held-out data may only have the training labels.
-        probes_scaling: Whether what the model computes decides on the scaling. If not,
-            its first layer does.
+        keras: The version of the built-in models.
+        as_in_fit: Whether the user's model gets what `fit` would give it. If not, its
+            columns are sorted, and it has its compiled loss only on request.
+        raw_columns: If not, those that --scaling=auto leaves as they are.
+        scales_by_first_layer: Whether the model's first layer decides that instead.
         starts_at_zero: Whether a built-in linear model's first weights are 0.
         clips_by_default: Whether a built-in model's gradients may be clipped unasked.
         averages_statistics: Whether batch normalisation's statistics are averaged.
+        guards_statistics: Whether --robust covers them too.
     """
 
     split: str = "by_id"
@@ -46,13 +50,17 @@ class Choices:
     scales_channels: bool = True
     refuses_new_labels: bool = True
     most_classes: int = LabelOptions.most_classes
-    probes_scaling: bool = True
+    keras: int = 3
+    as_in_fit: bool = True
+    raw_columns: Sequence[str] = ()
+    scales_by_first_layer: bool = False
     starts_at_zero: bool = True
     clips_by_default: bool = True
     averages_statistics: bool = True
+    guards_statistics: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("booleans", "no_label"):  # JSON gives lists.
+        for name in ("booleans", "no_label", "raw_columns"):  # JSON gives lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def words_for_no_label(self, classes: Iterable[object]) -> list[str]:

@@ -1,6 +1,6 @@
 """Opens what earlier releases stored. No other file knows an older format.
 
-A run's files are brought to format 4 in memory when they are read, and are written as
+A run's files are brought to format 5 in memory when they are read, and are written as
 that when the run goes on. What those releases did differently becomes `Choices`.
 
 | Format | What it added |
@@ -8,16 +8,21 @@ that when the run goes on. What those releases did differently becomes `Choices`
 | 2 | Sampled surveys, and one log of metrics for all checkpoints |
 | 3 | Dates, text, several inputs, and encoding.json from the first round on |
 | 4 | The choices, the schema, the wiring, and frozen weights in a file of their own |
+| 5 | Keras 3, the model's own loss, digests of the user's code, and clients' states |
 """
 
+import contextlib
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tffrun.records.options import Column
+from tffrun.records.records import digest
 from tffrun.records.sources import ClientSource, Split, SplitById
 from tffrun.records.statistics import Question, Statistics
 from tffrun.runs.choices import Choices
@@ -25,7 +30,9 @@ from tffrun.runs.seeds import Draw
 
 Json = dict[str, Any]
 
+_IN_FORMAT_4: Json = {"keras": 2, "as_in_fit": False, "guards_statistics": False}
 _IN_FORMAT_3 = Choices(
+    **_IN_FORMAT_4,
     split="by_route",
     finds_layout=False,
     keeps_pixels=False,
@@ -45,14 +52,20 @@ _BEFORE_FORMAT_3 = dataclasses.replace(
     finds_text=False,
     drops_ids=False,
     most_classes=1000,
-    probes_scaling=False,
+    scales_by_first_layer=True,
 )
+# Keras 2.14 had no such settings, so the digests that runs have stored leave them out.
+_LATER_DEFAULTS = [
+    ("optional", False),
+    ("rng_type", "stateful"),
+    ("softmax_robust_masking", False),
+]
 
 
 def run_record(content: Json) -> Json:
     """Migrates a run's settings.json."""
     if (version := content["format_version"]) >= 4:
-        return content
+        return content if version > 4 else _from_format_4(content)
     settings = dict(content["settings"])
     if version == 1:  # It read all records.
         settings.setdefault("survey_clients", 0)
@@ -72,12 +85,36 @@ def run_record(content: Json) -> Json:
 def search_record(content: Json) -> Json:
     """Migrates a search.json, whose later trials must train as its first ones did."""
     if (version := content["format_version"]) >= 4:
-        return content
+        return content if version > 4 else _from_format_4(content)
     content = content | ({"survey_clients": 0} if version == 1 else {})
     # Runs got their format 3 after searches did, and this field came with it.
     is_older = content.pop("predates_format_3", True)
     choices = _BEFORE_FORMAT_3 if is_older else _IN_FORMAT_3
     return content | {"choices": vars(choices), "is_migrated": True}
+
+
+def _from_format_4(content: Json) -> Json:
+    choices = content["choices"] | _IN_FORMAT_4
+    choices["scales_by_first_layer"] = not choices.pop("probes_scaling")
+    return content | {"choices": choices}
+
+
+def trial_choices(choices: Choices, search: Path) -> Choices:
+    """Has a search's later trials scale the columns that its first one did.
+
+    Before format 5, each trial found that out by probing its model.
+    """
+    if choices.as_in_fit:
+        return choices
+    files = (search / "trials").glob("[0-9]*/**/encoding.json")
+    for file in sorted(files, key=lambda file: (len(str(file)), file))[:1]:
+        first = json.loads(file.read_bytes())
+        inputs = (first.get("inputs") or {}).values()
+        raw = [n for each in inputs if each["form"] == "raw" for n in each["columns"]]
+        if first["label_scale"] == {"mean": 0.0, "deviation": 1.0}:
+            raw.append(first["label"])
+        return dataclasses.replace(choices, raw_columns=raw)
+    return choices
 
 
 def is_same_data(stored: str, now: str, *, is_migrated: bool) -> bool:
@@ -224,8 +261,57 @@ def learning_state(first: Any, leaves: list[np.ndarray]) -> Any:
     return stored._replace(client_work=first.client_work)
 
 
-def config_in_keras_2_14(layer: Any, config: Json) -> Json:
-    """Returns a layer's config as it went into the digests of runs on that Keras."""
+def network_digest(model: Any, is_file: bool, stored: str) -> str:
+    """Returns the digest `model` of a run that began before format 5.
+
+    It covers the layers' settings and a file's weights. Keras 2.14 described two layers
+    otherwise, so it is taken in that way if it then is the `stored` one.
+    """
+    leaves = _leaves(model)
+    adapted = {id(w) for layer in leaves if _is_adapted(layer) for w in layer.weights}
+    values = zip(model.weights, model.get_weights(), strict=False) if is_file else ()
+    first = [value for weight, value in values if id(weight) not in adapted]
+    in_layers = {id(weight) for layer in leaves for weight in layer.weights}
+    last = [list(w.shape) for w in model.weights if id(w) not in in_layers]
+    now, in_2_14 = (
+        digest([*first, *(_described(layer, is_2_14) for layer in leaves), *last])
+        for is_2_14 in (False, True)
+    )
+    return stored if stored == in_2_14 else now
+
+
+def _leaves(model: Any) -> list[Any]:
+    inner = (layer for layer in model.layers if type(layer).__name__ != "InputLayer")
+    return [
+        x for each in inner for x in (_leaves(each) if hasattr(each, "fit") else [each])
+    ]
+
+
+def _is_adapted(layer: Any) -> bool:
+    kinds = (kind.__name__ for kind in type(layer).__mro__)
+    return "Normalization" in kinds and bool(layer.weights)
+
+
+def _described(layer: Any, is_2_14: bool) -> list[Any]:
+    weights, config = layer.weights, {}
+    with contextlib.suppress(NotImplementedError):
+        config = layer.get_config()
+    config = _config_in_keras_2_14(layer, config) if is_2_14 else config
+    if _is_adapted(layer):  # It computes with constants, as if it had been given them.
+        mean, variance = (np.asarray(w).tolist() for w in layer.get_weights()[:2])
+        weights, config = [], config | {"mean": mean, "variance": variance}
+    settings = [
+        (key, value)
+        for key, value in config.items()
+        if isinstance(value, str | int | float)
+        and key != "name"
+        and (key, value) not in _LATER_DEFAULTS
+    ]
+    shapes = [list(getattr(weight, "shape", ())) for weight in weights]
+    return [type(layer).__name__, shapes, sorted(settings)]
+
+
+def _config_in_keras_2_14(layer: Any, config: Json) -> Json:
     if type(layer).__name__ == "UnitNormalization":  # Its axis became a list.
         return {key: value for key, value in config.items() if key != "axis"}
     if config.get("function") == "__operators__.add":

@@ -4,14 +4,16 @@ import dataclasses
 import logging
 import tempfile
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
-from tffrun.modeling import keras_file
+from tffrun.modeling import export, keras_file
+from tffrun.modeling.networks import Network
 from tffrun.records.records import listing
 from tffrun.runs import atomic
 
@@ -28,26 +30,21 @@ class Saver:
         is_plain: Whether it also loads that without being given any code.
     """
 
-    model: tf.keras.Model
-    network: tf.keras.Model
+    model: Any
+    network: Network
     is_writable: bool = True
     is_plain: bool = True
 
-    def tried(self, example: Mapping[str, tf.Tensor] | None) -> "Saver":
-        """Finds those forms out on raw records, and says so unless all is well."""
+    def tried(self, example: Any) -> "Saver":
+        """Finds those forms out on the network's inputs, and says what fails."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
-            _, unwritable = _attempt(lambda: keras_file.save(self.model, path))
-            loaded, unreadable = _attempt(lambda: tf.keras.models.load_model(path))
-        if not unreadable and example and not _agree(self.model, loaded, example):
+            _, unwritable = _attempt(lambda: self._write(path))
+            loaded, unreadable = _attempt(lambda: keras_file.load(path))
+        if not unreadable and example is not None and not self._agrees(loaded, example):
             unwritable = (
                 "it would load as another model. Does a get_config omit something?"
             )
-        kinds = {type(each) for each in [self.network, *self.network.submodules]}
-        own = sorted(
-            k.__name__ for k in kinds if "keras" not in k.__module__.partition(".")[0]
-        )
-        cause = f"It has the layers {listing(own)}." if own and not unwritable else ""
         if unwritable:
             _log.warning(
                 "model.keras cannot be written, so the run saves only the network's "
@@ -55,22 +52,57 @@ class Saver:
                 unwritable,
             )
         elif unreadable:
+            own = sorted(self._own_classes)
             _log.warning(
                 "Plain Keras cannot load model.keras, so the run also saves the "
                 "network's weights, as model.weights.h5. %s",
-                cause or f"Keras says: {unreadable}",
+                f"It has the layers {listing(own)}."
+                if own
+                else f"Keras says: {unreadable}",
             )
-        return Saver(
-            self.model, self.network, not unwritable, not (unwritable or unreadable)
-        )
+        is_plain = not (unwritable or unreadable)
+        return Saver(self.model, self.network, not unwritable, is_plain)
 
     def save(self, path: Path) -> None:
         if self.is_writable:
             with atomic.replacing(path) as draft:
-                keras_file.save(self.model, draft)
+                self._write(draft)
         if not self.is_plain:
             with atomic.replacing(weights_beside(path)) as draft:
-                self.network.save_weights(str(draft))
+                self.network.model.save_weights(str(draft))
+
+    def copy(self, path: Path, example: Any) -> Any:
+        """Returns the model that `save` has just written, or None if Keras cannot."""
+        load = self.network.keras.models.load_model
+        loaded, failure = _attempt(
+            lambda: load(path, self._own_classes, compile=False, safe_mode=False)
+        )
+        if failure or not self.is_writable:
+            return None
+        is_same = self.is_plain or (
+            example is not None and self._agrees(loaded, example)
+        )
+        return loaded if is_same else None
+
+    @property
+    def _own_classes(self) -> dict[str, type]:
+        kinds = map(type, self.network.layers)
+        return {
+            k.__name__: k
+            for k in kinds
+            if "keras" not in k.__module__.partition(".")[0]
+        }
+
+    def _agrees(self, loaded: Any, example: Any) -> bool:
+        ours, theirs = self.network.model, export.network_in(loaded)
+        first, again, second = (_flat(model(example)) for model in (ours, ours, theirs))
+        is_random = not np.array_equal(first, again, equal_nan=True)
+        return is_random or np.allclose(first, second, 1e-3, 1e-4, equal_nan=True)
+
+    def _write(self, path: Path) -> None:
+        """Leaves out what the network was compiled with, which may need its code."""
+        with mock.patch.dict(vars(self.network.model), get_compile_config=lambda: None):
+            keras_file.save(self.model, path)
 
 
 def weights_beside(path: Path) -> Path:
@@ -85,13 +117,5 @@ def _attempt(step: Callable[[], Any]) -> tuple[Any, str]:
         return None, textwrap.shorten(f"{type(error).__name__}: {error}", 200)
 
 
-def _agree(
-    one: tf.keras.Model, other: tf.keras.Model, example: Mapping[str, tf.Tensor]
-) -> bool:
-    is_named = isinstance(one.input, dict)
-    raw = (
-        {n: example[n] for n in one.input} if is_named else next(iter(example.values()))
-    )
-    first, again, second = (np.asarray(model(raw)) for model in (one, one, other))
-    is_random = not np.array_equal(first, again, equal_nan=True)
-    return is_random or np.allclose(first, second, 1e-3, 1e-5, equal_nan=True)
+def _flat(outputs: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(x).astype(float) for x in tf.nest.flatten(outputs)])

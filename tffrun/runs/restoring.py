@@ -1,20 +1,28 @@
 """Builds a run's network again, wired as the run has stored."""
 
+import contextlib
 import dataclasses
 import textwrap
 import zipfile
 from pathlib import Path
 from typing import Any
 
-from tensorflow import keras
-
 from tffrun import errors
-from tffrun.modeling import keras_file, losses, networks, predictor, user_code
+from tffrun.modeling import (
+    digests,
+    export,
+    keras_file,
+    loading,
+    networks,
+    predictor,
+    user_code,
+)
 from tffrun.modeling.encoding import Encoding
-from tffrun.modeling.options import ModelOptions
+from tffrun.modeling.options import COMPILED, DEFAULT, ModelOptions
+from tffrun.modeling.outputs import Range
 from tffrun.modeling.predictor import Predictor
-from tffrun.modeling.probing import Range
-from tffrun.runs import migrations, model_file
+from tffrun.records.records import digest
+from tffrun.runs import code, migrations, model_file
 from tffrun.runs.run_folder import Record
 from tffrun.runs.seeds import Draw
 
@@ -28,71 +36,93 @@ def encoding_of(record: Record) -> Encoding:
         ) from None
 
 
-def with_first_weights(record: Record, model: Any) -> Predictor:
-    """Builds `model` for the run's encoding. Its `identity` tells if it is right."""
-    encoding, refusal = encoding_of(record), None
-    for outputs in [encoding.outputs, *migrations.other_outputs(record.encoding or {})]:
-        try:
+def digests_of(
+    built: Predictor, options: ModelOptions, stored: str = ""
+) -> dict[str, str]:
+    """Returns what tells a network from others. `stored` is a run's digest `model`."""
+    model, network = options.model, built.wired.network
+    is_ours = loading.is_built_in(model)
+    is_file = not (
+        is_ours or user_code.is_function(model) or isinstance(model, user_code.Given)
+    )
+    if options.as_in_fit:
+        weights = [*network.trainable, *network.non_trainable]
+        parts = [w.numpy() if is_file else list(w.shape) for w in weights]
+        found = {"model": digest([model if is_ours else "", *parts])}
+    else:
+        found = {"model": migrations.network_digest(network.model, is_file, stored)}
+    if is_ours:
+        return found
+    found |= {
+        code.VERSIONS: digests.versions(),
+        "inference": digests.of_trace(built.inference),
+    }
+    return (
+        found if is_file else found | {code.FIRST_WEIGHTS: digests.of_weights(network)}
+    )
+
+
+def with_first_weights(record: Record, options: ModelOptions) -> Predictor:
+    """Builds the model for the run's encoding. Its digests tell if it is the run's."""
+    encoding, stored = encoding_of(record), record.digests["model"]
+    # A function may have been called with fewer outputs than the run has stored.
+    for outputs in migrations.other_outputs(record.encoding or {}):
+        with contextlib.suppress(errors.Error):
             built = _built(
-                record, dataclasses.replace(encoding, outputs=outputs), model
+                record, dataclasses.replace(encoding, outputs=outputs), options
             )
-        except errors.Error as error:
-            refusal = refusal or error
-            continue
-        if (built := recognised(built, record, model)).identity == record.digests[
-            "model"
-        ]:
-            return built
-        refusal = None
-    if refusal:
-        raise refusal
-    return built
+            if digests_of(built, options, stored)["model"] == stored:
+                return built
+    return _built(record, encoding, options)
 
 
-def recognised(built: Predictor, record: Record, model: Any) -> Predictor:
-    """Gives a network the identity that the run knows it by, if it is the run's."""
-    stored, network = record.digests["model"], built.wired.network
+def trained(record: Record, path: Path, model: Any, *, wants_loss: bool) -> Predictor:
+    """Loads the model at `path`. `model` stands in for --model, if code is needed.
+
+    The file has no loss of the model's own. That comes from the code, if it is there.
+    """
+    encoding, loss = encoding_of(record), record.settings["loss"]
+    options = record.choices.config(
+        ModelOptions,
+        record.settings,
+        model=model or record.settings["model"],
+        metrics=(),
+    )
+    has_own_loss = bool(encoding.target.dtype) or loss == COMPILED
+    without_loss = (
+        dataclasses.replace(options, loss=DEFAULT) if has_own_loss else options
+    )
     if (
-        built.identity
-        != stored
-        == networks.identity(model, network, migrations.config_in_keras_2_14)
+        not wants_loss
+        or (user_code.is_function(loss) and not _is_importable(loss))
+        or str(loss).startswith("<")
     ):
-        return dataclasses.replace(built, identity=stored)
-    return built
+        options = without_loss
+    has_weights = model_file.weights_beside(path).exists()
+    if has_weights or (saved := _loaded(path, options.model)) is None:
+        return _with_weights(record, path, options)
 
-
-def trained(record: Record, path: Path, model: Any) -> Predictor:
-    """Loads the model at `path`. `model` stands in for --model, if code is needed."""
-    model, weights = model or record.settings["model"], model_file.weights_beside(path)
-    saved = None if weights.exists() else _loaded(path, model)
-    if saved is None:
-        return _with_weights(record, path, model)
-    encoding, loss = encoding_of(record), record.settings.get("loss")
-    (network,) = (layer for layer in saved.layers if isinstance(layer, keras.Model))
-    if loss == losses.COMPILED:  # The file lacks it, and predictions do not need it.
-        try:
-            network.loss = networks.load(
-                _code(path, model), encoding, compiled=True
-            ).loss
-        except errors.Error:
-            loss = None
-    if not encoding.gives:  # Trained weights would mislead the probing.
-        are_logits = isinstance(saved.layers[-1], keras.layers.Activation)
+    network = export.network_in(saved)
+    if options is not without_loss:
+        with contextlib.suppress(errors.Error):
+            built = _from_code(record, path, options)
+            built.wired.network.model.set_weights(network.get_weights())
+            return built
+    if not encoding.gives:  # Trained weights would mislead `outputs.output_range`.
+        are_logits = type(saved.layers[-1]).__name__ == "Activation"
         gives = Range.ANY if are_logits or not encoding.target.classes else Range.UNIT
         encoding = dataclasses.replace(encoding, gives=[gives.name] * 2)
-    return _built(record, encoding, lambda: network, loss=loss)
+    options = dataclasses.replace(without_loss, model=user_code.Given(network))
+    return _built(record, encoding, options)
 
 
-def _built(record: Record, encoding: Encoding, model: Any, **others: Any) -> Predictor:
-    options = record.choices.config(
-        ModelOptions, record.settings, model=model, **others
-    )
+def _built(record: Record, encoding: Encoding, options: ModelOptions) -> Predictor:
     return predictor.build(
         encoding, options, Draw.WEIGHTS.seed(record.settings["seed"])
     )
 
 
-def _loaded(path: Path, model: Any) -> keras.Model | None:
+def _loaded(path: Path, model: Any) -> Any:
     """Returns None if only the code can build it, as for a Lambda layer."""
     try:
         try:
@@ -100,7 +130,7 @@ def _loaded(path: Path, model: Any) -> keras.Model | None:
         except (TypeError, ValueError):
             if not user_code.is_function(model):
                 raise
-        _code(path, model)  # Its module may register layers with Keras.
+        _import(path, model)  # Its module may register layers with Keras.
         try:
             return keras_file.load(path)
         except (TypeError, ValueError):
@@ -114,29 +144,46 @@ def _loaded(path: Path, model: Any) -> keras.Model | None:
         ) from None
 
 
-def _with_weights(record: Record, path: Path, model: Any) -> Predictor:
-    _code(path, model)
-    built = with_first_weights(record, model)
-    if built.identity != record.digests["model"]:
+def _from_code(record: Record, path: Path, options: ModelOptions) -> Predictor:
+    _import(path, options.model)
+    built, stored = with_first_weights(record, options), record.digests
+    now = digests_of(built, options, stored["model"])
+    now.pop(code.FIRST_WEIGHTS, None)
+    if now["model"] != stored["model"] or code.changes(stored, now):
         raise errors.Error(
-            f"{user_code.describe(model)} does not build the network that was trained: "
-            "its layers or their settings differ. Name that one with --model."
+            f"{user_code.describe(options.model)} does not build the network that was "
+            "trained: it computes something else. Name that one with --model."
         )
+    return built
+
+
+def _with_weights(record: Record, path: Path, options: ModelOptions) -> Predictor:
+    built = _from_code(record, path, options)
     try:
         if (weights := model_file.weights_beside(path)).exists():
-            keras_file.load_weights(built.wired.network, weights)
+            keras_file.load_weights(built.wired.network.model, weights)
         else:
-            keras_file.load_inner_weights(built.wired.network, weights := path)
+            keras_file.load_inner_weights(built.wired.network.model, weights := path)
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise errors.Error(f"Cannot load {weights}. {_short(error)}") from None
     return built
 
 
-def _code(path: Path, model: Any) -> Any:
+def _is_importable(function: Any) -> bool:
+    try:
+        _import(Path(), function)
+    except errors.Error:
+        return False
+    return True
+
+
+def _import(path: Path, model: Any) -> None:
     try:
         if isinstance(model, str) and (model.startswith("__main__:") or "<" in model):
             raise errors.Error(f"{model} cannot be imported.")
-        return user_code.load(model) if user_code.is_function(model) else model
+        if user_code.is_function(model):
+            with networks.on_tensorflow():
+                user_code.load(model)
     except errors.Error as error:
         raise errors.Error(
             f"{path} needs the code that built the network. {error} Name it with "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.runs import checkpoints, migrations
+from tffrun.runs import checkpoints, code, migrations
 from tffrun.runs.choices import Choices
 from tffrun.runs.folder import Folder
 
@@ -28,7 +28,8 @@ class Record:
 
     Attributes:
         settings: Every flag, with the value that the run used.
-        digests: For the settings that are compared by content, and not by name.
+        digests: For the settings that are compared by content, and not by name, and
+            those of `code.py`.
         encoding: The content of encoding.json, if the run has written that.
         is_migrated: Whether its files are in an older format.
     """
@@ -45,7 +46,7 @@ class RunFolder(Folder):
     """`defaults` are those of the settings, for any that a run's release lacked."""
 
     RECORD = SETTINGS
-    FORMAT_VERSION = 4
+    FORMAT_VERSION = 5
 
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -115,7 +116,7 @@ class RunFolder(Folder):
         changes = []
         for name, value in settings.items():
             was = earlier.settings.get(name)
-            if name in digests:
+            if name in digests and name not in code.NAMES:
                 changed = not migrations.is_same_data(
                     earlier.digests.get(name, ""),
                     digests[name],
@@ -129,9 +130,9 @@ class RunFolder(Folder):
                 changes.append(
                     f"the content of --{name if value else 'data'} has changed"
                 )
-        if changes:
+        if changes := changes or code.changes(earlier.digests, digests):
             raise self.refusal("; ".join(dict.fromkeys(changes)))
-        done = int(checkpoints.paths(self.checkpoints)[-1].stem.removeprefix("round-"))
+        done = checkpoints.round_of(checkpoints.paths(self.checkpoints)[-1])
         if done > settings.get("rounds", done):
             raise errors.Error(
                 f"{self.path} has done {done} rounds, more than "

@@ -59,15 +59,35 @@ class ResidentDataset(_message.Message):
     selection: str
     def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ..., selection: _Optional[str] = ...) -> None: ...
 
+class KeptTensor(_message.Message):
+    __slots__ = ("client_id", "store", "round", "oldest", "name", "index", "first")
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    client_id: str
+    store: str
+    round: int
+    oldest: int
+    name: str
+    index: int
+    first: Tensor
+    def __init__(self, client_id: _Optional[str] = ..., store: _Optional[str] = ..., round: _Optional[int] = ..., oldest: _Optional[int] = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., first: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
 class Value(_message.Message):
-    __slots__ = ("tensor", "dataset", "resident")
+    __slots__ = ("tensor", "dataset", "resident", "kept")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     tensor: Tensor
     dataset: Dataset
     resident: ResidentDataset
-    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., resident: _Optional[_Union[ResidentDataset, _Mapping]] = ...) -> None: ...
+    kept: KeptTensor
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., resident: _Optional[_Union[ResidentDataset, _Mapping]] = ..., kept: _Optional[_Union[KeptTensor, _Mapping]] = ...) -> None: ...
 
 class Routine(_message.Message):
     __slots__ = ("graph", "inputs")

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from tffrun.errors import Malformed
 from tffrun.plan.blob import Blob
-from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset, Value
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
 
 MAX_RANK = 32
 _INLINE_BYTES = 128
+_OF_A_KEPT_TENSOR = ("client_id", "store", "round", "oldest", "name", "index")
 
 
 def encode(value: Value, blobs: Blobs, message: pb.Value | None = None) -> pb.Value:
@@ -38,6 +39,10 @@ def encode(value: Value, blobs: Blobs, message: pb.Value | None = None) -> pb.Va
                 selection=value.selection,
             )
             message.resident.CopyFrom(resident)
+        case KeptTensor():
+            fields = {name: getattr(value, name) for name in _OF_A_KEPT_TENSOR}
+            first = encode_tensor(value.first, blobs)
+            message.kept.CopyFrom(pb.KeptTensor(**fields, first=first))
         case _:
             message.tensor.CopyFrom(encode_tensor(value, blobs))
     return message
@@ -61,6 +66,10 @@ def decode(message: pb.Value, blobs: Blobs, owner: str = "") -> Value:
                 is_kept=resident.is_kept,
                 selection=resident.selection,
             )
+        case "kept":
+            fields = {name: getattr(message.kept, name) for name in _OF_A_KEPT_TENSOR}
+            first = decode_tensor(message.kept.first, blobs)
+            return KeptTensor(**fields, first=first, owner=owner)
     raise Malformed("A value is empty.")
 
 
@@ -74,6 +83,8 @@ def references(message: pb.Value) -> Iterator[pb.BlobRef]:
             yield from message.dataset.parts
         case "resident":
             yield from message.resident.transforms
+        case "kept" if message.kept.first.HasField("blob"):
+            yield message.kept.first.blob
 
 
 def encode_tensor(

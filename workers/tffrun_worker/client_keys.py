@@ -53,6 +53,7 @@ class ClientKeys:
             return hashlib.sha256(tensor.SerializeToString()).digest()
         if isinstance(value, Dataset):
             return value.recipe.digest
+        assert isinstance(value, ResidentDataset), "A kept tensor has been read by now."
         return (
             value.client_id,
             value.selection,

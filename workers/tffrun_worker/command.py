@@ -86,6 +86,11 @@ def define_flags() -> flags.FlagValues:
     names("date_columns", "Columns of --data that are dates, not numbers.")
     text("date_format", None, "How --data writes dates: %d/%m/%Y, unix, excel, ...")
     number("image_size", None, "Resize the images of --data to this many pixels.", 1)
+    text(
+        "state_dir",
+        None,
+        "Where clients of --data keep state. By default, ~/.local/state/tffrun.",
+    )
     switch("guarded", "Run only listed ops, and let only totals of --data leave.")
     text(
         "approved", None, "With --guarded, a file of the digests that may read --data."
@@ -222,6 +227,7 @@ def _start(
             values.compile_cache_megabytes << 20,
         ),
         rules,
+        values.state_dir,
     )
     if values.metrics_port:
         from tffrun_worker import metrics

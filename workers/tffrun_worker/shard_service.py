@@ -21,6 +21,7 @@ from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
 from tffrun_worker.guard import audit, gates
 from tffrun_worker.guard.rules import Forbidden
+from tffrun_worker.keeping import Keeping
 from tffrun_worker.worker import TooLarge, Worker
 
 
@@ -61,10 +62,13 @@ class _Call:
         self._reader, self._entry = framing.Reader(requests), audit.entry_of(context)
         self._shard = self._reader.message(pb.Shard)
         self._gate = gates.of(worker, self._shard, self._entry)
+        self._keeping = Keeping(worker)
         self._spoke = time.monotonic()
 
     def replies(self) -> Iterator[bytes]:
         worker, shard, gate = self._worker, self._shard, self._gate
+        if any(value.HasField("kept") for value in shard.shared):
+            raise errors.Malformed("A client's state cannot be shared.")
         graphs = {each.graph.digest: each.graph for each in passes.routines_of(shard)}
         common = graphs | deliveries.references(shard.shared) | gate.needs
         planned, room = self._reserve(shard, sum(r.size for r in common.values()))
@@ -131,7 +135,8 @@ class _Call:
         yield from self._report(loop)
 
         def own(client: pb.Client) -> list[Value]:
-            return [self._gate.value(values.decode(v, blobs)) for v in client.values]
+            given = [self._gate.value(values.decode(v, blobs)) for v in client.values]
+            return self._keeping.resolved(client.index, given)
 
         loop.add([keys.client(each.index, own(each)) for each in delivery.clients])
 
@@ -163,8 +168,8 @@ class _Call:
         """Sends results and heartbeats until `count` clients have finished."""
         while True:
             reached = loop.finished >= count
-            for results in loop.wait(count, service.HEARTBEAT_SECONDS).values():
-                yield from self._send("results", results)
+            for index, results in loop.wait(count, service.HEARTBEAT_SECONDS).items():
+                yield from self._send("results", self._keeping.results(index, results))
             if reached:
                 return
             if time.monotonic() - self._spoke >= service.HEARTBEAT_SECONDS:

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import os
 import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
@@ -49,6 +51,7 @@ class Worker:
         site: The records that live here, if any do.
         store: Where compiled code is kept on disk, if anywhere.
         rules: The site's own.
+        state_folder: Where its clients keep state between rounds.
     """
 
     def __init__(
@@ -59,8 +62,11 @@ class Worker:
         site: "Site | None" = None,
         store: Store | None = None,
         rules: Rules | None = None,
+        state_folder: str | None = None,
     ) -> None:
         self.site, self.rules = site, rules or Rules()
+        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        self.state_folder = Path(state_folder or f"{home}/tffrun").expanduser()
         self.sizes = site.sizes if site else {}
         self.cache = Cache(cache_bytes)
         self.broadcasts = Broadcasts(self.cache)

@@ -8,8 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tffrun.apps.comparing.runs import Run
+from tffrun.runs import code
+from tffrun.runs.run_folder import FREE
 
-_NAMES = ("data", "eval_data", "model")
+# Each digest, and the setting that a difference in it is shown in.
+_DIGESTS = {"data": "data", "eval_data": "eval_data", "model": "model"}
+_DIGESTS |= {"inference": "model", "step": "model", "algorithm": "algorithm"}
 # The digest of the data follows how it was read, and for a sample, how it was split.
 _READING = (
     *("label_column", "client_column", "text_columns", "ignore_columns", "decimal"),
@@ -29,17 +33,19 @@ _log = logging.getLogger(__name__)
 def settings_by_content(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Each run's settings, with one name for one content, and two for two."""
     settings = [dict(run.settings) for run in runs]
-    for name in _NAMES:
+    for digest_name, name in _DIGESTS.items():
         first_names: dict[str, str] = {}
         seen = collections.defaultdict(list)
         for run, own in zip(runs, settings, strict=True):
-            if not own[name] or not (digest := _digest(run, name)):
+            if not own[name] or not (digest := _digest(run, digest_name)):
                 continue
             own[name] = os.path.normpath(str(own[name]))
             # Only a file's digest has the model's weights, and tells all about it.
-            if name != "model" or own[name].endswith(".keras"):
+            if name.endswith("data") or (
+                digest_name == name and own[name].endswith(".keras")
+            ):
                 own[name] = first_names.setdefault(digest, own[name])
-            seen[own[name], _scope(run, name)].append((own, digest))
+            seen[own[name], _scope(run, digest_name)].append((own, digest))
         versions: dict[str, dict[str, int]] = collections.defaultdict(dict)
         for (path, _), users in seen.items():
             if len({digest for _, digest in users}) > 1:
@@ -70,6 +76,13 @@ def _digest(run: Run, name: str) -> str:
 
 def _scope(run: Run, name: str) -> str:
     """The same content has the same digest in runs of the same scope."""
+    if name in code.OPS:
+        # A step also follows the flags, such as --weight_decay.
+        flags = {n: v for n, v in run.settings.items() if n not in (*FREE, "seed")}
+        flags = {"scaling": flags["scaling"]} if name == "inference" else flags
+        return json.dumps(
+            [run.digests[code.VERSIONS], run.architecture, run.encoding, flags]
+        )
     if name == "model":
         # A network's shape follows the categories that the training records have.
         is_file = str(run.settings[name]).endswith(".keras")

@@ -1,17 +1,16 @@
 """Averages a group's runs, and says whenever they are not all of one length."""
 
+import collections
 import dataclasses
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tffrun import errors
 from tffrun.apps.comparing.groups import Group
 from tffrun.apps.comparing.runs import Run
 from tffrun.apps.training.monitoring import Monitor
 from tffrun.modeling import metric_names
-
-METRICS = (*metric_names.COLUMNS, "epsilon")
 
 _DEFAULTS = [
     f"{part}_{name}"
@@ -76,11 +75,23 @@ class Figures:
         return [rounds[0] for rounds in reached if rounds]
 
 
+def in_order(names: Iterable[str]) -> list[str]:
+    """Returns those that are metrics: the held-out ones first, and ours first."""
+    found = {
+        name for name in names if metric_names.is_column(name) or name == "epsilon"
+    }
+    ours = [name for name in (*metric_names.COLUMNS, "epsilon") if name in found]
+    metrics = ours + sorted(found.difference(ours))
+    return sorted(
+        metrics, key=lambda name: (name == "epsilon", name.startswith("train_"))
+    )
+
+
 def of(group: Group) -> Figures:
     runs = _comparable([run for run in group.runs if run.history])
     rows = [run.history[run.last_round] for run in runs]
     final = {}
-    for name in METRICS:
+    for name in in_order(name for row in rows for name in row):
         lacking = [r for r, row in zip(runs, rows, strict=True) if name not in row]
         if not lacking:
             final[name] = Spread.of([row[name] for row in rows])
@@ -94,13 +105,13 @@ def of(group: Group) -> Figures:
 
 def choose_metric(every: Sequence[Figures], asked: str | None) -> str:
     """By default the held-out accuracy or error, or else what most groups have."""
-    counts = {name: sum(name in each.final for each in every) for name in METRICS}
+    counts = collections.Counter(name for each in every for name in each.final)
     if asked is None:
         metric = max(_DEFAULTS, key=counts.__getitem__)
     else:
-        metric = f"eval_{asked}" if asked in metric_names.NAMES else asked
-    if not counts.get(metric):
-        found = ", ".join(filter(counts.get, METRICS)) or "none"
+        metric = asked if asked == "epsilon" else metric_names.column(asked)
+    if not counts[metric]:
+        found = ", ".join(in_order(counts)) or "none"
         raise errors.Error(f"No run ends with {metric}. --metric can be: {found}.")
     for each in every:
         if metric not in each.final:
@@ -136,8 +147,7 @@ def _is_complete(run: Run) -> bool:
     """Whether it has had all its rounds, or has run out of patience."""
     if run.last_round >= run.settings["rounds"]:
         return True
-    monitor = str(run.settings.get("monitor") or "loss")
-    monitor = f"eval_{monitor}" if monitor in metric_names.NAMES else monitor
+    monitor = metric_names.column(run.settings["monitor"] or "loss")
     rows = ({"round": n, monitor: value} for n, value in _curve(run, monitor).items())
     patience, every = run.settings["patience"], run.settings["eval_every"]
     return Monitor(monitor, patience, every, rows).has_run_out

@@ -86,12 +86,12 @@ def _find(path: Path, architecture: dict[str, Any], depth: int) -> Iterator[Run]
 
 def _find_trials(path: Path) -> Iterator[Run]:
     """A trial that Hyperband has promoted is only the start of the later one."""
-    ranking = search_folder.SearchFolder(path).load().ranking
+    record = search_folder.SearchFolder(path).load()
     try:
-        rows = {row["trial"]: dict(row) for row in ranking}
+        rows = {row["trial"]: dict(row) for row in record.ranking}
     except (KeyError, TypeError, ValueError):
         raise errors.Error(f"{path / 'search.json'} lists no trials.") from None
-    known = {*search.COLUMNS, *DEFAULTS}
+    known = {*search.columns(record.definition["objective"]), *DEFAULTS}
     for trial in sorted(rows.keys() - {row.get("continues") for row in rows.values()}):
         own = {name: v for name, v in rows[trial].items() if name not in known}
         folder = search_folder.SearchFolder(path).run(trial)

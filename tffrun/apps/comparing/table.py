@@ -1,14 +1,12 @@
 """A row for each group: as text to read, and as comparison.csv to compute with."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import tabulate
 
 from tffrun.apps.comparing import groups
-from tffrun.apps.comparing.figures import METRICS, Figures, Spread
-from tffrun.runs import csv_files
+from tffrun.apps.comparing.figures import Figures, Spread, in_order
 
 
 def as_text(every: Sequence[Figures], metric: str, target: float | None) -> str:
@@ -34,10 +32,10 @@ def as_text(every: Sequence[Figures], metric: str, target: float | None) -> str:
     return tabulate.tabulate(rows, header, disable_numparse=True)
 
 
-def write(
-    path: Path, every: Sequence[Figures], metric: str, target: float | None
-) -> None:
-    rows = []
+def rows(
+    every: Sequence[Figures], metric: str, target: float | None
+) -> list[dict[str, Any]]:
+    found = []
     for each in every:
         ends = [run.last_round for run in each.counted]
         row: dict[str, Any] = {
@@ -57,12 +55,12 @@ def write(
             )
             row["never_reached"] = None if rounds is None else len(ends) - len(rounds)
         row["folders"] = "; ".join(str(run.path) for run in each.counted)
-        rows.append(row)
-    csv_files.write_table(path, list(rows[0]), rows)
+        found.append(row)
+    return found
 
 
 def _metrics(every: Sequence[Figures]) -> list[str]:
-    return [name for name in METRICS if any(name in each.final for each in every)]
+    return in_order(name for each in every for name in each.final)
 
 
 def _printable(text: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from tffrun import errors
 from tffrun.apps.predicting import reading, trained
 from tffrun.apps.training import rules
 from tffrun.apps.training.settings import Location, Settings
-from tffrun.launch import keras_2, startup
+from tffrun.launch import startup
 from tffrun.launch.progress import reporting
 
 
@@ -46,7 +46,7 @@ def predict(
     keep_columns: Sequence[str] = (),
     metrics: Sequence[str] = (),
     best: bool = False,
-    model: Location | Callable[..., Any] | None = None,
+    model: Any = None,
     ignore_columns: Sequence[str] = (),
     column_names: Sequence[str] = (),
     rename_columns: Sequence[str] | Mapping[str, str] = (),
@@ -90,7 +90,10 @@ def predict(
         "rename_columns": rename_columns,
         "missing_values": missing_values,
     }
-    others: dict[str, Any] = {"metrics": metrics, "model": model or "2nn"}
+    others: dict[str, Any] = {
+        "metrics": metrics,
+        "model": "2nn" if model is None else model,
+    }
     given = Settings(data=data, layout=layout, **others, **overriding, **adding)
     found = trained.read(Path(run).expanduser(), best)
     path = Path(out).expanduser()
@@ -105,11 +108,16 @@ def predict(
             first = next(chunks)
         with reporting("Loading TensorFlow", enabled=progress), startup.without_noise():
             startup.import_tensorflow()
-            keras_2.check_tensorflow()
         from tffrun.apps.predicting import writing
 
         with reporting("Loading the model", enabled=progress):
-            table = writing.Table(found, model, given.metrics, reader)
+            table = writing.Table(
+                found,
+                None if model is None else given.model,
+                given.metric_names,
+                reader,
+                first[0],
+            )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             table.write(path, itertools.chain([first], chunks), keep_columns, progress)

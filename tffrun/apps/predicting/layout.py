@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,35 @@ import numpy as np
 import pyarrow as pa
 
 from tffrun import errors
-from tffrun.modeling.encoding import Target
+from tffrun.modeling.encoding import Encoding, Target
 from tffrun.records.records import column_name
 
 _TOO_MANY = 1000  # Classes or numbers, to have a column each.
 _TOP = 5
 _NEGATIVE = re.compile(r"-[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+
+
+def predicted(encoding: Encoding) -> Target:
+    """Returns a target for what the model gives, with a name for each number."""
+    target = encoding.target
+    shapes: dict[str, Any] = target.heads
+    if target.label_columns[1:] and not (shapes or target.classes):
+        schema = encoding.schema  # That of an older run lacks a label's single columns.
+        shapes = {
+            n: schema[n].shape if n in schema else () for n in target.label_columns
+        }
+    if not shapes:
+        return target
+    if len(shapes) == 1:
+        (shape,) = shapes.values()
+        return Target("", "regression", label_shape=[] if shape == [1] else shape)
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    names = [
+        f"{name}_{place}" if size > 1 else name
+        for name, size in sizes.items()
+        for place in range(size)
+    ]
+    return Target("", "regression", label_shape=[len(names)], label_columns=names)
 
 
 def header(target: Target, kept: Sequence[str]) -> list[str]:
@@ -33,7 +57,7 @@ def header(target: Target, kept: Sequence[str]) -> list[str]:
 
 def columns(target: Target, values: np.ndarray) -> dict[str, Sequence[Any]]:
     """Takes what `Scorer.predict` gives. Where that is NaN, the cell is empty."""
-    if target.task == "regression":
+    if not target.classes:
         return _of_numbers(target, values)
     classes = np.array(target.classes, object)
     if target.task == "tags":

@@ -42,6 +42,7 @@ class Reader:
             n for each in inputs or encoding["offered"].values() for n in each
         ]
         self.label = encoding["label_columns"] or [encoding["label"]]
+        self.label = [] if encoding["task"] == "reconstruction" else self.label
         no_label = record.choices.words_for_no_label(self._classes)
         self._labelling = Labelling(self.label, no_label=no_label)
         needed = {*self._features, *self.label, encoding.get("padded_by")}
@@ -53,7 +54,7 @@ class Reader:
         self._options = record.choices.config(
             ReadOptions,
             record.settings,
-            label_column=None if self.label[1:] else self.label[0],
+            label_column=self.label[0] if len(self.label) == 1 else None,
             client_column=None,
             schema=columns,
             only_columns=needed - {None},

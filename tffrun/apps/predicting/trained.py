@@ -10,7 +10,7 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training.settings import DEFAULTS
-from tffrun.modeling import user_code
+from tffrun.modeling import metric_names, user_code
 from tffrun.runs import run_folder
 
 _log = logging.getLogger(__name__)
@@ -93,8 +93,11 @@ def _read(folder: Path, best: bool) -> Trained:
         raise errors.Error(
             f"{folder} has no {run_folder.ENCODING}. Repeat its training command."
         )
-    metrics, history = list(record.settings["metrics"]), folder / "metrics.csv"
-    if history.exists() and b"eval_auc" in history.read_bytes():
+    metrics = [
+        name for name in record.settings["metrics"] if name in metric_names.NAMES
+    ]
+    history = folder / "metrics.csv"
+    if history.exists() and re.search(rb"\beval_auc\b", history.read_bytes()):
         metrics.append("auc")  # A run with skewed classes has it unasked.
     return Trained(model, record, metrics)
 

@@ -12,6 +12,7 @@ from tffrun.apps.predicting.reading import Reader, UnseenValues
 from tffrun.apps.predicting.scoring import Scorer
 from tffrun.apps.predicting.trained import Trained
 from tffrun.launch.progress import bar
+from tffrun.modeling.options import COMPILED
 from tffrun.records.records import Columns, Records, column_name, listing
 from tffrun.runs import restoring
 from tffrun.runs.csv_files import write_table
@@ -27,9 +28,22 @@ class Table:
     """
 
     def __init__(
-        self, run: Trained, model: Any, asked: Sequence[str], reader: Reader
+        self,
+        run: Trained,
+        model: Any,
+        asked: Sequence[str],
+        reader: Reader,
+        first: Records,
     ) -> None:
-        predictor = restoring.trained(run.record, run.model, model)
+        wants_loss = all(name in first.arrays for name in reader.label)
+        predictor = restoring.trained(
+            run.record, run.model, model, wants_loss=wants_loss
+        )
+        has_own = (
+            predictor.encoding.target.dtype or run.record.settings["loss"] == COMPILED
+        )
+        self._lacks_loss = has_own and not (predictor.own.loss_owner or predictor.loss)
+        self._predicted = layout.predicted(predictor.encoding)
         self._run, self._reader, self._asked = run, reader, asked
         self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
         self._encoding, self._target = predictor.encoding, predictor.encoding.target
@@ -50,7 +64,7 @@ class Table:
         kept: Sequence[str],
         progress: bool,
     ) -> None:
-        header = layout.header(self._target, kept)
+        header = layout.header(self._predicted, kept)
         with bar(enabled=progress, unit=" records") as shown:
             write_table(out, header, self._rows(chunks, kept, shown.update))
         self._warn()
@@ -65,11 +79,10 @@ class Table:
         for records, written in chunks:
             self._unseen_values.add_categories(records, self._encoding)
             features, done = records.columns(self._encoding.columns), 0
-            for name in features.keys() & self._encoding.arrays.keys():
-                self._encoding.arrays[name].check(features[name])
+            self._encoding.check(features)
             for values in self._scorer.predict(features, self._labels(records)):
                 count = len(values)
-                columns = layout.columns(self._target, values)
+                columns = layout.columns(self._predicted, values)
                 for name in kept:
                     cells = written[column_name(name)][done : done + count]
                     columns[name] = layout.as_written(cells)
@@ -81,11 +94,11 @@ class Table:
                 advance(count)
             self.rows += done
 
-    def _labels(self, records: Records) -> np.ndarray | None:
+    def _labels(self, records: Records) -> Columns | None:
         target = self._target
         needed = filter(None, [*self._reader.label, target.padded_by])
         self._lacking = [name for name in needed if name not in records.arrays]
-        if target.task == "next_token" or self._lacking:
+        if target.task in ("next_token", "reconstruction") or self._lacking:
             return None
         given = self._reader.labels(records)
         columns = records.columns(filter(None, [target.padded_by])) | {
@@ -120,6 +133,13 @@ class Table:
 
     def _sum_up(self) -> None:
         scoring, sums, target = self._scorer.metrics, self._scorer.sums, self._target
+        if self._lacks_loss and not self._lacking:
+            _log.warning(
+                "The loss and the model's own metrics are left out. They need the code "
+                "that compiled the model, as --model."
+            )
+            if target.heads:
+                return
         if not sums.get("labels"):
             cause = (
                 f"column {listing(self._lacking)}" if self._lacking else "known label"
@@ -129,18 +149,15 @@ class Table:
             return
         report = scoring.report(sums, "eval")
         self.metrics = {name.removeprefix("eval_"): v for name, v in report.items()}
-        if self._run.record.settings["loss"] and not scoring.objective.choice:
+        if self._lacks_loss:
             del self.metrics["loss"]
-            _log.warning(
-                "The loss is left out. It needs the compiled model as --model."
-            )
         if undefined := [name for name in scoring.asked if name not in self.metrics]:
             _log.warning("These labels do not define %s.", listing(undefined))
-        guess = "commonest class" if target.classes else "mean"
-        self.notes.append(
-            f"Always guessing the {guess} gives {scoring.score} "
-            f"{scoring.baseline(sums):.4g}."
-        )
+        if (baseline := scoring.baseline(sums)) is not None:
+            guess = "commonest class" if target.classes else "mean"
+            self.notes.append(
+                f"Always guessing the {guess} gives {scoring.score} {baseline:.4g}."
+            )
         if scoring.positive is not None and scoring.asked:
             positive = (target.classes or [])[scoring.positive]
             self.notes.append(f"The positive class is {positive!r}.")

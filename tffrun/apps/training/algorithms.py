@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tffrun import errors
 from tffrun.apps.training.settings import Settings
+from tffrun.modeling import user_code
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 
@@ -20,20 +22,20 @@ def build(
     on_clients: Optimizer,
     settings: Settings,
 ) -> tff.learning.templates.LearningProcess:
-    algorithms, server = tff.learning.algorithms, _server_optimizer(settings)
-    aggregator = _aggregator(settings)
+    algorithms, server = tff.learning.algorithms, server_optimizer(settings)
+    updates = aggregator(settings)
     if settings.algorithm == "fedsgd":
-        return algorithms.build_fed_sgd(model_fn, server, model_aggregator=aggregator)
+        return algorithms.build_fed_sgd(model_fn, server, model_aggregator=updates)
     if settings.algorithm == "mime_lite":
         return algorithms.build_weighted_mime_lite(
             model_fn,
             on_clients,
             server,
-            model_aggregator=aggregator,
-            full_gradient_aggregator=_aggregator(settings),
+            model_aggregator=updates,
+            full_gradient_aggregator=aggregator(settings),
         )
     return algorithms.build_weighted_fed_avg(
-        model_fn, on_clients, server, model_aggregator=aggregator
+        model_fn, on_clients, server, model_aggregator=updates
     )
 
 
@@ -69,7 +71,7 @@ def client_optimizer(settings: Settings, constrain: Callable[[Any], Any]) -> Opt
             settings.client_lr, settings.client_momentum or None
         )
     constrained = _Constrained(inner, constrain)
-    strength = settings.proximal_strength
+    strength = settings.algorithm == "fedprox" and settings.proximal_strength
     return _Proximal(constrained, strength) if strength else constrained
 
 
@@ -125,7 +127,7 @@ class _Proximal(Optimizer):
         return self._inner.set_hparams(state[0], hparams), state[1]
 
 
-def _server_optimizer(settings: Settings) -> Optimizer:
+def server_optimizer(settings: Settings) -> Optimizer:
     optimizers = tff.learning.optimizers
     if settings.server_optimizer == "adam":
         return optimizers.build_adam(settings.server_lr, epsilon=_TAU)
@@ -136,8 +138,10 @@ def _server_optimizer(settings: Settings) -> Optimizer:
     return optimizers.build_sgdm(settings.server_lr, settings.server_momentum or None)
 
 
-def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory:
+def aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory:
     robust = settings.robust
+    if settings.aggregator:
+        return _own_aggregator(settings.aggregator)
     if settings.dp_noise_multiplier:
         private = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(
             settings.dp_noise_multiplier, settings.clients_per_round, settings.dp_clip
@@ -146,3 +150,18 @@ def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactor
     if settings.compression:
         return tff.learning.compression_aggregator(zeroing=robust, clipping=robust)
     return tff.learning.robust_aggregator(zeroing=robust, clipping=robust)
+
+
+def _own_aggregator(given: Any) -> tff.aggregators.WeightedAggregationFactory:
+    where = f"--aggregator={user_code.describe(given)}"
+    with user_code.explained(f"{where} cannot be built"):
+        is_object = isinstance(given, user_code.Given)
+        factory = given.value if is_object else user_code.load(given)()
+    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
+        return tff.aggregators.as_weighted_aggregator(factory)
+    if not isinstance(factory, tff.aggregators.WeightedAggregationFactory):
+        raise errors.Error(
+            f"{where} must give one of TFF's aggregation factories, not "
+            f"{type(factory).__name__}."
+        )
+    return factory

@@ -140,6 +140,7 @@ class AtDriver:
             store = self._store
             if not (
                 settings.scores_clients
+                and self._label
                 and isinstance(test, Rows)
                 and isinstance(store, Rows)
             ):
@@ -164,6 +165,8 @@ class AtDriver:
     def _all_labels(self) -> list | None:
         """Returns the distinct labels of all records, where they are at hand."""
         store = self._store
+        if not self._label:
+            return None
         is_mask = len(store.schema[self._label].shape) > 1
         if not isinstance(store, Rows) or (is_mask and store.checksum):
             return None
@@ -251,6 +254,8 @@ def _dealt(
     assert isinstance(store, Rows)
     count = settings.clients or min(max(store.count // 100, 2), 100)
     is_blind = settings.partition == "iid"
+    if not (is_blind or label):
+        raise errors.Error(f"--partition={settings.partition} needs --label_column.")
     labels = np.zeros(store.count) if is_blind else store.read(None, [label])[label]
     rng = Draw.PARTITION.rng(settings.seed)
     return settings, partitions.deal(str(settings.partition), labels, count, rng)

@@ -58,7 +58,7 @@ class AtSites:
         seed = Draw.HOLD_OUT.seed(settings.seed)
         rule, booleans = settings.choices.split, settings.choices.booleans
         train = Selection(
-            list(self.schema), labelling, rule, fraction, seed, booleans=booleans
+            sorted(self.schema), labelling, rule, fraction, seed, booleans=booleans
         )
         self._parts = train, dataclasses.replace(train, held_out=True)
         self._answers = [self._holders.ask(str(part)) for part in self._parts]
@@ -90,6 +90,11 @@ class AtSites:
     def federate(
         self, settings: Settings, encoding: Encoding, ranges: Ranges | None
     ) -> Federation:
+        if encoding.preprocess:
+            raise errors.Error(
+                "Workers cannot run the model's preprocessor. Give them records that "
+                "it has been applied to, and build the model with preprocessor=None."
+            )
         train, by_client = (
             self._clients(held_out, encoding) for held_out in (False, True)
         )

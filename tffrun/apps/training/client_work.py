@@ -8,16 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import algorithms, schedules
+from tffrun.apps.training import algorithms, own_algorithm, schedules
 from tffrun.apps.training.federation import Federation
-from tffrun.modeling import steps
+from tffrun.modeling import digests, loading, steps, tff_model, user_code
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.metrics import Metrics
 from tffrun.modeling.predictor import Predictor
+from tffrun.modeling.weights import Weights
+from tffrun.records.records import listing
+from tffrun.runs import code
 
 _log = logging.getLogger(__name__)
 
-ModelFn = Callable[[], steps.Model]
+ModelFn = Callable[[], tff_model.Model]
 
 _OUTPUTS_A_BATCH = 1 << 22
 _MOST_CLASSES_FOR_AUC = 20
@@ -34,35 +37,79 @@ class ClientWork:
     def __init__(
         self, data: Federation, predictor: Predictor, *, is_damped: bool = False
     ) -> None:
-        settings = data.settings
+        settings, network = data.settings, predictor.wired.network
         self.data, self.predictor, self.settings = data, predictor, settings
-        self.training = Metrics(
-            predictor.objective(settings.class_weight), settings.metrics
-        )
-        # What a site approves must not depend on how common each class is.
-        skew = 1 if settings.data == "workers" else _SKEW
-        unasked = ["auc"] if _is_skewed(data.encoding.target, skew) else []
-        self.scoring = Metrics(
-            predictor.objective(), [*settings.metrics, *unasked], is_full=True
-        )
         adjust = functools.partial(
             algorithms.clip_and_decay,
             clip_norm=settings.clip_norm,
             weight_decay=settings.weight_decay,
         )
-        self._step = steps.trace(
-            predictor.wired, data.encoding, self.training, adjust, is_damped
+        loss_scale = (
+            steps.loss_scale_for(network) if settings.choices.as_in_fit else None
         )
-        self.weights = steps.Weights.of(self._step, predictor.inference)
+        self._descent = steps.Descent(adjust, is_damped, loss_scale)
+        metrics = Metrics(
+            predictor.objective(settings.class_weight), settings.metric_names
+        )
+        self._step = self._traced(predictor, metrics, self._descent)
+        own = predictor.own.metrics_in(self._step.traced)
+        self.training = dataclasses.replace(metrics, own=own)
+        # What a site approves must not depend on how common each class is.
+        skew = 1 if settings.data == "workers" else _SKEW
+        unasked = ["auc"] if _is_skewed(data.encoding.target, skew) else []
+        self.scoring = Metrics(
+            predictor.objective(), [*metrics.asked, *unasked], is_full=True, own=own
+        )
+
+        self.weights = Weights.of(self._step, predictor.inference)
         if not settings.choices.averages_statistics:
             self.weights = dataclasses.replace(self.weights, moving=[])
-        self.optimizer = algorithms.client_optimizer(settings, self.weights.constrained)
         self._check()
+        if loss_scale is not None and not settings.dp_noise_multiplier:
+            self.weights = self.weights.adding(loss_scale)
+        if (
+            settings.robust
+            and settings.choices.guards_statistics
+            and self.weights.moving
+        ):
+            self.weights = self.weights.guarded()
+        self.optimizer = algorithms.client_optimizer(settings, self.weights.constrained)
+
+    @functools.cached_property
+    def process(self) -> Any:
+        """A `LearningProcess`, or a `StatefulProcess`."""
+        return self._process_of(self.training_model_fn())
+
+    def digests(self) -> dict[str, str]:
+        """Returns those of the user's own code in a training step and in a round.
+
+        They are taken without --metrics, which may change when a run goes on.
+        """
+        settings = self.settings
+        is_own_loss = bool(self.predictor.own.loss_owner)
+        is_own_round = user_code.is_function(settings.algorithm) or settings.aggregator
+        if loading.is_built_in(settings.model) and not (is_own_loss or is_own_round):
+            return {}
+        step, predictor, metrics = self._step, self.predictor, self.training
+        if settings.metrics:
+            own = predictor.own.without_given_metrics()
+            predictor = dataclasses.replace(predictor, own=own)
+            step = self._traced(predictor, Metrics(metrics.objective), self._descent)
+            metrics = Metrics(metrics.objective, own=own.metrics_in(step.traced))
+        found = {code.VERSIONS: digests.versions(), "step": digests.of_trace(step)}
+        if is_own_round:
+            process = self.process
+            if settings.metrics:
+                extras = self._extras(predictor, metrics)
+                process = self._process_of(
+                    self._model_fn(step, metrics.own.variables, extras)
+                )
+            found["algorithm"] = own_algorithm.digest(process)
+        return found
 
     @property
     def evaluation_batch(self) -> int:
-        target = self.data.encoding.target
-        outputs = math.prod(target.label_shape) * target.outputs
+        outputs = math.prod(self.scoring.objective.shape)
         return min(max(_OUTPUTS_A_BATCH // outputs, 1), 256)
 
     def rate(self, round_: int) -> float:
@@ -73,21 +120,71 @@ class ClientWork:
         return settings.client_lr * share
 
     def training_model_fn(self) -> ModelFn:
-        return self._model_fn(self._step)
+        extras = self._extras(self.predictor, self.training)
+        return self._model_fn(self._step, self.training.own.variables, extras)
 
     def scoring_model_fn(self, *, is_full: bool = True) -> ModelFn:
         """Scores that come back from each client should not be full, but small."""
         metrics = dataclasses.replace(self.scoring, is_full=is_full)
-        step = steps.trace(self.predictor.wired, self.data.encoding, metrics, None)
-        return self._model_fn(step)
+        step = self._traced(self.predictor, metrics, None)
+        return self._model_fn(step, metrics.own.variables, None)
 
-    def _model_fn(self, step: Detached) -> ModelFn:
+    def _traced(
+        self, predictor: Predictor, metrics: Metrics, descent: steps.Descent | None
+    ) -> Detached:
+        with user_code.explained(
+            f"{loading.flag(self.settings.model)} cannot be trained"
+        ):
+            return steps.trace(predictor, metrics, descent)
+
+    def _model_fn(
+        self, step: Detached, counters: Any, extras: tff_model.Extras | None
+    ) -> ModelFn:
+        spec = self.data.encoding.batch_spec
         return functools.partial(
-            steps.Model, step, self.weights, self.data.encoding.batch_spec
+            tff_model.Model, step, self.weights, counters, spec, extras
         )
+
+    def _extras(
+        self, predictor: Predictor, metrics: Metrics
+    ) -> tff_model.Extras | None:
+        if not user_code.is_function(self.settings.algorithm):
+            return None
+        first = self.weights.values().trainable
+        return tff_model.Extras(
+            first, self._traced(predictor, metrics, None), self._predictions
+        )
+
+    @functools.cached_property
+    def _predictions(self) -> dict[bool, Detached]:
+        wired, encoding = self.predictor.wired, self.data.encoding
+
+        def predict(x: Any, training: bool) -> Any:
+            return wired.outputs(wired.inputs(encoding, x), training)
+
+        return {
+            training: Detached.of(
+                wired.network,
+                functools.partial(predict, training=training),
+                encoding.batch_spec["x"],
+            )
+            for training in (False, True)
+        }
+
+    def _process_of(self, model_fn: ModelFn) -> Any:
+        settings = self.settings
+        if settings.has_own_algorithm:
+            return own_algorithm.build(model_fn, self.optimizer, settings)
+        if not settings.aggregator:
+            return algorithms.build(model_fn, self.optimizer, settings)
+        with user_code.explained("--aggregator cannot be used"):
+            return algorithms.build(model_fn, self.optimizer, settings)
 
     def _check(self) -> None:
         settings, data = self.settings, self.data
+        self.training.check()
+        if settings.has_own_algorithm:
+            own_algorithm.check_flags(settings)
         if str(settings.monitored).startswith("eval_") and not data.held_out.ids:
             raise errors.Error(
                 f"Following {settings.monitored} needs held-out records."
@@ -97,7 +194,8 @@ class ClientWork:
             and settings.monitor.split("_", 1)[1] not in self.scoring.names
         ):
             raise errors.Error(
-                f"This is {data.encoding.target.task}, which has no {settings.monitor}."
+                f"This is {data.encoding.target.task}, which has no "
+                f"{settings.monitor}. --monitor can be {listing(self.scoring.names)}."
             )
         if (
             settings.scores_clients
@@ -111,18 +209,12 @@ class ClientWork:
             if settings.finetune_epochs or settings.algorithm == "local":
                 raise errors.Error(cause)
             _log.warning("clients.csv will have no held-out scores. %s", cause)
-        if not self.weights.moving:
-            return
-        name = self.weights.fixed[self.weights.moving[0]].name.removesuffix(":0")
-        if settings.dp_noise_multiplier:
+        if self.weights.moving and settings.dp_noise_multiplier:
+            name = self.weights.fixed[self.weights.moving[0]].name.removesuffix(":0")
             raise errors.Error(
                 f"The model keeps statistics of its records, such as {name!r}, which "
                 "differential privacy would not cover. Use GroupNormalization in "
                 "place of BatchNormalization, or freeze those layers."
-            )
-        if settings.robust:
-            _log.warning(
-                "--robust does not guard the model's statistics, such as %r.", name
             )
 
 
@@ -131,4 +223,9 @@ def _is_skewed(target: Any, skew: int) -> bool:
     is_small = (
         target.task == "classification" and target.outputs <= _MOST_CLASSES_FOR_AUC
     )
-    return is_small and bool(counts) and max(counts) >= skew * min(counts)
+    return (
+        is_small
+        and not target.heads
+        and bool(counts)
+        and max(counts) >= skew * min(counts)
+    )

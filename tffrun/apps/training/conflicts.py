@@ -9,15 +9,23 @@ _OF_A_CLIENTS_STEPS = [
     *("epochs", "client_optimizer", "client_momentum", "client_lr_schedule"),
     "warmup_rounds",
 ]
-_OF_AGGREGATION = ["compression", "robust", "dp_noise_multiplier"]
+_OF_AGGREGATION = ["compression", "robust", "dp_noise_multiplier", "aggregator"]
 
 
 def refuse(settings: Any) -> None:
     """Takes `Settings`."""
     algorithm, on_workers = settings.algorithm, settings.data == "workers"
     private = settings.dp_noise_multiplier is not None
+    is_own = settings.has_own_algorithm
     conflicts = [
-        (algorithm != "fedprox", "needs --algorithm=fedprox", ["proximal_strength"]),
+        (algorithm != "fedprox" and not is_own, "needs --algorithm=fedprox",
+         ["proximal_strength"]),
+        (is_own, "does not apply to scaffold, or to an algorithm of your own",
+         ["client_lr_schedule", "warmup_rounds", "dp_noise_multiplier"]),
+        (algorithm == "scaffold", "does not apply to scaffold, which takes plain steps",
+         ["client_optimizer", "client_momentum", "proximal_strength"]),
+        (settings.aggregator is not None, "cannot be combined with --aggregator",
+         ["compression", "robust", "dp_noise_multiplier"]),
         (algorithm == "fedsgd", "does not apply to fedsgd, which is one step",
          _OF_A_CLIENTS_STEPS),
         (algorithm in ("local", "pooled"), f"does not apply to {algorithm} training",

@@ -74,6 +74,10 @@ def _target(encoding: Encoding) -> str:
     classes = target.classes or []
     if target.task == "next_token":
         return f"each next token, one of {len(classes)}"
+    if target.task == "reconstruction":
+        return "the model's own input"
+    if target.heads:
+        return f"{target.label!r}, by the model's own loss"
     if target.task == "tags":
         return f"{target.label!r}, any of the tags {listing(classes)}"
     if target.task == "regression":

@@ -20,8 +20,6 @@ from tffrun.records.stores import Data
 from tffrun.runs.run_folder import Record, RunFolder
 
 if TYPE_CHECKING:
-    import tensorflow as tf
-
     from tffrun.apps.training.client_work import ClientWork
     from tffrun.runs.seen_clients import SeenClients
 
@@ -40,22 +38,21 @@ class Result:
     Attributes:
         out: The run folder.
         history: The rows of metrics.csv, without their empty cells.
-        model: The last round's model, which takes raw records. It is None after local
-            training.
+        model: The last round's model, which takes raw records. It is of the network's
+            version of Keras, and None after local training.
     """
 
     out: Path
     history: list[dict[str, float]] = dataclasses.field(repr=False)
-    model: "tf.keras.Model"
+    model: Any
     _notes: Sequence[str] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         last = self.history[-1]
         part = "eval" if any(name.startswith("eval_") for name in last) else "train"
-        columns = [f"{part}_{name}" for name in (*metric_names.NAMES[1:], "loss")]
-        figures = [
-            f"{metric_names.title(c)} {last[c]:.4g}" for c in columns if c in last
-        ]
+        columns = [name for name in last if name.startswith(f"{part}_")]
+        columns.sort(key=lambda name: name == f"{part}_loss")
+        figures = [f"{metric_names.title(c)} {last[c]:.4g}" for c in columns]
         headline = (
             f"Round {last['round']}: {', '.join(figures)}. Results are in {self.out}"
         )
@@ -98,9 +95,10 @@ def train(
         dry_run: Whether only to print what the run would train on.
         on_round: Gets each new row of the history. If it returns True, the run stops
             there and writes its results.
-        **settings: The command's flags, by the same names. `model` can also be the
-            function itself. `data` and `eval_data` can be a function, a DataFrame,
-            arrays `(x, y)` or a `ClientData`.
+        **settings: The command's flags, by the same names. Where a flag names a
+            function, it can be that function. `model`, `loss`, `metrics` and
+            `aggregator` can be objects of Keras's or TFF's, and `data` and `eval_data`
+            a DataFrame, arrays `(x, y)` or a `ClientData`.
 
     Raises:
         tffrun.Error: For bad settings, data or model, and when the run cannot go on.
@@ -239,7 +237,7 @@ def _train(
             trainer = (
                 local_training.LocalTraining(work)
                 if is_local
-                else learner.Federated(work)
+                else learner.Federated(work, folder.checkpoints)
             )
             writer = results.Results(work)
             stack.enter_context(folder.claim(job.record))

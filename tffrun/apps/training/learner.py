@@ -1,8 +1,9 @@
-"""A round of federated training, and evaluation. It keeps no state or files."""
+"""A round of federated training, and evaluation."""
 
 import functools
 import logging
 import math
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,11 +12,14 @@ import tensorflow_federated as tff
 
 import tffrun
 from tffrun import errors
-from tffrun.apps.training import algorithms, privacy
+from tffrun.apps.training import algorithms, privacy, processes
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Cohort
-from tffrun.modeling import steps
+from tffrun.apps.training.stateful import StatefulProcess
+from tffrun.modeling import user_code
 from tffrun.modeling.metrics import Sums
+from tffrun.modeling.steps import RECORDS
+from tffrun.modeling.tff_model import STATISTICS
 from tffrun.runs import migrations
 from tffrun.runs.checkpoints import Row
 from tffrun.runs.seeds import Draw
@@ -49,63 +53,83 @@ class Learner(Protocol):
 
 
 class Federated:
-    """A `Learner` with one model, at the server."""
+    """A `Learner` with one model, at the server. `folder` has the checkpoints."""
 
-    def __init__(self, work: ClientWork) -> None:
+    def __init__(self, work: ClientWork, folder: Path) -> None:
         self._work, self._settings = work, work.settings
         private = self._settings.dp_noise_multiplier
         self._budget = privacy.Budget(self._settings) if private else None
-        self._process = algorithms.build(
-            work.training_model_fn(), work.optimizer, self._settings
-        )
         self._warn_once = functools.cache(_log.warning)
+        self._process = processes.Process(work.process)
+        if isinstance(work.process, StatefulProcess):
+            with user_code.explained("The StatefulProcess cannot be used"):
+                self._process = processes.Stateful(
+                    work.process, work.weights.values(), folder
+                )
+        elif self._settings.has_own_algorithm:
+            self._process = processes.Own(work.process, work.weights.values())
 
     def first_state(self) -> Any:
-        weights = self._work.weights.values()
-        return self._process.initialize()._replace(global_model_weights=weights)
+        return self._process.first_state(self._work.weights.values())
 
     def restored(self, leaves: list[np.ndarray]) -> Any:
         return migrations.learning_state(self.first_state(), leaves)
 
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         work, settings = self._work, self._settings
-        if not (cohort.sizes or self._budget):  # There is nothing to take the mean of.
-            return state, {"round": round_}
         row: Row = {"round": round_}
+        if not (cohort.sizes or self._budget):  # There is nothing to take the mean of.
+            return state, row
         if settings.varies_rate:
             row["client_lr"] = work.rate(round_)
             state = algorithms.with_client_rate(state, row["client_lr"], settings)
         with tffrun.seeded(Draw.TRAINING.seed(settings.seed, round_)):
-            output = self._process.next(state, cohort.datasets)
+            state, metrics = self._process.next(state, round_, cohort)
 
-        sums, weights = (
-            output.metrics["client_work"]["train"],
-            self.weights(output.state),
-        )
-        # TFF drops a client whose update is not finite, and its metrics with it.
-        expected = sum(map(work.data.batching.seen, cohort.sizes.values()))
-        is_whole = sums[steps.RECORDS] == expected and math.isfinite(sums["loss"])
-        is_sound = not output.metrics["finalizer"]["update_non_finite"] and is_finite(
-            weights
-        )
-        if not is_sound or not (is_whole or (settings.robust and sums[steps.RECORDS])):
+        sums, weights = processes.sums_in(metrics), self.weights(state)
+        if not (is_finite(weights) and self._is_sound(metrics, sums, cohort)):
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
-        if not is_whole:
-            self._warn_once(
-                "A client's loss turned NaN or infinite. --robust drops such updates."
-            )
-        row |= {
-            n: v
-            for n, v in work.training.report(sums, "train").items()
-            if math.isfinite(v)
-        }
+        scores = work.training.report(sums, "train") if sums else {}
+        row |= {name: value for name, value in scores.items() if math.isfinite(value)}
         if self._budget:
             row["epsilon"] = self._budget.epsilon(round_)
-        weights = work.weights.with_statistics(weights, sums)
+        if not (work.weights.moving or any(work.weights.constraints)):
+            return state, row
+        if work.weights.moving:
+            weights = work.weights.averaged(weights, sums[STATISTICS])
         weights = weights._replace(
             trainable=work.weights.constrained(weights.trainable)
         )
-        return output.state._replace(global_model_weights=weights), row
+        return self._process.with_weights(state, weights), row
+
+    def _is_sound(self, metrics: Any, sums: Any, cohort: Cohort) -> bool:
+        """TFF drops a client whose update is not finite, and its metrics with it."""
+        work, settings = self._work, self._settings
+        if sums is None:
+            if work.weights.moving:
+                raise errors.Error(
+                    "The model's batch statistics travel with its metrics. Have the "
+                    "algorithm return the sum of report_local_unfinalized_metrics()."
+                )
+            return True
+        expected = sum(map(work.data.batching.seen, cohort.sizes.values()))
+        if settings.has_own_algorithm:  # It may go through the records as it likes.
+            if sums[RECORDS] < expected:
+                self._warn_once(
+                    "The algorithm trained on only some of a round's records. TFF's "
+                    "builders drop a client whose loss turns NaN or infinite."
+                )
+            figures = [sums["loss"], sums.get(STATISTICS, ())]
+            return bool(sums[RECORDS]) and (settings.robust or is_finite(figures))
+        if metrics["finalizer"]["update_non_finite"]:
+            return False
+        if sums[RECORDS] == expected and math.isfinite(sums["loss"]):
+            return True
+        if settings.robust and sums[RECORDS]:
+            self._warn_once(
+                "A client's loss turned NaN or infinite. --robust drops such updates."
+            )
+        return settings.robust and bool(sums[RECORDS])
 
     def evaluate(self, state: Any) -> Sums:
         process, blank, datasets = self._evaluation
@@ -115,7 +139,7 @@ class Federated:
         return metrics["current_round_metrics"]
 
     def weights(self, state: Any) -> Any:
-        return state.global_model_weights
+        return self._process.weights(state)
 
     def frozen(self, state: Any) -> list[np.ndarray]:
         return self._work.weights.frozen(self.weights(state))

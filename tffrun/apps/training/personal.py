@@ -120,7 +120,7 @@ class Personal:
             variables = tuple(model.trainable_variables)
 
             def step(state: Any, batch: Any) -> Any:
-                _, _, gradients = model.run(batch)
+                *_, gradients = model.run(batch)
                 state, values = optimizer.next(state, variables, tuple(gradients))
                 tf.nest.map_structure(
                     lambda v, value: v.assign(value), variables, values

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tffrun import errors
 from tffrun.apps import reading, well_known
 from tffrun.apps.training.settings import Settings
+from tffrun.modeling.options import BUILT_IN
 from tffrun.records import stores
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import WAY_IN, ReadOptions, Schema
@@ -137,12 +138,16 @@ def label_of(
         settings = settings.filled(task="next_token")
     else:
         parts = list(dict.fromkeys(options.labels_among(schema)))
-        if not parts and list(schema) == ["image"]:
+        # The user's own model may be an autoencoder, which is known once it is built.
+        needs_label = settings.task != "reconstruction" and bool(
+            settings.task or settings.model in BUILT_IN
+        )
+        if needs_label and not parts and list(schema) == ["image"]:
             raise errors.Error(
                 "The images have no labels. Put them in a folder for each class, or "
                 f"beside a folder of masks. {WAY_IN}"
             )
-        if not parts or any(name not in schema for name in parts):
+        if (needs_label and not parts) or any(name not in schema for name in parts):
             flag = "label_columns" if settings.label_columns else "label_column"
             raise errors.Error(
                 f"Say with --{flag} which of {listing(schema)} to predict."

@@ -11,13 +11,13 @@ from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import CLIENTS_PER_ROUND
 from tffrun.apps.training.population import Population
 from tffrun.apps.training.settings import Settings
-from tffrun.modeling import fitting, networks, predictor
+from tffrun.modeling import fitting, loading, predictor
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.options import FeatureOptions, LabelOptions, ModelOptions
 from tffrun.modeling.predictor import Predictor
 from tffrun.modeling.ranges import Ranges
 from tffrun.records.stores import Data
-from tffrun.runs import migrations, restoring
+from tffrun.runs import code, migrations, restoring
 from tffrun.runs.run_folder import Record, RunFolder
 from tffrun.runs.seeds import Draw
 
@@ -74,19 +74,18 @@ def prepare(
             raise folder.refusal("the content of --data has changed")
         if clients.seen:
             clients.seen.resume(folder.checkpoints)
-    model = _model(encoding, settings, begun)
-    record = Record(
-        settings.described(),
-        settings.choices,
-        clients.digests | {"model": model.identity},
-        model.encoding.to_json(),
-    )
+    model, digests = _model(encoding, settings, clients.settings.task, begun)
     if folder and begun:
-        folder.refuse_changes(begun, record.settings, record.digests)
+        folder.refuse_changes(begun, settings.described(), clients.digests | digests)
     data = clients.federate(settings, model.encoding, Ranges(model))
     is_dense = settings.model in ("logreg", "2nn") and not encoding.texts
-    is_damped = is_dense and _may_run_away(settings, encoding)
-    return ClientWork(data, model, is_damped=is_damped), record
+    work = ClientWork(
+        data, model, is_damped=is_dense and _may_run_away(settings, encoding)
+    )
+    digests |= clients.digests | work.digests()
+    return work, Record(
+        settings.described(), settings.choices, digests, model.encoding.to_json()
+    )
 
 
 def settled(clients: Population, encoding: Encoding) -> Settings:
@@ -103,7 +102,9 @@ def settled(clients: Population, encoding: Encoding) -> Settings:
             f"{count} clients."
         )
     if not settings.label_columns:
-        settings = dataclasses.replace(settings, label_column=clients.survey.label)
+        settings = dataclasses.replace(
+            settings, label_column=clients.survey.label or None
+        )
     if settings.clip_norm is None and _may_run_away(settings, encoding):
         _log.info(
             "Steep steps are shortened, and gradients clipped to a norm of %g, so that "
@@ -122,7 +123,7 @@ def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
 
     At a rate that the user has raised, clipping would only hide that it is too high.
     """
-    is_ours = networks.is_built_in(settings.model) and settings.choices.clips_by_default
+    is_ours = loading.is_built_in(settings.model) and settings.choices.clips_by_default
     is_default = (
         settings.clip_norm in (None, _DEFAULT_CLIP_NORM)
         and settings.client_lr <= Settings.client_lr
@@ -130,9 +131,25 @@ def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
     return is_ours and is_default and encoding.target.task == "regression"
 
 
-def _model(encoding: Encoding, settings: Settings, begun: Record | None) -> Predictor:
-    if begun and begun.encoding:
-        return restoring.with_first_weights(begun, settings.model)
-    seed = Draw.WEIGHTS.seed(settings.seed)
-    model = predictor.build(encoding, settings.config(ModelOptions), seed)
-    return restoring.recognised(model, begun, settings.model) if begun else model
+def _model(
+    encoding: Encoding, settings: Settings, task: str | None, begun: Record | None
+) -> tuple[Predictor, dict[str, str]]:
+    """Also returns its digests. `task` is --task as the user gave it."""
+    options = settings.config(ModelOptions, task=task)
+    stored = begun.digests if begun else {}
+
+    def build() -> tuple[Predictor, dict[str, str]]:
+        if begun and begun.encoding:
+            model = restoring.with_first_weights(begun, options)
+        else:
+            model = predictor.build(encoding, options, Draw.WEIGHTS.seed(settings.seed))
+        return model, restoring.digests_of(model, options, stored.get("model", ""))
+
+    model, digests = build()
+    # A function that draws other weights in each call has not changed for that.
+    if not (
+        code.have_same_weights(stored, digests)
+        or code.have_same_weights(build()[1], digests)
+    ):
+        digests[code.FIRST_WEIGHTS] = stored[code.FIRST_WEIGHTS]
+    return model, digests

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tffrun.apps.training import client_scores, plots
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.rounds import Run
-from tffrun.modeling import metric_names, networks
+from tffrun.modeling import export, loading, metric_names
 from tffrun.modeling.metrics import Sums
 from tffrun.runs import model_file, run_folder
 from tffrun.runs.csv_files import write_table
@@ -25,11 +25,11 @@ class Results:
     def __init__(self, work: ClientWork) -> None:
         self._work, self._settings = work, work.settings
         self._first = work.weights.values()
-        self._is_ours = networks.is_built_in(self._settings.model)
+        self._is_ours = loading.is_built_in(self._settings.model)
         self._saver = None
         if self._settings.algorithm != "local":
             saver = model_file.Saver(
-                work.predictor.export(), work.predictor.wired.network
+                export.model_of(work.predictor), work.predictor.wired.network
             )
             self._saver = (
                 saver if self._is_ours else saver.tried(work.predictor.example)
@@ -50,9 +50,7 @@ class Results:
         for name in ("clients.png", "confusion.csv"):
             (folder.path / name).unlink(missing_ok=True)
 
-    def publish(
-        self, folder: run_folder.RunFolder, run: Run, weights: Any
-    ) -> tf.keras.Model | None:
+    def publish(self, folder: run_folder.RunFolder, run: Run, weights: Any) -> Any:
         """Returns the last round's model, if there is one for all clients."""
         plots.curves(folder.path / "curves.png", run.history, self._work.scoring.names)
         if run.reached.held_out is not None and "confusion" in run.reached.held_out:
@@ -68,10 +66,12 @@ class Results:
         variables.assign(weights)
         self._saver.save(folder.model)
         notice.unlink(missing_ok=True)
-        if self._is_ours or not self._saver.is_plain:
+        example = self._work.predictor.example
+        copy = None if self._is_ours else self._saver.copy(folder.model, example)
+        if copy is None:
             return self._saver.model
         variables.assign(self._first)  # The user may hold on to that network.
-        return tf.keras.models.load_model(folder.model)
+        return copy
 
     def score_clients(
         self, folder: run_folder.RunFolder, weights: Any, shows_progress: bool
@@ -128,11 +128,12 @@ class Results:
             )
         elif monitor.column:
             lines.append(f"No round has {monitor.column}, so none is kept as the best.")
-        if (sums := run.reached.held_out) is not None and sums["labels"]:
+        sums = run.reached.held_out
+        if sums and sums["labels"] and (baseline := scoring.baseline(sums)) is not None:
             guess = "commonest class" if target.classes else "mean"
             lines.append(
                 f"Always guessing the {guess} gives held-out {scoring.score} "
-                f"{scoring.baseline(sums):.4g}."
+                f"{baseline:.4g}."
             )
         if scoring.positive is not None and {"precision", "recall", "f1", "pr_auc"} & {
             *scoring.asked

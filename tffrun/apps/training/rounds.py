@@ -17,7 +17,7 @@ from tffrun.apps.training.learner import Diverged, Learner
 from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.training.profile import Profile
 from tffrun.launch import progress
-from tffrun.modeling import metric_names
+from tffrun.modeling import metric_names, user_code
 from tffrun.modeling.metrics import Sums
 from tffrun.runs import checkpoints, run_folder
 from tffrun.runs.checkpoints import Row
@@ -101,10 +101,14 @@ class Run:
             self.monitor = self._monitor()
             if not isinstance(error, Diverged):
                 raise
-            raise Diverged(
-                f"{error} {self._folder.last_good()} Try a lower --client_lr "
-                "or --server_lr."
-            ) from None
+            advice = "Try a lower --client_lr or --server_lr."
+            if any(
+                each.form == "raw" for each in self._work.data.encoding.inputs.values()
+            ):
+                advice += " The model gets raw values, which --scaling=standard scales."
+            if user_code.is_function(self._settings.algorithm):
+                advice += " An algorithm must assign the non-trainable variables too."
+            raise Diverged(f"{error} {self._folder.last_good()} {advice}") from None
 
     def _monitor(self) -> Monitor:
         settings = self._settings

@@ -10,7 +10,7 @@ from typing import Any
 
 from tffrun.apps.training import schedules
 from tffrun.modeling import metric_names
-from tffrun.modeling.user_code import Given
+from tffrun.modeling.user_code import Given, is_function
 
 MOST = 99_999_999
 
@@ -22,11 +22,13 @@ class Rule:
     Attributes:
         kind: `str`, `int`, `float`, `bool` or `list`, for parsing a flag.
         expected: Ends the sentence "It must be".
+        takes_objects: Whether the value may be an object, which becomes a `Given`.
     """
 
     kind: type
     expected: str
     accepts: Callable[[Any], bool]
+    takes_objects: bool = False
 
 
 def at_least(least: int, most: float = MOST) -> Rule:
@@ -69,6 +71,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and value != ""
 
 
+def _is_source(value: Any) -> bool:
+    return _is_path(value) or isinstance(value, Given) or callable(value)
+
+
 # The models compute in single precision, which ends not far beyond these.
 POSITIVE = number("above 0, from 1e-30 to 1e30", lambda value: 1e-30 <= value <= 1e30)
 NOT_NEGATIVE = number("from 0 to 1e30", lambda value: 0 <= value <= 1e30)
@@ -84,11 +90,34 @@ DATE_FORMAT = Rule(
     lambda v: isinstance(v, str) and (v in ("unix", "excel") or "%" in v),
 )
 PATH = Rule(str, "a path", _is_path)
-SOURCE = Rule(str, "a name, path or function", lambda v: _is_path(v) or callable(v))
 DATA = Rule(
     str,
     "a name, a path, a function, a DataFrame, arrays (x, y) or a ClientData",
-    lambda value: isinstance(value, Given) or SOURCE.accepts(value),
+    _is_source,
+    takes_objects=True,
+)
+MODEL = Rule(
+    str, "a name, a path, a function or a model", _is_source, takes_objects=True
+)
+_ALGORITHMS = (
+    "fedavg",
+    "fedprox",
+    "fedsgd",
+    "mime_lite",
+    "scaffold",
+    "local",
+    "pooled",
+)
+ALGORITHM = Rule(
+    str,
+    f"{', '.join(_ALGORITHMS)}, or a function from a model_fn to a LearningProcess",
+    lambda value: value in _ALGORITHMS or is_function(value),
+)
+AGGREGATOR = Rule(
+    str,
+    "file.py:function, or one of TFF's aggregation factories",
+    lambda value: isinstance(value, Given) or is_function(value),
+    takes_objects=True,
 )
 CODES = _list_of("codes", LABEL.accepts)
 RENAMES = _list_of("OLD:NEW", lambda pair: isinstance(pair, str) and ":" in pair)
@@ -102,13 +131,15 @@ LAYOUT = Rule(
 PARTITION = Rule(
     str, "natural, iid, shards or dirichlet:ALPHA with ALPHA above 0", _is_partition
 )
-LOSS = Rule(str, "the name of a Keras loss, or compiled", NAME.accepts)
-METRICS = _list_of(
-    f"some of {', '.join(metric_names.NAMES)}", lambda name: name in metric_names.NAMES
-)
-METRIC = Rule(
+LOSS = Rule(
     str,
-    f"one of {', '.join(metric_names.NAMES)}, perhaps after eval_ or train_",
-    lambda name: name in (*metric_names.NAMES, *metric_names.COLUMNS),
+    "the name of a Keras loss, compiled, default or a loss",
+    _is_source,
+    takes_objects=True,
 )
+METRICS = _list_of(
+    f"some of {', '.join(metric_names.NAMES)}, or Keras's metrics",
+    lambda metric: callable(metric) or metric in metric_names.NAMES,
+)
+METRIC = Rule(str, "the name of a metric, such as auc or train_loss", NAME.accepts)
 SCHEDULE = Rule(str, schedules.FORMS, schedules.is_valid)

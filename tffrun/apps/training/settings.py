@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from tffrun import errors
 from tffrun.apps.training import conflicts, rules, schedules
 from tffrun.apps.training.rules import Rule
-from tffrun.modeling import user_code
+from tffrun.modeling import metric_names, user_code
 from tffrun.runs import run_folder
 from tffrun.runs.choices import Choices
 
@@ -119,7 +119,7 @@ class Settings:
         "auto",
         rules.one_of("auto", "raw", "standard"),
         "Whether the model gets its numbers raw or standard, which is standardised, or "
-        "pixels over 255. auto goes by what the model computes.",
+        "pixels over 255. auto is standard for a built-in model, and raw for your own.",
     )
     ignore_columns: Sequence[str] = _data((), rules.NAMES, "Columns to leave out.")
     column_names: Sequence[str] = _data(
@@ -164,9 +164,11 @@ class Settings:
     )
     task: str | None = _features(
         None,
-        rules.one_of("classification", "regression", "tags", "next_token"),
-        "classification, regression, tags (several at once) or next_token. "
-        "By default the labels decide.",
+        rules.one_of(
+            "classification", "regression", "tags", "next_token", "reconstruction"
+        ),
+        "classification, regression, tags (several at once), next_token, or "
+        "reconstruction for an autoencoder. By default the labels decide.",
     )
     extra_classes: Sequence[str | float] = _features(
         (),
@@ -193,28 +195,35 @@ class Settings:
         "How many clients to deal the records to. By default one for every 100 "
         "records, from 2 to 100.",
     )
-    model: Location | Callable[..., Any] = _model(
+    model: Any = _model(
         "2nn",
-        rules.SOURCE,
+        rules.MODEL,
         "logreg, 2nn, cnn, resnet or lstm; a .keras or .h5 file, or a SavedModel; or "
-        "module:function returning a Keras model.",
+        "file.py:function returning a model of Keras 3 or Keras 2.",
     )
-    loss: str | None = _model(
+    loss: Any = _model(
         None,
         rules.LOSS,
-        "A Keras loss by name, or compiled for the model's own. By default "
-        "cross-entropy, or the squared error.",
+        "A Keras loss by name; file.py:function of the labels and the outputs; "
+        "compiled for the model's own; or default for cross-entropy or the squared "
+        "error. Without it, a compiled model has its own.",
     )
     class_weight: str = _model(
         "none",
         rules.one_of("none", "balanced"),
         "balanced makes each class weigh the same in training.",
     )
-    algorithm: str = _algorithm(
+    algorithm: Any = _algorithm(
         "fedavg",
-        rules.one_of("fedavg", "fedprox", "fedsgd", "mime_lite", "local", "pooled"),
-        "fedavg, fedprox, fedsgd or mime_lite. To compare with: local trains each "
-        "client alone, and pooled trains on all records together.",
+        rules.ALGORITHM,
+        "fedavg, fedprox, fedsgd, mime_lite, scaffold, or file.py:function from a "
+        "model_fn to a LearningProcess. To compare with: local trains each client "
+        "alone, and pooled trains on all records together.",
+    )
+    aggregator: Any = _algorithm(
+        None,
+        rules.AGGREGATOR,
+        "file.py:function that returns one of TFF's aggregation factories.",
     )
     rounds: int = _algorithm(
         50, rules.at_least(1), "Rounds in all. Raise it to continue."
@@ -303,7 +312,7 @@ class Settings:
         rules.at_least(0, math.inf),
         "Fixes the split, first weights, sampling and shuffling.",
     )
-    metrics: Sequence[str] = _scores(
+    metrics: Sequence[Any] = _scores(
         (),
         rules.METRICS,
         "More metrics: auc, pr_auc, precision, recall, f1, balanced_accuracy, top5, "
@@ -362,7 +371,7 @@ class Settings:
                 value = value.split(",")
             if rule is rules.RENAMES and isinstance(value, Mapping):
                 value = [f"{old}:{new}" for old, new in value.items()]
-            if rule is rules.DATA and not (rule.accepts(value) or _is_plain(value)):
+            if rule.takes_objects and user_code.is_object(value):
                 object.__setattr__(self, field.name, value := user_code.Given(value))
             if not rule.accepts(value):
                 is_plain = _is_plain(value) or isinstance(value, list | tuple)
@@ -379,6 +388,16 @@ class Settings:
         return bool(
             self.eval_clients or self.finetune_epochs or self.algorithm == "local"
         )
+
+    @property
+    def metric_names(self) -> list[str]:
+        """Those of `metrics` that are tffrun's, and not objects of Keras's."""
+        return [metric for metric in self.metrics if isinstance(metric, str)]
+
+    @property
+    def has_own_algorithm(self) -> bool:
+        """Whether a function builds it, as one does for scaffold."""
+        return self.algorithm == "scaffold" or user_code.is_function(self.algorithm)
 
     @property
     def monitored(self) -> str | None:
@@ -403,9 +422,7 @@ class Settings:
             defaults["client_momentum"] = 0.9
         if self.algorithm == "pooled":
             defaults["survey_clients"] = 0
-        monitor = self.monitor
-        if monitor and not monitor.startswith(("eval_", "train_")):
-            monitor = f"eval_{monitor}"
+        monitor = self.monitor and metric_names.column(self.monitor)
         schedule = self.client_lr_schedule
         return dataclasses.replace(
             self.filled(**defaults),
@@ -416,7 +433,8 @@ class Settings:
     def measuring(self, column: str | None) -> "Settings":
         """A copy whose metrics give that column of metrics.csv."""
         name = str(column).partition("_")[2]
-        if name in ("", "loss", "accuracy", "mae", *self.metrics):
+        is_usual = name in ("loss", "accuracy", "mae", *self.metric_names)
+        if is_usual or name not in metric_names.NAMES:
             return self
         return dataclasses.replace(self, metrics=[*self.metrics, name])
 
@@ -427,8 +445,17 @@ class Settings:
     def described(self) -> dict[str, Any]:
         """Returns the flags as JSON takes them."""
         values = {name: getattr(self, name) for name in RULES}
-        for name in ("data", "eval_data", "model", "out"):
+        for name in (
+            "data",
+            "eval_data",
+            "model",
+            "loss",
+            "algorithm",
+            "aggregator",
+            "out",
+        ):
             values[name] = values[name] and user_code.describe(values[name])
+        values["metrics"] = list(map(user_code.describe, self.metrics))
         return values
 
     def default_out(self, content: str = "") -> Path:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from tffrun import errors
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning.search import Search
 from tffrun.records import files
-from tffrun.runs import migrations
+from tffrun.runs import code, migrations
 from tffrun.runs.choices import Choices
 from tffrun.runs.folder import Folder
 
@@ -44,7 +44,7 @@ class Record:
 @dataclasses.dataclass(frozen=True)
 class SearchFolder(Folder):
     RECORD = "search.json"
-    FORMAT_VERSION = 4
+    FORMAT_VERSION = 5
 
     def run(self, trial: str | int, seed: int | None = None) -> Path:
         """The trial's run folder. Under --seeds, it has one for each."""
@@ -79,7 +79,8 @@ class SearchFolder(Folder):
         if not (self.path / self.RECORD).exists():
             return settings
         record = self.load()
-        begun = dataclasses.replace(settings, choices=Choices(**record.choices))
+        choices = migrations.trial_choices(Choices(**record.choices), self.path)
+        begun = dataclasses.replace(settings, choices=choices)
         return begun.filled(survey_clients=record.survey_clients)
 
     def finished(self, search: Search) -> Record | None:
@@ -99,13 +100,15 @@ class SearchFolder(Folder):
                 record = record or Record(search.definition(), digests, search.limit)
                 self._refuse(
                     f"the content of {name} has changed"
-                    for name in record.digests | digests
-                    if not migrations.is_same_data(
+                    for name in record.digests
+                    if name not in code.NAMES
+                    and not migrations.is_same_data(
                         record.digests.get(name, ""),
                         digests.get(name, ""),
                         is_migrated=record.is_migrated,
                     )
                 )
+                self._refuse(code.changes(record.digests, digests))
                 record = dataclasses.replace(record, digests=digests, is_migrated=False)
                 if record.limit != search.limit:
                     record = dataclasses.replace(
@@ -131,7 +134,7 @@ class SearchFolder(Folder):
             del content["format_version"]
             return Record(**content)
 
-    def _refuse(self, changes: Iterator[str]) -> None:
+    def _refuse(self, changes: Iterable[str]) -> None:
         if listed := "; ".join(changes):
             raise errors.Error(
                 f"{self.path} holds another search: {listed}. Put that back to resume "

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import keras_tuner as kt
-from tensorflow import keras
 
 from tffrun import errors
 from tffrun.apps.tuning import space
-from tffrun.apps.tuning.search import COLUMNS, Search
+from tffrun.apps.tuning.search import Search, columns
+from tffrun.modeling import networks
 from tffrun.runs import atomic
 
 
@@ -23,7 +23,7 @@ def declare(search: Search, hp: kt.HyperParameters) -> None:
             if search.sets(name):
                 space.refuse_unsearchable(name)
                 search.refuse_to_vary(name)
-            elif name in COLUMNS:
+            elif name in columns(search.objective):
                 raise errors.Error("trials.csv needs that name.")
         except errors.Error as error:
             raise errors.Error(f"The hypermodel declares {name!r}: {error}") from None
@@ -36,9 +36,9 @@ def builder(
 
     def build(shape: tuple[int, ...], outputs: int) -> Any:
         network = _build(hypermodel, hp)
-        if isinstance(network, keras.Sequential) and not network.built:
+        if type(network).__name__ == "Sequential" and not network.built:
             network.build((None, *shape))
-        if copy and isinstance(network, keras.Model):
+        if copy and networks.version_of(network):
             with atomic.replacing(copy) as draft:
                 network.save(draft)
         return network
@@ -51,7 +51,11 @@ def _build(hypermodel: Any, hp: kt.HyperParameters) -> Any:
     if isinstance(hypermodel, kt.HyperModel):
         hypermodel.declare_hyperparameters(hp)
         return hypermodel.build(hp)
-    if isinstance(hypermodel, keras.Model | type) or not callable(hypermodel):
+    if (
+        isinstance(hypermodel, type)
+        or not callable(hypermodel)
+        or networks.version_of(hypermodel)
+    ):
         raise errors.Error(
             "The hypermodel must be a keras_tuner.HyperModel or a function of hp, not "
             f"{hypermodel!r}."

@@ -144,7 +144,7 @@ class Ledger:
         trial = self._oracle.get_trial(trial.trial_id)
         if trial.status == TrialStatus.COMPLETED:
             name = self._oracle.objective.name
-            outcome = f"{name} {result.score_text(reports.measured(trial), name)}"
+            outcome = f"{name} {result.score_text(reports.measured(trial, name), name)}"
         else:
             outcome = f"failed. {trial.message}"
         values = summary(reports.chosen(trial))

@@ -13,9 +13,11 @@ from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning import hypermodels
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import Search
+from tffrun.modeling import user_code
 from tffrun.records import stores
 from tffrun.records.records import digest
 from tffrun.records.stores import Data
+from tffrun.runs import code
 
 # Whether a value of these will do depends on the data.
 _DATA_DEPENDENT = ("partition", "clients", "clients_per_round", "model")
@@ -49,7 +51,7 @@ def check(
         model = hypermodels.builder(search.hypermodel, space.copy())
         return dataclasses.replace(plain, model=model)
 
-    work, of_data = _rehearse(source, settings())
+    work, found = _rehearse(source, settings())
     _check_objective(search.objective, work)
     for dimension in search.dimensions:
         for value in dimension.values[1:] if dimension.name in _DATA_DEPENDENT else ():
@@ -64,14 +66,18 @@ def check(
                 raise errors.Error(
                     f"--search can give {dimension.name}={value}, but {error}"
                 ) from None
-    return space, digests | {f"--{name}": d for name, d in of_data.items()}
+    if user_code.is_function(work.settings.model):  # It may draw others in each call.
+        found.pop(code.FIRST_WEIGHTS)
+    return space, digests | {
+        n if n in code.NAMES else f"--{n}": d for n, d in found.items()
+    }
 
 
 def _rehearse(source: Data, settings: Settings) -> tuple[ClientWork, dict[str, str]]:
-    """Also returns the digests of the data."""
+    """Also returns the digests of the data and of the user's code."""
     clients = preparing.population_of(source, settings)
-    work, _ = preparing.prepare(clients, preparing.encoding_for(clients))
-    return work, clients.digests
+    work, record = preparing.prepare(clients, preparing.encoding_for(clients))
+    return work, record.digests
 
 
 def _check_objective(objective: str, work: ClientWork) -> None:
@@ -82,7 +88,8 @@ def _check_objective(objective: str, work: ClientWork) -> None:
             f"or use train_{measure}."
         )
     task, score = data.encoding.target.task, work.scoring.score
-    if measure in ("accuracy", "mae") and measure != score:
+    if measure not in work.scoring.names:
         raise errors.Error(
-            f"This is {task}, which has no {objective}. Use --objective={part}_{score}."
+            f"This is {task}, which has no {objective}. Use "
+            f"--objective={part}_{score}, or another of the model's metrics."
         )

@@ -24,8 +24,8 @@ def chosen(trial: Trial) -> dict[str, Any]:
     return own
 
 
-def measured(trial: Trial) -> dict[str, float]:
-    names = filter(trial.metrics.exists, searches.MEASURES)
+def measured(trial: Trial, objective: str) -> dict[str, float]:
+    names = filter(trial.metrics.exists, searches.measures(objective))
     return {name: float(trial.metrics.get_best_value(name)) for name in names}
 
 
@@ -40,10 +40,12 @@ class Reports:
     def write(self, oracle: Oracle) -> list[dict[str, Any]]:
         """Returns the rows of trials.csv, the best first, without their empty cells."""
         trials = oracle.get_best_trials(len(oracle.trials))
-        rows = [_row(trial, rank) for rank, trial in enumerate(trials, 1)]
         objective = self._search.objective
+        rows = [_row(trial, rank, objective) for rank, trial in enumerate(trials, 1)]
         searched = dict.fromkeys(name for trial in trials for name in chosen(trial))
-        found = [n for n in searches.MEASURES if any(n in row for row in rows)]
+        found = [
+            n for n in searches.measures(objective) if any(n in row for row in rows)
+        ]
         deviation = seeds.deviation_of(objective)
         score = [objective, deviation] if len(self._search.seeds) > 1 else [objective]
         columns = ["rank", "trial", "status", *score, *searched, *found]
@@ -79,10 +81,10 @@ class Reports:
         self._published = best
 
 
-def _row(trial: Trial, rank: int) -> dict[str, Any]:
+def _row(trial: Trial, rank: int, objective: str) -> dict[str, Any]:
     row: dict[str, Any] = {"trial": int(trial.trial_id), "status": trial.status.lower()}
     if trial.status == TrialStatus.COMPLETED:
-        row |= {"rank": rank} | measured(trial)
+        row |= {"rank": rank} | measured(trial, objective)
     if parent := trial.hyperparameters.values.get(searches.PARENT):
         row["continues"] = int(parent)
     if trial.message:

@@ -10,7 +10,7 @@ import tabulate
 from tffrun import errors
 from tffrun.apps.tuning import seeds
 from tffrun.apps.tuning.folder import Record
-from tffrun.apps.tuning.search import COLUMNS, Search, summary
+from tffrun.apps.tuning.search import Search, columns, summary
 
 _MOST_SHOWN = 10
 
@@ -52,13 +52,20 @@ def of(search: Search, record: Record) -> Result:
         )
     score = first[search.objective]
     deviation = first.get(seeds.deviation_of(search.objective))
-    return Result(search.out, _chosen(first), score, record.ranking, deviation)
+    return Result(
+        search.out, _chosen(first, search.objective), score, record.ranking, deviation
+    )
 
 
 def table(result: Result, objective: str) -> str:
     """The best trials, so that their scores can be set against their deviations."""
     rows = [
-        [row["rank"], row["trial"], score_text(row, objective), summary(_chosen(row))]
+        [
+            row["rank"],
+            row["trial"],
+            score_text(row, objective),
+            summary(_chosen(row, objective)),
+        ]
         for row in result.trials[:_MOST_SHOWN]
         if "rank" in row
     ]
@@ -73,5 +80,7 @@ def score_text(row: Mapping[str, Any], objective: str) -> str:
     )
 
 
-def _chosen(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in COLUMNS}
+def _chosen(row: Mapping[str, Any], objective: str) -> dict[str, Any]:
+    return {
+        name: value for name, value in row.items() if name not in columns(objective)
+    }

@@ -10,19 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training.settings import FIRST_NAMES, RULES, Settings, refuse_unknown
+from tffrun.apps.training.settings import (
+    DEFAULTS,
+    FIRST_NAMES,
+    Settings,
+    refuse_unknown,
+)
 from tffrun.apps.tuning import seeds, space
-from tffrun.modeling import metric_names, user_code
+from tffrun.modeling import metric_names
 
 ORACLES = ("random", "grid", "bayesian", "hyperband")
-OBJECTIVES = metric_names.COLUMNS
-MEASURES = tuple(
-    column
-    for name in (*OBJECTIVES, "epsilon")
-    for column in (name, seeds.deviation_of(name))
-)
-# Those of trials.csv, beside one for each hyperparameter.
-COLUMNS = ("rank", "trial", "status", *MEASURES, "continues", "error")
+_OTHER_COLUMNS = ("rank", "trial", "status", "continues", "error")
 
 # Hyperband hands these out among a trial's hyperparameters.
 BUDGET, PARENT = "tuner/epochs", "tuner/trial_id"
@@ -124,11 +122,15 @@ class Search:
             raise errors.Error("model cannot be searched beside a hypermodel.")
 
     def _check_options(self) -> None:
-        for name, choices in [("oracle", ORACLES), ("objective", OBJECTIVES)]:
-            if (value := getattr(self, name)) not in choices:
-                raise errors.Error(
-                    f"--{name} must be one of {', '.join(choices)}, not {value!r}."
-                )
+        if self.oracle not in ORACLES:
+            raise errors.Error(
+                f"--oracle must be one of {', '.join(ORACLES)}, not {self.oracle!r}."
+            )
+        if not metric_names.is_column(str(self.objective)):
+            raise errors.Error(
+                "--objective must be a column of metrics.csv, such as eval_loss or "
+                f"train_accuracy, not {self.objective!r}."
+            )
         counts = {"trials": self.trials, "parallel_trials": self.parallel_trials}
         for name, count in counts.items():
             if isinstance(count, numbers.Integral) and int(count) >= 1:
@@ -154,13 +156,22 @@ class Search:
 
 def changed_from_defaults(settings: Settings) -> dict[str, Any]:
     """With paths and functions as a flag would name them."""
-    defaults = Settings()
-    values = {name: getattr(settings, name) for name in RULES}
     return {
-        name: user_code.describe(value) if RULES[name].kind is str else value
-        for name, value in values.items()
-        if value != getattr(defaults, name)
+        name: value
+        for name, value in settings.described().items()
+        if value != DEFAULTS[name]
     }
+
+
+def measures(objective: str) -> list[str]:
+    """Returns the metrics that trials.csv can have, each with its deviation."""
+    names = dict.fromkeys([*metric_names.COLUMNS, objective, "epsilon"])
+    return [column for name in names for column in (name, seeds.deviation_of(name))]
+
+
+def columns(objective: str) -> set[str]:
+    """Returns those of trials.csv, beside one for each hyperparameter."""
+    return {*_OTHER_COLUMNS, *measures(objective)}
 
 
 def summary(values: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -73,7 +74,8 @@ def attempt(
         line.fail(given, f"{type(error).__name__}: {str(error)[:500]} (see {file})")
     else:
         line.complete(given, metrics)
-    tf.keras.backend.clear_session()
+    for keras in filter(None, map(sys.modules.get, ["keras", "tf_keras"])):
+        keras.backend.clear_session()
 
 
 def _is_outage(error: errors.Error, cluster: tffrun.Cluster) -> bool:

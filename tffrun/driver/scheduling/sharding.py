@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tffrun import errors
 from tffrun.plan.clients import Client
-from tffrun.plan.values import Dataset, ResidentDataset, Value, bytes_to_send
+from tffrun.plan.values import ON_A_WORKER, Dataset, Value, bytes_to_send
 
 # More shards even out slow workers, but each sends back a whole set of accumulators.
 _SHARDS_PER_WORKER = 4
@@ -107,9 +107,7 @@ def _even_runs(clients: Sequence[Client], count: int) -> list[list[Client]]:
 
 
 def _owner(client: Client, shared: Sequence[Value]) -> str | None:
-    owners = {
-        v.owner for v in (*client.values, *shared) if isinstance(v, ResidentDataset)
-    }
+    owners = {v.owner for v in (*client.values, *shared) if isinstance(v, ON_A_WORKER)}
     if len(owners) > 1:
         raise errors.Error(
             f"Client {client.index} needs data from both {' and '.join(sorted(owners))}"

@@ -36,7 +36,9 @@ def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
             resident = value.resident
             transforms = list(map(of_blob, resident.transforms))
             return resident.selection, transforms, bool(resident.name), resident.is_kept
-        return "the driver's dataset"
+        return (
+            "the client's state" if value.HasField("kept") else "the driver's dataset"
+        )
 
     routines = [(of_blob(r.graph), [*r.inputs]) for r in passes.routines_of(shard)]
     clients = {json.dumps(list(map(kind, each.values))) for each in shard.clients}

@@ -15,7 +15,7 @@ from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Pass
-from tffrun.plan.values import Dataset, ResidentDataset, Value
+from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset, Value
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
 from tffrun_worker.guard import digests
@@ -104,7 +104,11 @@ class _Guarded(Gate):
 
     def __init__(self, worker: Worker, shard: pb.Shard, entry: Entry | None) -> None:
         super().__init__(worker, shard, entry)
-        self._has_records = bool(self._residents)
+        keeping = [any(v.HasField("kept") for v in c.values) for c in shard.clients]
+        self._keeps_results = all(keeping)
+        self._has_records = bool(self._residents) or any(
+            keeping
+        )  # A state came of them.
         # Callers that name no secret must not share a part of the cache.
         self._scope = keys.derive(shard.driver or keys.random(), self._has_records)
         self.cache = worker.cache.part(self._scope)
@@ -141,7 +145,8 @@ class _Guarded(Gate):
 
     def check_leaving(self, values: Sequence[Value]) -> None:
         if self._has_records and not all(
-            isinstance(each, np.ndarray) and each.dtype.kind not in "OSU"
+            isinstance(each, KeptTensor)
+            or (isinstance(each, np.ndarray) and each.dtype.kind not in "OSU")
             for each in values
         ):
             raise _only_totals("text or a dataset")
@@ -171,7 +176,8 @@ class _Guarded(Gate):
         return reason and WITHHELD
 
     def _check_returns(self, pass_: Pass) -> None:
-        if pass_.num_results or any(each.is_kept for each in self._residents):
+        returns = pass_.kept or (pass_.num_results and not self._keeps_results)
+        if returns or any(each.is_kept for each in self._residents):
             raise _only_totals("each client's own result")
         if (
             pass_.fold

@@ -1,0 +1,125 @@
+"""The variables that make up the server's model, and how its statistics are averaged.
+
+TFF's algorithms send back no weight that is not trained. So those that move without a
+gradient, as batch normalisation's do, go with the metrics, which every algorithm sums.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tffrun.modeling.detached import Detached
+
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+
+# A guarded statistic leaves out a client whose change is this many times the usual one.
+_TOLERANCE, _LEAST_CHANGE = 30.0, 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The network's variables, and those that the trainer adds.
+
+    Attributes:
+        constraints: For each trainable variable, its constraint or None.
+        moving: The places among `fixed` of the statistics.
+        is_guarded: Whether the last of `fixed` holds, for each statistic, an estimate
+            of the median change that a client makes to it in a round.
+    """
+
+    trainable: list[tf.Variable]
+    constraints: list[Callable | None]
+    fixed: list[tf.Variable]
+    moving: list[int]
+    is_guarded: bool = False
+
+    @classmethod
+    def of(cls, training: Detached, inference: Detached) -> "Weights":
+        network = training.network
+        fixed = [
+            v for v in network.non_trainable if training.uses(v) or inference.uses(v)
+        ]
+        moving = [
+            place
+            for place, each in enumerate(fixed)
+            if each.dtype.is_floating
+            and training.may_write(each)
+            and inference.uses(each)
+        ]
+        constraints = [weight.constraint for weight in network.model.trainable_weights]
+        return cls(network.trainable, constraints, fixed, moving)
+
+    def adding(self, statistic: tf.Variable) -> "Weights":
+        moving = [*self.moving, len(self.fixed)]
+        return dataclasses.replace(self, fixed=[*self.fixed, statistic], moving=moving)
+
+    def guarded(self) -> "Weights":
+        usual = tf.Variable(tf.ones(len(self.moving)), trainable=False)
+        return dataclasses.replace(self, fixed=[*self.fixed, usual], is_guarded=True)
+
+    def values(self) -> ModelWeights:
+        parts = ([v.numpy() for v in part] for part in (self.trainable, self.fixed))
+        return ModelWeights(*parts)
+
+    def assign(self, values: ModelWeights) -> None:
+        variables = [*self.trainable, *self.fixed]
+        for variable, value in zip(variables, tf.nest.flatten(values), strict=True):
+            variable.assign(value)
+
+    def frozen(self, values: ModelWeights) -> list[np.ndarray]:
+        fixed = values.non_trainable[: -1 if self.is_guarded else None]
+        return [
+            np.asarray(v) for place, v in enumerate(fixed) if place not in self.moving
+        ]
+
+    def constrained(self, trainable: Any) -> Any:
+        """Keras's optimisers apply a weight's constraint, and TFF's do not."""
+        pairs = zip(self.constraints, tf.nest.flatten(trainable), strict=True)
+        values = [
+            constrain(value) if constrain else value for constrain, value in pairs
+        ]
+        return tf.nest.pack_sequence_as(trainable, values)
+
+    def report(
+        self, fixed: Sequence[Any], before: Sequence[Any], records: tf.Tensor
+    ) -> collections.OrderedDict:
+        """Returns a client's part of the sums from which `averaged` takes the means.
+
+        `before` has the statistics as the server sent them, if they are guarded.
+        """
+        values = [tf.convert_to_tensor(fixed[place]) for place in self.moving]
+        counts = tf.fill([len(values)], tf.cast(records, tf.float32))
+        sums = collections.OrderedDict[str, Any]()
+        if self.is_guarded:
+            pairs = zip(values, before, strict=True)
+            changes = tf.stack(
+                [tf.cast(tf.reduce_max(tf.abs(a - b)), tf.float32) for a, b in pairs]
+            )
+            is_in = changes <= _TOLERANCE * fixed[-1]
+            values = [
+                tf.where(is_in[at], v, tf.zeros_like(v)) for at, v in enumerate(values)
+            ]
+            counts *= tf.cast(is_in, tf.float32)
+            sums["below_usual"] = tf.cast(changes <= fixed[-1], tf.float32)
+            sums["clients"] = tf.constant(1.0)
+        sums["totals"] = [v * tf.cast(records, v.dtype) for v in values]
+        return sums | {"records": counts}
+
+    def averaged(self, values: ModelWeights, sums: Any) -> ModelWeights:
+        """Returns the weights with the clients' mean of each statistic, by records."""
+        fixed = list(values.non_trainable)
+        for place, total, records in zip(
+            self.moving, sums["totals"], sums["records"], strict=True
+        ):
+            if records and np.isfinite(total).all():
+                fixed[place] = np.asarray(total / records, fixed[place].dtype)
+        if self.is_guarded and sums["clients"]:
+            # The estimate follows the median as in Andrew et al.'s adaptive clipping.
+            step = 10 ** (0.5 - sums["below_usual"] / sums["clients"])
+            fixed[-1] = np.maximum(fixed[-1] * step, _LEAST_CHANGE).astype(np.float32)
+        return values._replace(non_trainable=type(values.non_trainable)(fixed))

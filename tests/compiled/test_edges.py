@@ -27,8 +27,8 @@ INTEGERS = ["int8", "int32", "int64", "uint8", "uint64"]
 
 UNARY = """
     Neg Abs Sign Square Reciprocal Sqrt Rsqrt Tanh Sigmoid Exp Expm1 Log Log1p Sin Cos
-    Erf Erfc Floor Ceil Round Rint IsFinite IsInf IsNan Relu Relu6 LeakyRelu Elu Selu
-    Softplus Softsign Invert
+    Tan Erf Erfc Floor Ceil Round Rint IsFinite IsInf IsNan Relu Relu6 LeakyRelu Elu
+    Selu Softplus Softsign Invert
 """.split()  # noqa: SIM905
 BINARY = """
     Add AddV2 Sub Mul Div RealDiv FloorDiv FloorMod TruncateMod SquaredDifference
@@ -518,6 +518,7 @@ def test_every_listed_op_that_computes_is_tried_on_edge_values():
         "|(Broadcast|Concat|Split|Space|.*TensorList).*|Assert|DisableCopyOnRead|Fill"
         "|DenseToDenseSetOperation|DynamicStitch|ExpandDims|IdentityN|PadV2|Rank|Size"
         "|ReverseV2|Snapshot|Squeeze|Tile|Transpose|Cast|InvertPermutation"
+        "|ImageProjectiveTransformV3"
     )
 
     assert {name for name in listed - tried if not others.fullmatch(name)} == set()

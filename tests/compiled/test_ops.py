@@ -267,7 +267,30 @@ def dilated(x, _):
     )
 
 
+def warps(x, _):
+    images = tf.reshape(x @ weights(4, 30), [-1, 3, 5, 2])
+    # Some are read from far outside, and one column from a divisor of 0.
+    own = tf.concat(
+        [3 * tf.tan(x / 4) @ weights(4, 6) * [1, 1, 5, 1, 1, 5], 0 * x[:, :2]], 1
+    )
+    shared = tf.constant([[1.1, 0.2, -0.3, 0.1, 0.9, 0.4, -0.5, 0]])
+    return [
+        ops.ImageProjectiveTransformV3(
+            images=images,
+            transforms=transforms,
+            output_shape=[4, 4],
+            fill_value=0.5,
+            interpolation=interpolation,
+            fill_mode=fill_mode,
+        )
+        for transforms in (own, shared)
+        for interpolation in ("NEAREST", "BILINEAR")
+        for fill_mode in ("CONSTANT", "REFLECT", "WRAP", "NEAREST")
+    ]
+
+
 STEPS = [
+    warps,
     dilated,
     elementwise,
     pairwise,
@@ -344,7 +367,7 @@ def test_jax_step_that_scatters_along_the_batch_is_padded():
     assert compiled_steps(worker, given) == 1
 
 
-@pytest.mark.parametrize("step", [windows, control_flow, draws, from_jax])
+@pytest.mark.parametrize("step", [windows, warps, control_flow, draws, from_jax])
 def test_translations_for_a_gpu_agree_too(assignments, step, monkeypatch):
     """They run on the CPU here, which takes the same JAX."""
     for_a_gpu = functools.partial(sizing.vectorised_lanes, on_cpu=False)

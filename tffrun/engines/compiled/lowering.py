@@ -28,6 +28,7 @@ from tffrun.graphs.staging import (
     markers,
     saved_values,
     substitutes,
+    warps,
 )
 from tffrun.plan.blob import Blob
 
@@ -87,7 +88,7 @@ def _loaded(blob: Blob) -> tuple[eager.Function, list[tf.TensorSpec], int]:
         raise Unsupported("It reads a list that grows, whose length XLA does not keep.")
     graph = saved_values.simplify_saved_values(list_bounds.bound_lists(graph))
     graph = formulas.with_formulas(substitutes.with_substitutes(graph))
-    graph = markers.with_markers(graph)
+    graph = markers.with_markers(warps.with_gathers(graph))
     variables, first = list[tf.TensorSpec](), len(nodes.arguments(graph))
     for node in graph.node:
         if node.op == "VarHandleOp":

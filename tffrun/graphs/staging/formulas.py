@@ -84,6 +84,10 @@ def _floor_div(op: _Maths, x: str, y: str) -> str:
     return op("Floor", op("RealDiv", x, y))
 
 
+def _tan(op: _Maths, x: str) -> str:
+    return op("RealDiv", op("Sin", x), op("Cos", x))
+
+
 _FORMULAS: dict[str, Callable[..., str]] = {
     "ReluGrad": _relu_grad,
     "Relu6Grad": _relu6_grad,
@@ -94,6 +98,7 @@ _FORMULAS: dict[str, Callable[..., str]] = {
     "RsqrtGrad": _rsqrt_grad,
     "ReciprocalGrad": _reciprocal_grad,
     "FloorDiv": _floor_div,
+    "Tan": _tan,
 }
 
 

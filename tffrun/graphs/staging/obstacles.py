@@ -2,8 +2,8 @@
 
 XLA has kernels for more ops than are listed here. But some of those answer otherwise
 than TensorFlow's, or say nothing where TensorFlow raises. So an op is listed only if
-the two agree, given `substitutes`, `formulas`, the checks of `markers`, and those on
-indices in the translator.
+the two agree, given `substitutes`, `formulas`, `warps`, the checks of `markers`, and
+those on indices in the translator.
 """
 
 import functools
@@ -36,7 +36,7 @@ ON_ANY_NUMBERS = r"""
     | (Not)?Equal | (Less|Greater)(Equal)? | Logical(And|Or|Not) | Select(V2)?
     | Bitwise(And|Or|Xor) | Invert
     | Sum | Prod | Max | Min | All | Any | Cumsum | Arg(Max|Min) | InTopKV2
-    | TopKV2 | DenseToDenseSetOperation
+    | TopKV2 | DenseToDenseSetOperation | ImageProjectiveTransformV3
     | EmptyTensorList
     | TensorList(
         Reserve | FromTensor | Stack | (Get|Set)Item | (Push|Pop)Back | Length
@@ -46,7 +46,7 @@ ON_ANY_NUMBERS = r"""
 ON_FLOATS = r"""
     RealDiv | (Div|Mul)NoNan | Reciprocal(Grad)? | Pow | Mean | L2Loss
     | (Sqrt|Rsqrt|Tanh|Sigmoid)(Grad)? | Exp | Expm1 | Log | Log1p | Xlogy | Xdivy
-    | Sin | Cos | Erf | Erfc | Floor | Ceil | Round | Rint | Is(Finite|Inf|Nan)
+    | Sin | Cos | Tan | Erf | Erfc | Floor | Ceil | Round | Rint | Is(Finite|Inf|Nan)
     | (Relu|Relu6|LeakyRelu|Elu|Selu|Softplus|Softsign)(Grad)? | (Log)?Softmax
     | (Sparse)?SoftmaxCrossEntropyWithLogits
     | MatMul | BatchMatMulV[23] | Einsum | BiasAdd(Grad)?

@@ -23,9 +23,12 @@ def run(script):
 
 
 def test_a_program_without_tff_keeps_keras_3_even_if_tffrun_starts_it():
-    start = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SHOW!r}])"
+    command = f"[sys.executable, '-c', {SHOW!r}]"
+    start = f"import subprocess, sys; sys.stdout.flush(); subprocess.run({command})"
 
-    assert run(f"import tffrun; {start}").startswith("keras.")
+    dry_run = "tffrun.train(dry_run=True)"
+
+    assert run(f"import tffrun; {dry_run}; {start}").startswith("keras.")
 
 
 @pytest.mark.parametrize(

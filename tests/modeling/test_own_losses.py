@@ -100,6 +100,71 @@ def test_ignored_pixels_count_in_no_loss_and_no_accuracy(train, api):
     assert result.history[-1]["eval_accuracy"] == pytest.approx(right.mean())
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_mask_with_one_channel_has_classes(train, classes):
+    def build():
+        outputs, activation = (1, "sigmoid") if classes == 2 else (3, "softmax")
+        pixels = keras.layers.Conv2D(
+            outputs, 1, activation=activation, kernel_initializer="zeros"
+        )
+        return keras.Sequential([keras.Input([4, 4, 3]), pixels])
+
+    x, y = (
+        rng.normal(size=(N, 4, 4, 3)),
+        rng.integers(classes, size=(N, 4, 4, 1)).astype("f4"),
+    )
+    loss = "dice" if classes == 2 else "sparse_categorical_crossentropy"
+    (model := build()).compile(loss=loss)
+
+    result = train((x, y), model)
+
+    assert_is_fit(result, twin := build(), x, y, loss)
+    guesses = twin(x).numpy()[..., 0] > 0.5 if classes == 2 else np.argmax(twin(x), -1)
+    assert result.history[-1]["eval_accuracy"] == pytest.approx(
+        np.mean(guesses == y[..., 0])
+    )
+
+
+def test_a_distance_is_not_turned_into_a_probability(train):
+    def contrastive(y, distance):
+        return y * distance**2 + (1 - y) * tf.nn.relu(1 - distance) ** 2
+
+    result = train(
+        (X, np.arange(N) % 2), line(keras, 1, activation="softplus"), loss=contrastive
+    )
+
+    twin = line(keras, 1, activation="softplus")
+    assert_is_fit(result, twin, X, np.arange(N) % 2, contrastive)
+    np.testing.assert_allclose(result.model(X), twin(X), atol=1e-5)
+    assert "eval_accuracy" not in result.history[-1]
+
+
+def test_weights_that_only_training_reads_carry_over_to_the_next_round(train):
+    class Annealed(keras.layers.Layer):
+        def build(self, _):
+            self.steps = self.add_weight(
+                shape=[], initializer="zeros", dtype="int32", trainable=False
+            )
+
+        def call(self, x, training=False):
+            if not training:
+                return x
+            self.steps.assign_add(1)
+            return x * keras.ops.cast(self.steps, "float32")
+
+    def build():
+        spectral = keras.layers.SpectralNormalization(keras.layers.Dense(3))
+        return keras.Sequential(
+            [keras.Input([3]), spectral, Annealed(), keras.layers.Dense(1)]
+        )
+
+    (twin := build()).set_weights((model := build()).get_weights())
+
+    result = train((X, X[:, 0]), model, rounds=3, epochs=1)
+
+    assert_is_fit(result, twin, X, X[:, 0], "mse")
+
+
 def test_labels_from_1_are_not_renumbered_for_a_compiled_loss(prepare):
     (model := line(keras, 3, activation="softmax")).compile(
         loss="sparse_categorical_crossentropy"
@@ -233,6 +298,29 @@ def test_augmenting_layers_with_one_seed_still_agree(train):
     assert not same.any() and other.all()
 
 
+def test_augmentation_gives_the_same_run_on_both_engines(addresses, tmp_path):
+    def build():
+        layers = keras.layers
+        random = [
+            layers.RandomRotation(0.2),
+            layers.RandomZoom(0.2),
+            layers.RandomFlip(),
+        ]
+        return keras.Sequential(
+            [keras.Input([5, 5, 2]), *random, layers.Flatten(), layers.Dense(2)]
+        )
+
+    data, weights = (rng.normal(size=(50, 5, 5, 2)), np.arange(50) % 2), []
+    for engine in "tensorflow", "compiled":
+        with tffrun.connect(addresses, engine=engine):
+            result = tffrun.train(
+                data=data, model=build, rounds=2, out=tmp_path / engine
+            )
+        weights.append(result.model.get_weights()[0])
+
+    np.testing.assert_allclose(*weights, atol=1e-5)
+
+
 def test_loss_scaling_keeps_tiny_gradients_and_skips_an_overflow(train, tmp_path):
     def build():
         dense = keras.layers.Dense(
@@ -274,9 +362,10 @@ def test_a_runs_own_regression_model_trains_on_as_it_did(train, tmp_path):
     )
 
 
-def test_robust_training_guards_the_batch_statistics(cluster, tmp_path):
+@pytest.mark.parametrize("unit", [1, 3e4])
+def test_robust_training_guards_the_batch_statistics(cluster, tmp_path, unit):
     x, site = np.tile([-1.0, 1.0], 50), np.arange(100) // 10
-    data = {"x": np.where(site, x, 1e4 * x)[:, None], "y": x + 0.5, "site": site}
+    data = {"x": unit * np.where(site, x, 1e4 * x)[:, None], "y": x + 0.5, "site": site}
 
     def build():
         normalised = keras.layers.BatchNormalization(momentum=0.5)
@@ -293,4 +382,4 @@ def test_robust_training_guards_the_batch_statistics(cluster, tmp_path):
     )
 
     _, variance = result.model.non_trainable_weights
-    assert variance.numpy() == pytest.approx(1)
+    assert variance.numpy() == pytest.approx(unit**2, rel=0.02)

@@ -19,12 +19,14 @@ X = np.random.default_rng(0).normal(size=(20, 3)).astype("f4")
 DATA = X, X.sum(1)
 
 
-def network(squash=tf.nn.relu, rate=0.1, power=2.0, first="glorot_uniform"):
+def network(squash=tf.nn.relu, rate=0.1, power=2.0, first="glorot_uniform", limit=None):
     class Network(keras.Model):
         def __init__(self):
             super().__init__()
             self.a, self.b = (
-                keras.layers.Dense(3, kernel_initializer=first),
+                keras.layers.Dense(
+                    3, kernel_initializer=first, kernel_constraint=limit
+                ),
                 keras.layers.Dense(1),
             )
 
@@ -60,6 +62,7 @@ def test_each_edit_to_a_model_is_noticed(train):
         ({"squash": tf.sin}, "content of --model has changed"),
         ({"rate": 0.2}, "computes something else in training"),
         ({"power": 1.0}, "computes something else in training"),
+        ({"limit": "non_neg"}, "computes something else in training"),
         ({"first": "he_normal"}, "starts from other weights"),
     ]:
         with pytest.raises(tffrun.Error, match=message):
@@ -98,10 +101,10 @@ def test_other_versions_of_the_libraries_go_on_with_a_warning(
 ):
     train(model=network())
     monkeypatch.setattr(digests, "versions", lambda: "keras 9")
-    monkeypatch.setattr(digests, "of_trace", lambda _: "other ops")
+    monkeypatch.setattr(digests, "of_trace", lambda *_: "other ops")
 
     assert len(train(model=network(), rounds=2).history) == 2
-    assert "an edit to its code goes unnoticed" in caplog.text
+    assert "may be due to keras 9" in caplog.text
 
 
 def test_edited_code_is_kept_apart_in_a_comparison_and_seeds_are_not(cluster, tmp_path):

@@ -140,6 +140,56 @@ def test_states_stay_at_guarded_sites_and_survive_a_restart(start_worker, tmp_pa
             tffrun.train(**settings, rounds=6, out=tmp_path / "run")
 
 
+def test_what_a_site_draws_on_a_kept_value_does_not_follow_from_the_seed(
+    start_worker, tmp_path
+):
+    def noisy(model_fn):
+        first = tff.tensorflow.computation(
+            lambda: tff.learning.models.ModelWeights.from_model(model_fn())
+        )
+        data_type = tff.SequenceType(
+            tff.types.tensorflow_to_type(model_fn().input_spec)
+        )
+        noised = tff.tensorflow.computation(lambda x: x + tf.random.normal([2, 1]))
+        types = (
+            first.type_signature.result,
+            tff.TensorType(np.float32, [2, 1]),
+            data_type,
+        )
+
+        @tff.federated_computation(
+            *map(tff.FederatedType, types, [tff.SERVER, tff.CLIENTS, tff.CLIENTS])
+        )
+        def next_round(weights, states, _):
+            total = tff.federated_sum(tff.federated_map(noised, states))
+            moved = tff.tensorflow.computation(
+                lambda w, total: w._replace(trainable=[total])
+            )
+            return tff.federated_map(moved, (weights, total)), (), states
+
+        start = tff.federated_computation(lambda: tff.federated_eval(first, tff.SERVER))
+        return tffrun.StatefulProcess(start, next_round, lambda w: w, lambda _, w: w)
+
+    TABLE.to_csv(tmp_path / "a.csv", index=False)
+    flags = f"--data={tmp_path}/a.csv", "--client_column=site", "--guarded"
+    noises = []
+    for place, worker in enumerate([start_worker(*flags) for _ in range(2)]):
+        with tffrun.connect(worker.address):
+            settings = {
+                "model": line,
+                "algorithm": noisy,
+                "rounds": 1,
+                "eval_fraction": 0,
+            }
+            noises.append(
+                weights_of(
+                    tffrun.train(data="workers", out=tmp_path / str(place), **settings)
+                )
+            )
+
+    assert noises[0].all() and not np.allclose(*noises)
+
+
 def by_hand(model_fn, client_lr):
     """FedSGD in the manner of TFF's tutorial, with a loss of its own on the outputs."""
 
@@ -264,19 +314,18 @@ def test_a_search_tunes_an_algorithm_of_ones_own_and_notices_an_edit(cluster, tm
     )
     (file := tmp_path / "searched.py").write_text(code)
     tuner = tffrun.Tuner(
-        search={"client_lr": [1e-6, 0.1]},
+        search={"client_lr": [1e-6, 0.1], "algorithm": ["fedsgd", f"{file}:build"]},
         oracle="grid",
         objective="eval_mean_absolute_percentage_error",
         metrics=[keras.metrics.MeanAbsolutePercentageError()],
         data=TABLE,
         client_column="site",
         model="logreg",
-        algorithm=f"{file}:build",
         rounds=10,
         out=tmp_path / "search",
     )
 
-    assert tuner.search(cluster).best == {"client_lr": 0.1}
+    assert tuner.search(cluster).best["client_lr"] == 0.1
 
     file.write_text(code.replace("1.0", "20.0"))
     with pytest.raises(tffrun.Error, match="computes something else"):

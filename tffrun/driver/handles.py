@@ -1,7 +1,7 @@
 """Stand-ins for clients' datasets, and the graphs that preprocess them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,20 +36,22 @@ class DatasetHandle:
 
     def kept(
         self,
+        first: Sequence[np.ndarray],
+        name: str,
+        places: Sequence[int],
+        *,
         store: str,
         round_: int,
         oldest: int,
-        name: str,
-        index: int,
-        first: np.ndarray,
-    ) -> KeptTensor:
-        """Stands for a tensor that the worker with these records keeps beside them."""
-        value = self.value
-        assert isinstance(value, ResidentDataset)
-        first = np.zeros(()) if name else first
-        return KeptTensor(
-            value.client_id, store, round_, oldest, name, index, first, value.owner
-        )
+    ) -> list[KeptTensor]:
+        """Stands for the tensors of a state that is kept beside these records."""
+        data = self.value
+        assert isinstance(data, ResidentDataset)
+        where = data.client_id, store, round_, oldest
+        return [
+            KeptTensor(*where, name, place, np.zeros(()) if name else value, data.owner)
+            for place, value in zip(places, first, strict=True)
+        ]
 
     def __repr__(self) -> str:
         if isinstance(value := self.value, ResidentDataset):

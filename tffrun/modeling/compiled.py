@@ -59,9 +59,15 @@ class Compiled:
 
     @property
     def loss_name(self) -> str:
-        """The name of the function of its one loss, such as `mean_squared_error`."""
+        """That of its loss, such as `mean_squared_error`, if it has just one."""
         loss = self._single_loss
-        return getattr(getattr(loss, "fn", loss), "__name__", type(loss).__name__)
+        name = getattr(getattr(loss, "fn", loss), "__name__", type(loss).__name__)
+        return name if loss else ""
+
+    @property
+    def is_all_in_layers(self) -> bool:
+        """Whether the model computes its loss without a compiled one, as a VAE does."""
+        return bool(self.loss_owner and not _loss_of(self.loss_owner))
 
     def loss_setting(self, name: str) -> Any:
         """Returns an argument of its one loss, such as `ignore_class`."""

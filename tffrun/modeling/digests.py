@@ -21,12 +21,14 @@ from tffrun.modeling.values import GIVEN
 from tffrun.records.records import digest
 
 _LIBRARIES = ("keras", "keras-hub", "tensorflow", "tf-keras")
+_TRACING = 1  # Raise it when a change to tffrun gives a step or a round other ops.
 _WIDTH = 257
 
 
-def of_trace(function: Detached) -> str:
+def of_trace(*functions: Detached) -> str:
     with tf.Graph().as_default() as graph:
-        function.in_this_graph()
+        for function in functions:
+            function.in_this_graph()
     return digest([_of_graph(graph.as_graph_def())])
 
 
@@ -53,12 +55,8 @@ def of_weights(network: Network) -> str:
 def versions() -> str:
     """Names the libraries whose next version may trace the same code to other ops."""
     found = (d for n in _LIBRARIES for d in importlib.metadata.distributions(name=n))
-    return ", ".join(
-        [
-            *sorted({f"{d.name} {d.version}" for d in found}),
-            f"tffrun {tffrun.__version__}",
-        ]
-    )
+    ours = f"tffrun {tffrun.__version__}+{_TRACING}"
+    return ", ".join([*sorted({f"{d.name} {d.version}" for d in found}), ours])
 
 
 def _parts(proto: message.Message) -> Iterator[str]:

@@ -67,7 +67,7 @@ class Target:
 
     def encode(self, batch: Batch) -> tf.Tensor:
         """Scaled numbers with NaN for gaps, or places in `classes` or tags with -1."""
-        labels = batch[self.label]
+        labels = self._values(batch)
         if self.label_scale:
             scaled = self.label_scale.apply(labels)
             return scaled if self.label_shape else scaled[:, None]
@@ -80,7 +80,7 @@ class Target:
 
     def is_labelled(self, batch: Batch) -> tf.Tensor:
         """Where a class or a tag is given. A negative one marks a step of padding."""
-        labels = batch[self.label]
+        labels = self._values(batch)
         given = is_present(labels)
         if self.one_hot:
             given = tf.reduce_all(given, -1)
@@ -91,6 +91,12 @@ class Target:
         if self.padded_by:
             given &= is_filled(batch[self.padded_by])
         return given
+
+    def _values(self, batch: Batch) -> tf.Tensor:
+        """A mask loses its axis of one channel."""
+        values = batch[self.label]
+        has_channel = not self.one_hot and values.shape.rank > 1 + len(self.label_shape)
+        return values[..., 0] if has_channel else values
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,10 +51,15 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
             classes=[*(names or range(shape[-1]))],
             class_counts=[counts.get(place, 0) for place in range(shape[-1])],
         )
-    is_by_step = bool(shape) and not names and _sequence(shape, survey) is not None
+    # Keras's masks have one channel.
+    steps = shape[:-1] if shape[1:] and shape[-1] == 1 else shape
+    is_by_step = bool(shape) and not names and _sequence(steps, survey) is not None
     if task == "tags" or (task is None and is_binary and not is_by_step):
         if not is_binary or len(shape) != 1:
-            raise errors.Error(f"--task=tags needs a row of 0s and 1s as {label!r}.")
+            raise errors.Error(
+                f"--task=tags needs a row of 0s and 1s, and {label!r} has the shape "
+                f"{tuple(shape)}. Give --task=classification or --task=regression."
+            )
         target = dataclasses.replace(target, task="tags")
         counts = _counts(target, survey.train)
         return dataclasses.replace(
@@ -65,7 +70,9 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
         )
     must = task == "classification" or is_text
     if must or (task is None and not summary.fractions and (is_by_step or not shape)):
-        target = _with_padding(target, survey, known)
+        target = _with_padding(
+            dataclasses.replace(target, label_shape=steps), survey, known
+        )
         if found := _with_classes(target, survey, summary, options, must=must):
             return found
         if must:

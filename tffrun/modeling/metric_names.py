@@ -1,7 +1,10 @@
 """The metrics that a run can report, and which way each is better."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable
+
+_log = logging.getLogger(__name__)
 
 NAMES = (
     *("loss", "accuracy", "mae", "auc", "pr_auc", "precision", "recall", "f1"),
@@ -13,7 +16,7 @@ COLUMNS = tuple(f"{part}_{name}" for part in ("eval", "train") for name in NAMES
 _PARTS = {"eval": "held-out", "finetuned": "fine-tuned held-out"}
 _BETTER_LOW = re.compile(
     "loss|error|entropy|divergence|distance|perplexity|hinge|poisson|cosh|false_"
-    r"|(^|_)(mae|mape|r?mse|msle|epsilon|seconds)(_|$)"
+    r"|huber|brier|(^|_)(bce|cost|kld?|mae|mape|r?mse|msle|nll|epsilon|seconds)(_|$)"
 )
 
 
@@ -35,6 +38,16 @@ def is_column(name: str) -> bool:
 def is_better_high(column: str) -> bool:
     """Goes by the name: an error, a loss or the like is better when it is low."""
     return not _BETTER_LOW.search(column.lower())
+
+
+def say_direction(column: str) -> None:
+    """Says which way a metric of the model's own is taken to be better."""
+    if column not in COLUMNS and is_better_high(column):
+        _log.warning(
+            "%s counts as better when it is higher. If it is better when lower, put "
+            "loss or error in the metric's name.",
+            column,
+        )
 
 
 def unnumbered(names: Iterable[str], classes: Collection[str]) -> list[str]:

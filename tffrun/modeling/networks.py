@@ -9,14 +9,16 @@ import contextlib
 import dataclasses
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, ClassVar
-from unittest import mock
 
 import tensorflow as tf
 
 from tffrun import errors
+
+_BACKEND = "KERAS_BACKEND"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +118,9 @@ def version_of(value: Any) -> int | None:
 
 
 def keras_api(version: int) -> ModuleType:
-    with on_tensorflow():
-        keras = importlib.import_module("keras" if version == 3 else "tf_keras")
+    name = "keras" if version == 3 else "tf_keras"
+    with contextlib.nullcontext() if name in sys.modules else on_tensorflow():
+        keras = importlib.import_module(name)
     if (backend := keras.backend.backend()) != "tensorflow":
         raise errors.Error(
             f"Keras 3 runs on {backend} here, and TFF needs it on TensorFlow. Set "
@@ -126,11 +129,15 @@ def keras_api(version: int) -> ModuleType:
     return keras
 
 
-def on_tensorflow() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def on_tensorflow() -> Iterator[None]:
     """Keras 3 takes this backend if it is first imported in the block."""
-    if os.environ.get("KERAS_BACKEND") == "tensorflow":
-        return contextlib.nullcontext()
-    return mock.patch.dict(os.environ, KERAS_BACKEND="tensorflow")
+    before, os.environ[_BACKEND] = os.environ.get(_BACKEND), "tensorflow"
+    try:
+        yield
+    finally:
+        os.environ.pop(_BACKEND, None)
+        os.environ.update({} if before is None else {_BACKEND: before})
 
 
 @contextlib.contextmanager

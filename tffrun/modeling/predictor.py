@@ -114,8 +114,12 @@ def build(encoding: Encoding, options: ModelOptions, seed: int) -> Predictor:
             targets.for_our_loss(encoding.target, _shape(inference), where)
         example = _example(wired, encoding, inference, found)
         if not encoding.gives:
-            gives = _output_ranges(wired, encoding, inference, example)
-            encoding = dataclasses.replace(encoding, gives=[g.name for g in gives])
+            ranges = _output_ranges(wired, encoding, inference, example)
+            encoding = dataclasses.replace(encoding, gives=[r.name for r in ranges])
+    if is_new and own.loss_owner and not loading.is_built_in(options.model):
+        gives = Range[encoding.gives[0]]
+        target = targets.unless_scores(encoding.target, gives, wired.heads, own)
+        encoding = dataclasses.replace(encoding, target=target)
     if is_new:
         encoding = scaling.of_label(encoding, loss, options)
     built = Predictor(
@@ -160,8 +164,7 @@ def _with_target(
     if target.task == "reconstruction":
         steps = [*wired.specs[0].shape[1:]]
         target = Target(target.label, target.task, None, Scale(0.0, 1.0), steps)
-        is_all_in_layers = own.loss_owner and own.loss_name == "NoneType"
-        if not (options.task or targets.fits(target, shape) or is_all_in_layers):
+        if not (options.task or targets.fits(target, shape) or own.is_all_in_layers):
             raise errors.Error(
                 f"Say with --label_column which of {listing(encoding.schema)} to "
                 f"predict. {where} is no autoencoder, as it takes shape {tuple(steps)} "
@@ -201,6 +204,8 @@ def _example(
     """Returns inputs for made-up records, or None if even the mean id has no row."""
     for varied in (True, False):
         inputs = wired.inputs_for(encoding, outputs.made_up(encoding, varied=varied))
+        if varied and found.found and np.any(found.strays(inputs)):
+            continue
         try:
             inference.traced(inputs)
             return inputs
@@ -218,6 +223,10 @@ def _say_how_it_trains(built: Predictor, where: str) -> None:
         _log.info(
             "The model trains with the loss that it was compiled with. Its optimizer "
             "is not used: see --client_optimizer and --client_lr."
+        )
+    elif network.is_compiled and not own.loss_owner:
+        _log.info(
+            "The loss and the metrics that the model was compiled with are not used."
         )
     if target.heads:
         return

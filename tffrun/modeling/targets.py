@@ -11,11 +11,13 @@ from tffrun import errors
 from tffrun.modeling.compiled import Compiled
 from tffrun.modeling.encoding import Target
 from tffrun.modeling.feeds import Shape
+from tffrun.modeling.outputs import Range
 from tffrun.modeling.values import Scale
 
 _log = logging.getLogger(__name__)
 
 _LOSS_OF_AMOUNTS = re.compile("error|huber|log_?cosh|poisson|pinball|quantile", re.I)
+_LOSS_OF_CLASSES = re.compile("entropy|hinge", re.I)
 
 
 def for_our_loss(target: Target, shape: Shape, where: str) -> Target:
@@ -78,6 +80,21 @@ def for_own_loss(
     return dataclasses.replace(target, heads={n: [*s] for n, s in heads.items()})
 
 
+def unless_scores(
+    target: Target, gives: Range, heads: dict[str, Shape], own: Compiled
+) -> Target:
+    """Returns a target with `heads`, unless the outputs are known to rate its classes.
+
+    A loss of the user's own may take them for a distance or an embedding.
+    """
+    is_binary = target.task == "tags" or target.outputs == 2
+    are_chances = gives == Range.PROBABILITIES or (gives == Range.UNIT and is_binary)
+    if not target.classes or are_chances or _LOSS_OF_CLASSES.search(own.loss_name):
+        return target
+    target = _as_amounts(target) if _is_numbered(target) else target
+    return dataclasses.replace(target, heads={n: [*s] for n, s in heads.items()})
+
+
 def fits(target: Target, shape: Shape) -> bool:
     steps = tuple(target.label_shape)
     if target.task not in ("classification", "next_token"):
@@ -108,6 +125,7 @@ def _as_amounts(target: Target) -> Target:
         "regression",
         label_scale=Scale(0.0, 1.0),
         label_shape=target.label_shape,
+        dtype=target.dtype,
         label_mean=float(np.average(target.classes or (), weights=counts)),
     )
 

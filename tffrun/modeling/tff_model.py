@@ -52,6 +52,7 @@ class Model(tff.learning.models.VariableModel):
         extras: Extras | None = None,
     ) -> None:
         self._weights, self._batch_spec = weights, batch_spec
+        self._has_extras = extras is not None
         if extras:
             self._trainable = [tf.Variable(given(v, v.dtype)) for v in extras.first]
         else:  # TFF assigns them before any use.
@@ -106,7 +107,7 @@ class Model(tff.learning.models.VariableModel):
 
         @tf.custom_gradient
         def with_gradients(*_: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-            if not self._evaluation:  # TFF's builders differentiate the loss itself.
+            if not self._has_extras:  # TFF's builders differentiate the loss itself.
                 return tf.zeros([]), lambda _: gradients
             return tf.zeros([]), lambda up: [
                 tf.cast(up, g.dtype) * g for g in gradients
@@ -116,7 +117,7 @@ class Model(tff.learning.models.VariableModel):
             read = [variable.read_value() for variable in self._trainable]
             loss = tf.stop_gradient(loss) + with_gradients(*read)
         predictions = None
-        if self._evaluation:
+        if self._has_extras:
             predictions = self._without_gradient(output, "predict_on_batch")
         return tff.learning.models.BatchOutput(loss, predictions, sums[RECORDS])
 

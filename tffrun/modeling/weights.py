@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tffrun.modeling.detached import Detached
+from tffrun.modeling.detached import Detached, key
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
@@ -39,17 +39,27 @@ class Weights:
     is_guarded: bool = False
 
     @classmethod
-    def of(cls, training: Detached, inference: Detached) -> "Weights":
+    def of(
+        cls, training: Detached, inference: Detached, *, as_in_fit: bool
+    ) -> "Weights":
+        """Unless `as_in_fit`, only floats that predictions use count as statistics."""
         network = training.network
         fixed = [
             v for v in network.non_trainable if training.uses(v) or inference.uses(v)
         ]
+        counters = {
+            key(v) for metric in network.model.metrics for v in metric.variables
+        }
+
+        def is_statistic(variable: tf.Variable) -> bool:
+            if not as_in_fit:
+                return variable.dtype.is_floating and inference.uses(variable)
+            return variable.dtype.is_numeric and key(variable) not in counters
+
         moving = [
             place
             for place, each in enumerate(fixed)
-            if each.dtype.is_floating
-            and training.may_write(each)
-            and inference.uses(each)
+            if training.may_write(each) and is_statistic(each)
         ]
         constraints = [weight.constraint for weight in network.model.trainable_weights]
         return cls(network.trainable, constraints, fixed, moving)
@@ -92,13 +102,16 @@ class Weights:
 
         `before` has the statistics as the server sent them, if they are guarded.
         """
-        values = [tf.convert_to_tensor(fixed[place]) for place in self.moving]
+        values = [_as_floats(fixed[place]) for place in self.moving]
         counts = tf.fill([len(values)], tf.cast(records, tf.float32))
         sums = collections.OrderedDict[str, Any]()
         if self.is_guarded:
             pairs = zip(values, before, strict=True)
             changes = tf.stack(
-                [tf.cast(tf.reduce_max(tf.abs(a - b)), tf.float32) for a, b in pairs]
+                [
+                    tf.cast(tf.reduce_max(tf.abs(a - _as_floats(b))), tf.float32)
+                    for a, b in pairs
+                ]
             )
             is_in = changes <= _TOLERANCE * fixed[-1]
             values = [
@@ -106,7 +119,9 @@ class Weights:
             ]
             counts *= tf.cast(is_in, tf.float32)
             sums["below_usual"] = tf.cast(changes <= fixed[-1], tf.float32)
-            sums["clients"] = tf.constant(1.0)
+            sums["left_out"] = tf.cast(~is_in, tf.float32)
+            bounded = tf.where(changes < 1e30, changes + _LEAST_CHANGE, 1e30)
+            sums["log_change"], sums["clients"] = tf.math.log(bounded), tf.constant(1.0)
         sums["totals"] = [v * tf.cast(records, v.dtype) for v in values]
         return sums | {"records": counts}
 
@@ -117,9 +132,29 @@ class Weights:
             self.moving, sums["totals"], sums["records"], strict=True
         ):
             if records and np.isfinite(total).all():
-                fixed[place] = np.asarray(total / records, fixed[place].dtype)
+                mean, dtype = total / records, fixed[place].dtype
+                fixed[place] = np.asarray(
+                    np.rint(mean) if dtype.kind in "iu" else mean, dtype
+                )
         if self.is_guarded and sums["clients"]:
-            # The estimate follows the median as in Andrew et al.'s adaptive clipping.
-            step = 10 ** (0.5 - sums["below_usual"] / sums["clients"])
-            fixed[-1] = np.maximum(fixed[-1] * step, _LEAST_CHANGE).astype(np.float32)
+            fixed[-1] = _usual_change(fixed[-1], sums)
         return values._replace(non_trainable=type(values.non_trainable)(fixed))
+
+
+def _as_floats(variable: tf.Variable) -> tf.Tensor:
+    value = variable.read_value()
+    return value if value.dtype.is_floating else tf.cast(value, tf.float64)
+
+
+def _usual_change(before: np.ndarray, sums: Any) -> np.ndarray:
+    """Moves the estimates towards the medians, as TFF's adaptive clipping does.
+
+    One that most clients were far above, as in round 1 on large raw values, starts anew
+    from their geometric mean.
+    """
+    below, left_out, logarithm = (
+        sums[name] / sums["clients"]
+        for name in ("below_usual", "left_out", "log_change")
+    )
+    usual = np.where(left_out > 0.5, np.exp(logarithm), before * 10 ** (0.5 - below))
+    return np.maximum(usual, _LEAST_CHANGE).astype(np.float32)

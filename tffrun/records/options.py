@@ -216,6 +216,7 @@ class ReadOptions:
             for name in columns:
                 if name and name not in names:
                     what = "to rename to " if flag == "rename_columns" else ""
+                    flag = flag.replace("text_columns", "text_columns or --tokenize")
                     raise errors.Error(
                         f"{where} has no column {what}{name!r}, which --{flag} names. "
                         f"Its columns are {listing(names)}."

@@ -23,24 +23,21 @@ NAMES = (VERSIONS, FIRST_WEIGHTS, *OPS)
 
 def changes(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Returns the first difference, as each digest also covers those before it."""
-    if not (VERSIONS in stored and VERSIONS in now):
-        return []
-    if stored[VERSIONS] != now[VERSIONS]:
-        _warn_once(
-            "The run was stored with %s, and this is %s. So only the shapes of its "
-            "model's weights can be compared, and an edit to its code goes unnoticed.",
-            *(stored[VERSIONS], now[VERSIONS]),
-        )
-        return []
-    for name in (name for name in OPS if name in stored and name in now):
-        if stored[name] != now[name]:
-            return [OPS[name]]
+    found = [OPS[n] for n in OPS if n in stored and n in now and stored[n] != now[n]]
     if not have_same_weights(stored, now):
-        return [
+        found.append(
             "--model starts from other weights (keras.utils.set_random_seed makes "
             "those of a new model object repeat)"
-        ]
-    return []
+        )
+    if found and (upgraded := _upgraded(stored[VERSIONS], now[VERSIONS])):
+        _warn_once(
+            "Your code gives other ops or first weights than the folder has stored. "
+            "That may be due to %s, so it goes on. If you have edited the code, use "
+            "another --out.",
+            upgraded,
+        )
+        return []
+    return found[:1]
 
 
 def have_same_weights(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
@@ -49,3 +46,9 @@ def have_same_weights(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
         return True
     ours, theirs = ([*map(float, each[FIRST_WEIGHTS].split())] for each in (one, other))
     return not math.dist(ours, theirs) > 1e-6 * ours[0]
+
+
+def _upgraded(stored: str, now: str) -> str:
+    """Lists the libraries that have another version now."""
+    then, today = (dict(map(str.split, each.split(", "))) for each in (stored, now))
+    return ", ".join(f"{n} {v}" for n, v in today.items() if then.get(n, v) != v)

@@ -100,21 +100,20 @@ def _from_format_4(content: Json) -> Json:
 
 
 def trial_choices(choices: Choices, search: Path) -> Choices:
-    """Has a search's later trials scale the columns that its first one did.
+    """Has a search's later trials leave raw the columns that its earlier ones did.
 
     Before format 5, each trial found that out by probing its model.
     """
     if choices.as_in_fit:
         return choices
-    files = (search / "trials").glob("[0-9]*/**/encoding.json")
-    for file in sorted(files, key=lambda file: (len(str(file)), file))[:1]:
-        first = json.loads(file.read_bytes())
-        inputs = (first.get("inputs") or {}).values()
-        raw = [n for each in inputs if each["form"] == "raw" for n in each["columns"]]
-        if first["label_scale"] == {"mean": 0.0, "deviation": 1.0}:
-            raw.append(first["label"])
-        return dataclasses.replace(choices, raw_columns=raw)
-    return choices
+    raw = set()
+    for file in (search / "trials").glob("[0-9]*/**/encoding.json"):
+        trial = json.loads(file.read_bytes())
+        inputs = (trial.get("inputs") or {}).values()
+        raw |= {n for each in inputs if each["form"] == "raw" for n in each["columns"]}
+        if trial["label_scale"] == {"mean": 0.0, "deviation": 1.0}:
+            raw.add(trial["label"])
+    return dataclasses.replace(choices, raw_columns=sorted(raw))
 
 
 def is_same_data(stored: str, now: str, *, is_migrated: bool) -> bool:

@@ -81,39 +81,40 @@ def trained(record: Record, path: Path, model: Any, *, wants_loss: bool) -> Pred
 
     The file has no loss of the model's own. That comes from the code, if it is there.
     """
-    encoding, loss = encoding_of(record), record.settings["loss"]
     options = record.choices.config(
         ModelOptions,
         record.settings,
         model=model or record.settings["model"],
         metrics=(),
     )
-    has_own_loss = bool(encoding.target.dtype) or loss == COMPILED
-    without_loss = (
-        dataclasses.replace(options, loss=DEFAULT) if has_own_loss else options
-    )
-    if (
-        not wants_loss
-        or (user_code.is_function(loss) and not _is_importable(loss))
-        or str(loss).startswith("<")
-    ):
-        options = without_loss
+    if has_own_loss(record) and not (wants_loss and _can_import(options.loss)):
+        options = dataclasses.replace(options, loss=DEFAULT)
     has_weights = model_file.weights_beside(path).exists()
     if has_weights or (saved := _loaded(path, options.model)) is None:
         return _with_weights(record, path, options)
 
     network = export.network_in(saved)
-    if options is not without_loss:
-        with contextlib.suppress(errors.Error):
+    if has_own_loss(record) and options.loss != DEFAULT:
+        with contextlib.suppress(errors.Error):  # Predictions do without it.
             built = _from_code(record, path, options)
             built.wired.network.model.set_weights(network.get_weights())
             return built
+        options = dataclasses.replace(options, loss=DEFAULT)
+    encoding = encoding_of(record)
     if not encoding.gives:  # Trained weights would mislead `outputs.output_range`.
         are_logits = type(saved.layers[-1]).__name__ == "Activation"
         gives = Range.ANY if are_logits or not encoding.target.classes else Range.UNIT
         encoding = dataclasses.replace(encoding, gives=[gives.name] * 2)
-    options = dataclasses.replace(without_loss, model=user_code.Given(network))
-    return _built(record, encoding, options)
+    return _built(
+        record, encoding, dataclasses.replace(options, model=user_code.Given(network))
+    )
+
+
+def has_own_loss(record: Record) -> bool:
+    return (
+        bool((record.encoding or {}).get("dtype"))
+        or record.settings["loss"] == COMPILED
+    )
 
 
 def _built(record: Record, encoding: Encoding, options: ModelOptions) -> Predictor:
@@ -169,7 +170,7 @@ def _with_weights(record: Record, path: Path, options: ModelOptions) -> Predicto
     return built
 
 
-def _is_importable(function: Any) -> bool:
+def _can_import(function: Any) -> bool:
     try:
         _import(Path(), function)
     except errors.Error:

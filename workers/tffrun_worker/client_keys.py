@@ -32,9 +32,12 @@ class ClientKeys:
     def __init__(self, key: bytes, pass_: Pass, shared: Shared, cache: Cache) -> None:
         self._key, self._pass, self._shared, self._cache = key, pass_, shared, cache
 
-    def client(self, index: int, own: Sequence[Value]) -> Client:
+    def client(
+        self, index: int, own: Sequence[Value], *, has_state: bool = False
+    ) -> Client:
+        """`has_state` says that some of its values were kept here."""
         key = keys.derive(self._key, index)
-        if self._shared.residents or ResidentDataset in map(type, own):
+        if has_state or self._shared.residents or ResidentDataset in map(type, own):
             key = keys.derive(key, SECRET, self._question, self._digests(own))
         return Client(index, own, key)
 

@@ -11,7 +11,8 @@ import grpc
 from tffrun import errors
 from tffrun.engines.contract import Refused
 from tffrun.engines.shard_loop import ClientFailed, ShardLoop
-from tffrun.plan.values import Value
+from tffrun.plan.clients import Client
+from tffrun.plan.values import KeptTensor, Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs, ChecksummedBlobs
@@ -134,11 +135,14 @@ class _Call:
         blobs = yield from self._fetch(delivery.blobs)
         yield from self._report(loop)
 
-        def own(client: pb.Client) -> list[Value]:
+        def admitted(client: pb.Client) -> Client:
             given = [self._gate.value(values.decode(v, blobs)) for v in client.values]
-            return self._keeping.resolved(client.index, given)
+            own = self._keeping.resolved(client.index, given)
+            return keys.client(
+                client.index, own, has_state=KeptTensor in map(type, given)
+            )
 
-        loop.add([keys.client(each.index, own(each)) for each in delivery.clients])
+        loop.add(list(map(admitted, delivery.clients)))
 
     def _fetch(
         self, wanted: Mapping[bytes, pb.BlobRef], enclosed: Sequence[bytes] = ()

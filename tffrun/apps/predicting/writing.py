@@ -12,7 +12,6 @@ from tffrun.apps.predicting.reading import Reader, UnseenValues
 from tffrun.apps.predicting.scoring import Scorer
 from tffrun.apps.predicting.trained import Trained
 from tffrun.launch.progress import bar
-from tffrun.modeling.options import COMPILED
 from tffrun.records.records import Columns, Records, column_name, listing
 from tffrun.runs import restoring
 from tffrun.runs.csv_files import write_table
@@ -39,10 +38,8 @@ class Table:
         predictor = restoring.trained(
             run.record, run.model, model, wants_loss=wants_loss
         )
-        has_own = (
-            predictor.encoding.target.dtype or run.record.settings["loss"] == COMPILED
-        )
-        self._lacks_loss = has_own and not (predictor.own.loss_owner or predictor.loss)
+        has_loss = predictor.own.loss_owner or predictor.loss
+        self._lacks_loss = restoring.has_own_loss(run.record) and not has_loss
         self._predicted = layout.predicted(predictor.encoding)
         self._run, self._reader, self._asked = run, reader, asked
         self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))

@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from tffrun import errors
 from tffrun.apps.training import algorithms, own_algorithm, schedules
 from tffrun.apps.training.federation import Federation
-from tffrun.modeling import digests, loading, steps, tff_model, user_code
+from tffrun.modeling import digests, loading, metric_names, steps, tff_model, user_code
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.metrics import Metrics
 from tffrun.modeling.predictor import Predictor
@@ -61,7 +63,9 @@ class ClientWork:
             predictor.objective(), [*metrics.asked, *unasked], is_full=True, own=own
         )
 
-        self.weights = Weights.of(self._step, predictor.inference)
+        self.weights = Weights.of(
+            self._step, predictor.inference, as_in_fit=settings.choices.as_in_fit
+        )
         if not settings.choices.averages_statistics:
             self.weights = dataclasses.replace(self.weights, moving=[])
         self._check()
@@ -80,7 +84,7 @@ class ClientWork:
         """A `LearningProcess`, or a `StatefulProcess`."""
         return self._process_of(self.training_model_fn())
 
-    def digests(self) -> dict[str, str]:
+    def code_digests(self) -> dict[str, str]:
         """Returns those of the user's own code in a training step and in a round.
 
         They are taken without --metrics, which may change when a run goes on.
@@ -96,7 +100,11 @@ class ClientWork:
             predictor = dataclasses.replace(predictor, own=own)
             step = self._traced(predictor, Metrics(metrics.objective), self._descent)
             metrics = Metrics(metrics.objective, own=own.metrics_in(step.traced))
-        found = {code.VERSIONS: digests.versions(), "step": digests.of_trace(step)}
+        traces = [step]
+        if any(self.weights.constraints):
+            specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.weights.trainable]
+            traces.append(Detached.of(step.network, self.weights.constrained, specs))
+        found = {code.VERSIONS: digests.versions(), "step": digests.of_trace(*traces)}
         if is_own_round:
             process = self.process
             if settings.metrics:
@@ -183,6 +191,7 @@ class ClientWork:
     def _check(self) -> None:
         settings, data = self.settings, self.data
         self.training.check()
+        metric_names.say_direction(settings.monitored or "eval_loss")
         if settings.has_own_algorithm:
             own_algorithm.check_flags(settings)
         if str(settings.monitored).startswith("eval_") and not data.held_out.ids:

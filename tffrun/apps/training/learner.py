@@ -15,8 +15,6 @@ from tffrun import errors
 from tffrun.apps.training import algorithms, privacy, processes
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Cohort
-from tffrun.apps.training.stateful import StatefulProcess
-from tffrun.modeling import user_code
 from tffrun.modeling.metrics import Sums
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.tff_model import STATISTICS
@@ -60,14 +58,12 @@ class Federated:
         private = self._settings.dp_noise_multiplier
         self._budget = privacy.Budget(self._settings) if private else None
         self._warn_once = functools.cache(_log.warning)
-        self._process = processes.Process(work.process)
-        if isinstance(work.process, StatefulProcess):
-            with user_code.explained("The StatefulProcess cannot be used"):
-                self._process = processes.Stateful(
-                    work.process, work.weights.values(), folder
-                )
-        elif self._settings.has_own_algorithm:
-            self._process = processes.Own(work.process, work.weights.values())
+        self._process = processes.driving(
+            work.process,
+            work.weights.values(),
+            folder,
+            is_own=self._settings.has_own_algorithm,
+        )
 
     def first_state(self) -> Any:
         return self._process.first_state(self._work.weights.values())

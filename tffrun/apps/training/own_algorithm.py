@@ -1,8 +1,9 @@
 """Calls the function that --algorithm names, with the arguments that it asks for."""
 
+import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow_federated as tff
@@ -34,10 +35,12 @@ def build(model_fn: Callable[[], Any], on_clients: Any, settings: Settings) -> A
     }
     with user_code.explained(f"{where} cannot be built"):
         function = _function(settings)
+        # A flag that is not set leaves the function's own default.
         arguments = {
             name: offered[name]
-            for name in _parameters(function)
-            if offered.get(name) is not None
+            for name, parameter in _parameters(function).items()
+            if name in offered
+            and (offered[name] is not None or parameter.default is parameter.empty)
         }
         process = function(model_fn, **arguments)
     if not isinstance(
@@ -68,7 +71,16 @@ def check_flags(settings: Settings) -> None:
 
 
 def digest(process: Any) -> str:
-    parts = [process.initialize, process.next, process.get_model_weights]
+    state_type, getter = (
+        process.initialize.type_signature.result.member,
+        process.get_model_weights,
+    )
+    with contextlib.suppress(Exception):  # A Python function may be one of NumPy's.
+        if not isinstance(getter, tff.Computation):
+            getter = tff.tensorflow.computation(
+                lambda state: process.get_model_weights(state), state_type
+            )
+    parts = [process.initialize, process.next, getter, process.set_model_weights]
     protos = [
         tff.framework.serialize_computation(part)
         for part in parts
@@ -82,8 +94,8 @@ def _function(settings: Settings) -> Callable[..., Any]:
     return scaffold.build if is_ours else user_code.load(settings.algorithm)
 
 
-def _parameters(function: Callable[..., Any]) -> Collection[str]:
-    return list(inspect.signature(function).parameters)[1:]
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(function).parameters.items())[1:])
 
 
 def _flag(settings: Settings) -> str:

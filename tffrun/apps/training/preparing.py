@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from tffrun import errors
@@ -54,11 +55,12 @@ def prepare(
     encoding: Encoding,
     folder: RunFolder | None = None,
     begun: Record | None = None,
+    stored: Mapping[str, str] | None = None,
 ) -> tuple[ClientWork, Record]:
     """Builds the model, and checks it on the data. Also returns the run's record.
 
     A run that has `begun` in `folder` is refused if its settings, its data or its
-    model have changed.
+    model have changed. `stored` are a search's digests, which has no such run.
     """
     settings = settled(clients, encoding)
     if folder and begun:
@@ -74,7 +76,9 @@ def prepare(
             raise folder.refusal("the content of --data has changed")
         if clients.seen:
             clients.seen.resume(folder.checkpoints)
-    model, digests = _model(encoding, settings, clients.settings.task, begun)
+    options = settings.config(ModelOptions, task=clients.settings.task)
+    stored = begun.digests if begun else stored or {}
+    model, digests = _model(encoding, options, settings.seed, begun, stored)
     if folder and begun:
         folder.refuse_changes(begun, settings.described(), clients.digests | digests)
     data = clients.federate(settings, model.encoding, Ranges(model))
@@ -82,7 +86,7 @@ def prepare(
     work = ClientWork(
         data, model, is_damped=is_dense and _may_run_away(settings, encoding)
     )
-    digests |= clients.digests | work.digests()
+    digests |= clients.digests | work.code_digests()
     return work, Record(
         settings.described(), settings.choices, digests, model.encoding.to_json()
     )
@@ -132,17 +136,19 @@ def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
 
 
 def _model(
-    encoding: Encoding, settings: Settings, task: str | None, begun: Record | None
+    encoding: Encoding,
+    options: ModelOptions,
+    seed: int,
+    begun: Record | None,
+    stored: Mapping[str, str],
 ) -> tuple[Predictor, dict[str, str]]:
-    """Also returns its digests. `task` is --task as the user gave it."""
-    options = settings.config(ModelOptions, task=task)
-    stored = begun.digests if begun else {}
+    """Also returns its digests, which are to be compared with the `stored` ones."""
 
     def build() -> tuple[Predictor, dict[str, str]]:
         if begun and begun.encoding:
             model = restoring.with_first_weights(begun, options)
         else:
-            model = predictor.build(encoding, options, Draw.WEIGHTS.seed(settings.seed))
+            model = predictor.build(encoding, options, Draw.WEIGHTS.seed(seed))
         return model, restoring.digests_of(model, options, stored.get("model", ""))
 
     model, digests = build()

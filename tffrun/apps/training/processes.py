@@ -1,13 +1,13 @@
 """Drives a learning process: one of TFF's, the user's own, or one with client state.
 
-`Process` hides how each keeps its weights. Its state is a nest of arrays.
+All three have the methods of `Process`. A state is a nest of arrays.
 """
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,7 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.apps.training.federation import Cohort
 from tffrun.apps.training.stateful import StatefulProcess
+from tffrun.modeling import user_code
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.weights import ModelWeights
 from tffrun.runs import checkpoints
@@ -42,12 +43,11 @@ class Process:
         return state._replace(global_model_weights=weights)
 
 
-class Own(Process):
+class Own:
     """Takes any `LearningProcess`, and weights like those that it is to have."""
 
     def __init__(self, process: Any, like: ModelWeights) -> None:
-        super().__init__(process)
-        self._like = like
+        self._process, self._like = process, like
         self._last: tuple[Any, Any] = None, None
 
     def first_state(self, weights: ModelWeights) -> Any:
@@ -81,22 +81,34 @@ class Own(Process):
         return _plain(self._process.set_model_weights(state, given))
 
 
-class Stateful(Process):
-    """Its state is the server's, and JSON with the name of each client's state.
+class _State(NamedTuple):
+    """`names` is JSON: the `store`, and a `_Name` for each of the `clients`."""
 
-    The clients' states are in `folder`, or at the site that holds the client.
-    """
+    server: Any
+    names: np.ndarray
+
+
+class _Name(NamedTuple):
+    """`places` are those of the state's tensors in the file, if that is at a site."""
+
+    file: str
+    places: Sequence[int]
+
+
+class Stateful:
+    """The clients' states are in `folder`, or at the site that holds the client."""
 
     def __init__(
         self, process: StatefulProcess, like: ModelWeights, folder: Path
     ) -> None:
-        super().__init__(process)
         self._server, self._folder = Own(process, like), folder
         self._states = ClientStates(folder / "clients")
         parameters = list(process.next.type_signature.parameter)
         member = parameters[1].member
         specs = tff.types.type_to_tf_tensor_specs(member)
         self._first = _first_client_state(process.first_client_state, specs)
+        if not tf.nest.flatten(specs):
+            raise errors.Error("The clients' state is empty. Return a LearningProcess.")
         copy = tff.tensorflow.computation(
             lambda state: tf.nest.map_structure(tf.identity, state), member
         )
@@ -109,48 +121,55 @@ class Stateful(Process):
 
         self._next = next_round
 
-    def first_state(self, weights: ModelWeights) -> Any:
+    def first_state(self, weights: ModelWeights) -> _State:
         names = {"store": secrets.token_hex(16), "clients": {}}
-        return self._server.first_state(weights), np.array(json.dumps(names).encode())
+        return _State(self._server.first_state(weights), _as_leaf(names))
 
-    def next(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Any]:
-        names = json.loads(state[1].item())
-        store, first = names["store"], tf.nest.flatten(self._first)
-        oldest = min(
-            map(checkpoints.round_of, checkpoints.paths(self._folder)), default=0
-        )
-        before = []
-        for client, dataset in zip(cohort.sizes, cohort.datasets, strict=True):
-            name, places = names["clients"].get(client, ("", range(len(first))))
-            if getattr(dataset, "is_resident", False):
-                leaves = [
-                    dataset.kept(store, round_, oldest, name, place, value)
-                    for place, value in zip(places, first, strict=True)
-                ]
+    def next(self, state: _State, round_: int, cohort: Cohort) -> tuple[_State, Any]:
+        names, first = json.loads(state.names.item()), tf.nest.flatten(self._first)
+        rounds = map(checkpoints.round_of, checkpoints.paths(self._folder))
+        store, oldest = names["store"], min(rounds, default=0)
+        are_at_sites = getattr(cohort.datasets[0], "is_resident", False)
+
+        def before(client: str, dataset: Any) -> Any:
+            file, places = names["clients"].get(client) or _Name("", range(len(first)))
+            if are_at_sites:
+                leaves = dataset.kept(
+                    first, file, places, store=store, round_=round_, oldest=oldest
+                )
             else:
-                leaves = self._states.read(store, client, name) if name else first
-            before.append(tf.nest.pack_sequence_as(self._first, leaves))
+                leaves = self._states.read(store, client, file) if file else first
+            return tf.nest.pack_sequence_as(self._first, leaves)
 
+        def name_of(client: str, after: Any) -> _Name:
+            leaves = tf.nest.flatten(after)
+            if are_at_sites:
+                return _Name(leaves[0].name, [leaf.index for leaf in leaves])
+            arrays = list(map(np.asarray, leaves))
+            return _Name(self._states.write(store, client, round_, oldest, arrays), [])
+
+        given = list(map(before, cohort.sizes, cohort.datasets))
         server, metrics, after = _plain(
-            tuple(self._next(state[0], before, cohort.datasets))
+            tuple(self._next(state.server, given, cohort.datasets))
         )
-        for client, dataset, own in zip(
-            cohort.sizes, cohort.datasets, after, strict=True
-        ):
-            leaves = tf.nest.flatten(own)
-            if getattr(dataset, "is_resident", False):
-                names["clients"][client] = leaves[0].name, [x.index for x in leaves]
-            else:
-                arrays = list(map(np.asarray, leaves))
-                name = self._states.write(store, client, round_, oldest, arrays)
-                names["clients"][client] = name, []
-        return (server, np.array(json.dumps(names).encode())), metrics
+        names["clients"].update(
+            zip(cohort.sizes, map(name_of, cohort.sizes, after), strict=True)
+        )
+        return _State(server, _as_leaf(names)), metrics
 
-    def weights(self, state: Any) -> ModelWeights:
-        return self._server.weights(state[0])
+    def weights(self, state: _State) -> ModelWeights:
+        return self._server.weights(state.server)
 
-    def with_weights(self, state: Any, weights: ModelWeights) -> Any:
-        return self._server.with_weights(state[0], weights), state[1]
+    def with_weights(self, state: _State, weights: ModelWeights) -> _State:
+        return state._replace(server=self._server.with_weights(state.server, weights))
+
+
+def driving(process: Any, like: ModelWeights, folder: Path, *, is_own: bool) -> Any:
+    """Returns the one of the three that suits `process`."""
+    if not isinstance(process, StatefulProcess):
+        return Own(process, like) if is_own else Process(process)
+    with user_code.explained("The StatefulProcess cannot be used"):
+        return Stateful(process, like, folder)
 
 
 def sums_in(metrics: Any) -> Any:
@@ -161,6 +180,10 @@ def sums_in(metrics: Any) -> Any:
         return None
     parts = metrics.values() if isinstance(metrics, Mapping) else metrics
     return next(filter(None, map(sums_in, parts)), None)
+
+
+def _as_leaf(names: Any) -> np.ndarray:
+    return np.array(json.dumps(names).encode())
 
 
 def _first_client_state(given: Any, specs: Any) -> Any:

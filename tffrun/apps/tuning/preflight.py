@@ -1,6 +1,8 @@
 """Finds, before any trial, the mistakes that would fail many of them."""
 
+import contextlib
 import dataclasses
+import inspect
 import json
 from typing import Any
 
@@ -13,14 +15,15 @@ from tffrun.apps.training.settings import Settings
 from tffrun.apps.tuning import hypermodels
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.apps.tuning.search import Search
-from tffrun.modeling import user_code
+from tffrun.modeling import metric_names, user_code
 from tffrun.records import stores
 from tffrun.records.records import digest
 from tffrun.records.stores import Data
 from tffrun.runs import code
 
-# Whether a value of these will do depends on the data.
-_DATA_DEPENDENT = ("partition", "clients", "clients_per_round", "model")
+# Whether a value of these will do depends on the data, or on the user's code.
+_OF_CODE = ("model", "loss", "algorithm", "aggregator")
+_REHEARSED = ("partition", "clients", "clients_per_round", *_OF_CODE)
 
 
 def check(
@@ -40,9 +43,10 @@ def check(
         config = json.dumps(space.get_config()["space"], sort_keys=True)
         digests["the search space"] = digest([config])
     if source is None:
-        return space, digests
+        return space, digests | _of_source_files(search)
 
-    as_begun = SearchFolder(search.out).as_begun
+    folder = SearchFolder(search.out)
+    as_begun, record = folder.as_begun, folder.read(search)
 
     def settings(**values: Any) -> Settings:
         plain = as_begun(search.settings(space.values | values)).with_defaults()
@@ -51,36 +55,60 @@ def check(
         model = hypermodels.builder(search.hypermodel, space.copy())
         return dataclasses.replace(plain, model=model)
 
-    work, found = _rehearse(source, settings())
+    work, found = _rehearse(source, settings(), record.digests if record else {})
     _check_objective(search.objective, work)
     for dimension in search.dimensions:
-        for value in dimension.values[1:] if dimension.name in _DATA_DEPENDENT else ():
+        for value in dimension.values[1:] if dimension.name in _REHEARSED else ():
             try:
                 varied = settings(**{dimension.name: value})
                 # What can be left in its files depends on the partition.
                 anew = dimension.name == "partition" and not stores.is_in_memory(
                     source.train
                 )
-                _rehearse(population.read(varied) if anew else source, varied)
+                _, own = _rehearse(
+                    population.read(varied) if anew else source, varied, {}
+                )
             except errors.Error as error:
                 raise errors.Error(
                     f"--search can give {dimension.name}={value}, but {error}"
                 ) from None
-    if user_code.is_function(work.settings.model):  # It may draw others in each call.
-        found.pop(code.FIRST_WEIGHTS)
+            if dimension.name in _OF_CODE:
+                found |= {n: own[n] for n in own.keys() & {code.VERSIONS}}
+                for name in own.keys() & {"model", *code.OPS}:
+                    found[name] = digest([found.get(name, ""), own[name]])
     return space, digests | {
         n if n in code.NAMES else f"--{n}": d for n, d in found.items()
     }
 
 
-def _rehearse(source: Data, settings: Settings) -> tuple[ClientWork, dict[str, str]]:
+def _rehearse(
+    source: Data, settings: Settings, stored: dict[str, str]
+) -> tuple[ClientWork, dict[str, str]]:
     """Also returns the digests of the data and of the user's code."""
     clients = preparing.population_of(source, settings)
-    work, record = preparing.prepare(clients, preparing.encoding_for(clients))
+    work, record = preparing.prepare(
+        clients, preparing.encoding_for(clients), stored=stored
+    )
     return work, record.digests
 
 
+def _of_source_files(search: Search) -> dict[str, str]:
+    """Without the records no model can be built, so the text of the code has to do."""
+    named = [search.hypermodel, *map(search.fixed.get, _OF_CODE)]
+    named += [
+        v for each in search.dimensions if each.name in _OF_CODE for v in each.values
+    ]
+    texts = []
+    for each in filter(user_code.is_function, named):
+        with contextlib.suppress(OSError, TypeError):  # It was typed at a prompt.
+            function = user_code.load(each)
+            module = isinstance(each, str) and inspect.getmodule(function)
+            texts.append(inspect.getsource(module or function))
+    return {"your code": digest(texts)} if texts else {}
+
+
 def _check_objective(objective: str, work: ClientWork) -> None:
+    metric_names.say_direction(objective)
     data, (part, measure) = work.data, objective.split("_", 1)
     if part == "eval" and not data.held_out.ids:
         raise errors.Error(

@@ -91,7 +91,9 @@ class Gate:
 
     def _count_records(self) -> None:
         if self._entry:
-            ids = {resident.client_id for resident in self._residents}
+            given = (value for each in self._shard.clients for value in each.values)
+            ids = {value.kept.client_id for value in given if value.HasField("kept")}
+            ids |= {resident.client_id for resident in self._residents}
             self._entry.records = sum(self._worker.sizes.get(each, 0) for each in ids)
 
 
@@ -106,9 +108,8 @@ class _Guarded(Gate):
         super().__init__(worker, shard, entry)
         keeping = [any(v.HasField("kept") for v in c.values) for c in shard.clients]
         self._keeps_results = all(keeping)
-        self._has_records = bool(self._residents) or any(
-            keeping
-        )  # A state came of them.
+        # A client's state was made from its records.
+        self._has_records = bool(self._residents) or any(keeping)
         # Callers that name no secret must not share a part of the cache.
         self._scope = keys.derive(shard.driver or keys.random(), self._has_records)
         self.cache = worker.cache.part(self._scope)

@@ -140,36 +140,71 @@ def test_states_stay_at_guarded_sites_and_survive_a_restart(start_worker, tmp_pa
             tffrun.train(**settings, rounds=6, out=tmp_path / "run")
 
 
-def test_what_a_site_draws_on_a_kept_value_does_not_follow_from_the_seed(
-    start_worker, tmp_path
-):
-    def noisy(model_fn):
-        first = tff.tensorflow.computation(
-            lambda: tff.learning.models.ModelWeights.from_model(model_fn())
-        )
-        data_type = tff.SequenceType(
-            tff.types.tensorflow_to_type(model_fn().input_spec)
-        )
-        noised = tff.tensorflow.computation(lambda x: x + tf.random.normal([2, 1]))
-        types = (
-            first.type_signature.result,
-            tff.TensorType(np.float32, [2, 1]),
-            data_type,
-        )
+def totalling(step, state_type, **options):
+    """An algorithm whose weights are the sum of what `step` makes of each state.
+
+    `step` also returns the client's next state. The server keeps its total as a string.
+    """
+
+    def build(model_fn):
+        @tff.tensorflow.computation
+        def first():
+            weights = tff.learning.models.ModelWeights.from_model(model_fn())
+            return weights, tf.io.serialize_tensor(tf.zeros([2, 1]))
+
+        @tff.tensorflow.computation
+        def moved(server, total):
+            total += tf.ensure_shape(tf.io.parse_tensor(server[1], "float32"), [2, 1])
+            return server[0]._replace(trainable=[total]), tf.io.serialize_tensor(total)
+
+        batch_type = tff.types.tensorflow_to_type(model_fn().input_spec)
+        types = first.type_signature.result, state_type, tff.SequenceType(batch_type)
 
         @tff.federated_computation(
             *map(tff.FederatedType, types, [tff.SERVER, tff.CLIENTS, tff.CLIENTS])
         )
-        def next_round(weights, states, _):
-            total = tff.federated_sum(tff.federated_map(noised, states))
-            moved = tff.tensorflow.computation(
-                lambda w, total: w._replace(trainable=[total])
-            )
-            return tff.federated_map(moved, (weights, total)), (), states
+        def next_round(server, states, _):
+            results = tff.federated_map(tff.tensorflow.computation(step), states)
+            total = tff.federated_sum(results[0])
+            return tff.federated_map(moved, (server, total)), (), results[1]
 
         start = tff.federated_computation(lambda: tff.federated_eval(first, tff.SERVER))
-        return tffrun.StatefulProcess(start, next_round, lambda w: w, lambda _, w: w)
+        return tffrun.StatefulProcess(
+            start, next_round, lambda s: s[0], lambda s, w: (w, s[1]), **options
+        )
 
+    return build
+
+
+@pytest.mark.parametrize("is_at_a_site", [False, True])
+def test_strings_that_end_in_nul_bytes_are_kept_whole(
+    addresses, start_worker, train, tmp_path, is_at_a_site
+):
+    def count(state):
+        length = tf.cast(tf.strings.length(state), tf.float32)
+        return tf.reshape([length, 0.0], [2, 1]), state + b"\0"
+
+    algorithm = totalling(count, tff.TensorType(np.str_), first_client_state=b"a\0")
+    settings = {"algorithm": algorithm}
+    if is_at_a_site:
+        TABLE.to_csv(data := tmp_path / "a.csv", index=False)
+        flags = f"--data={data}", "--client_column=site", f"--state_dir={tmp_path}"
+        addresses = start_worker(*flags).address
+        settings |= {"data": "workers", "client_column": None}
+
+    with tffrun.connect(addresses):
+        train(**settings, rounds=2)
+        result = train(**settings, rounds=3)
+
+    assert weights_of(result).tolist() == [4 * (2 + 3 + 4), 0]
+
+
+def test_what_a_site_draws_on_a_kept_value_does_not_follow_from_the_seed(
+    start_worker, tmp_path
+):
+    noisy = totalling(
+        lambda x: (x + tf.random.normal([2, 1]), x), tff.TensorType(np.float32, [2, 1])
+    )
     TABLE.to_csv(tmp_path / "a.csv", index=False)
     flags = f"--data={tmp_path}/a.csv", "--client_column=site", "--guarded"
     noises = []

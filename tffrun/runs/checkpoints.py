@@ -6,7 +6,6 @@ weights are in one file too, and a checkpoint holds only their numbers there.
 """
 
 import dataclasses
-import io
 import json
 import logging
 import os
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from tffrun import errors
-from tffrun.runs import atomic, migrations
+from tffrun.runs import archives, migrations
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +93,7 @@ class Series:
         """`frozen` are the values of the leaves that are the same in every round."""
         self._folder.mkdir(exist_ok=True)
         if frozen and self._frozen is None:
-            _write(
+            archives.write(
                 self._folder / _FROZEN, {f"frozen_{i}": x for i, x in enumerate(frozen)}
             )
             self._frozen = list(frozen)
@@ -102,7 +101,7 @@ class Series:
         state: dict[str, Any] = {"history": dataclasses.astuple(logged)}
         known = {_sketch(each): n for n, each in enumerate(self._frozen or ())}
         for prefix, leaves in ("state", checkpoint.leaves), ("best", checkpoint.best):
-            for index, leaf in enumerate(map(_plain, leaves)):
+            for index, leaf in enumerate(map(archives.as_array, leaves)):
                 number = known.get(_sketch(leaf))
                 if number is None or not np.array_equal(
                     leaf, (self._frozen or [])[number]
@@ -111,7 +110,7 @@ class Series:
                 else:
                     state[f"{prefix}_{index}_is_frozen"] = number
         path = self._folder / f"round-{logged.rows:08}.npz"
-        _write(path, state)
+        archives.write(path, state)
         self._logged = logged
         for old in [each for each in paths(self._folder) if each <= path][:-_KEPT]:
             old.unlink()
@@ -129,34 +128,16 @@ class Series:
         return _Logged(len(history), before.size + len(added), checksum)
 
 
-def _plain(leaf: np.ndarray) -> np.ndarray:
-    """NumPy would pickle an array of Python strings."""
-    leaf = np.asarray(leaf)
-    return leaf.astype(bytes) if leaf.dtype == object else leaf
-
-
 def _sketch(leaf: np.ndarray) -> tuple:
     """Tells most arrays apart at a glance."""
     flat = leaf.ravel()
     return leaf.dtype.str, leaf.shape, flat[:: len(flat) // 64 + 1].tobytes()
 
 
-def _write(path: Path, arrays: dict[str, Any]) -> None:
-    archive = io.BytesIO()  # `savez` does not clean up after a failed write.
-    np.savez(archive, **arrays)
-    with atomic.replacing(path) as draft:
-        draft.write_bytes(archive.getvalue())
-
-
-def _read(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-        return dict(archive)
-
-
 def _load(path: Path) -> tuple[Checkpoint, _Logged, list[np.ndarray] | None]:
-    archive, frozen = _read(path), None
+    archive, frozen = archives.read(path), None
     if names := [name for name in archive if name.endswith("_is_frozen")]:
-        frozen = _numbered(_read(path.with_name(_FROZEN)), "frozen_")
+        frozen = _numbered(archives.read(path.with_name(_FROZEN)), "frozen_")
         for name in names:
             archive[name.removesuffix("_is_frozen")] = frozen[archive.pop(name)]
     leaves, best = (_numbered(archive, prefix) for prefix in ("state_", "best_"))

@@ -5,7 +5,6 @@ a round that is tried again starts from the same state as its first attempt.
 """
 
 import dataclasses
-import io
 import re
 import secrets
 import zipfile
@@ -16,7 +15,7 @@ import numpy as np
 
 from tffrun import errors
 from tffrun.records.records import digest
-from tffrun.runs import atomic
+from tffrun.runs import archives
 
 _NAME = re.compile(r"\d{8}-[0-9a-f]{32}")
 
@@ -31,15 +30,14 @@ class ClientStates:
         try:
             if not _NAME.fullmatch(name):
                 raise FileNotFoundError
-            with np.load(self._folder(store, client) / f"{name}.npz") as archive:
-                arrays = list(archive.values())
+            path = self._folder(store, client) / f"{name}.npz"
+            return list(archives.read(path).values())
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             raise errors.Error(
                 f"The state that client {client!r} kept in round "
                 f"{name[:8].lstrip('0')} is gone or damaged. Put {self.root} back as "
                 "it was, or start a new run."
             ) from None
-        return [a.astype(object) if a.dtype.kind == "S" else a for a in arrays]
 
     def write(
         self,
@@ -47,19 +45,15 @@ class ClientStates:
         client: str,
         round_: int,
         oldest: int,
-        state: Sequence[np.ndarray],
+        state: Sequence[np.ndarray | bytes],
     ) -> str:
         """Returns its name, and drops the states that no round from `oldest` on has."""
-        folder, name = (
-            self._folder(store, client),
-            f"{round_:08}-{secrets.token_hex(16)}",
-        )
-        archive = io.BytesIO()
-        np.savez(archive, *(a.astype(bytes) if a.dtype == object else a for a in state))
+        folder = self._folder(store, client)
+        name = f"{round_:08}-{secrets.token_hex(16)}"
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
-        with atomic.replacing(folder / f"{name}.npz") as draft:
-            draft.write_bytes(archive.getbuffer())
+        tensors = {f"arr_{place}": each for place, each in enumerate(state)}
+        archives.write(folder / f"{name}.npz", tensors)
         rounds = {file: int(file.name[:8]) for file in folder.glob("[0-9]*.npz")}
         needed = max((each for each in rounds.values() if each <= oldest), default=0)
         for file in (file for file, each in rounds.items() if each < needed):

@@ -145,8 +145,7 @@ class Stateful:
             leaves = tf.nest.flatten(after)
             if are_at_sites:
                 return _Name(leaves[0].name, [leaf.index for leaf in leaves])
-            arrays = list(map(np.asarray, leaves))
-            return _Name(self._states.write(store, client, round_, oldest, arrays), [])
+            return _Name(self._states.write(store, client, round_, oldest, leaves), [])
 
         given = list(map(before, cohort.sizes, cohort.datasets))
         server, metrics, after = _plain(

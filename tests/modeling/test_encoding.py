@@ -152,8 +152,6 @@ def test_labels_that_may_be_misread_are_pointed_out(federate, arrays, caplog):
         eval_fraction=0,
     )
     assert "90 labels are negative, and count as padding" in caplog.text
-    federate(**arrays(x=np.ones((90, 3)), y=np.arange(90) % 30 + 140))
-    assert "140 to 169 are taken for classes" in caplog.text
 
 
 def test_zeros_mask_their_steps_only_if_they_come_at_the_ends_alone(federate, arrays):

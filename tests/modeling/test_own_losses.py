@@ -178,6 +178,19 @@ def test_labels_from_1_are_not_renumbered_for_a_compiled_loss(prepare):
     ).data.encoding.target.classes == [1, 2, 3]
 
 
+def test_whole_labels_are_taken_for_classes_only_without_a_loss(prepare, caplog):
+    def compiled():
+        model = line(keras, 1)
+        model.compile(loss="mse")
+        return model
+
+    data = X, np.arange(N) % 4 + 140
+    prepare(data=data, model=compiled)
+    assert "taken for classes" not in caplog.text
+    prepare(data=data)
+    assert "140 to 143 are taken for classes" in caplog.text
+
+
 def test_a_loss_of_probabilities_is_refused_for_a_built_in_models_logits(prepare):
     with pytest.raises(tffrun.Error, match="from_logits=True"):
         prepare(

@@ -111,6 +111,23 @@ def with_positive(target: Target, given: str | None) -> Target:
     return dataclasses.replace(target, positive=int(not is_first))
 
 
+def point_out_guess(target: Target, options: LabelOptions) -> None:
+    """Warns if whole numbers were taken for classes unasked."""
+    classes = target.classes or []
+    is_guess = not (options.task or options.extra_classes or target.one_hot)
+    if (
+        is_guess
+        and target.task == "classification"
+        and len(classes) > 2
+        and not isinstance(classes[0], str)
+    ):
+        _log.warning(
+            "The labels from %s to %s are taken for classes. If they are amounts, give "
+            "--task=regression.",
+            *(classes[0], classes[-1]),
+        )
+
+
 def _sequence(shape: list[int], survey: Survey) -> str | None:
     """Returns the array that has a step for each of the label's values, if any."""
     for name, column in survey.schema.items():
@@ -188,12 +205,6 @@ def _with_classes(
     if unseen:
         _log.warning("Only held-out records have the labels %s.", listing(unseen))
     surveys.point_out_lookalikes(f"The label {label!r}", classes)
-    if not must and len(classes) > 2:
-        _log.warning(
-            "The labels from %s to %s are taken for classes. If they are amounts, give "
-            "--task=regression.",
-            *(classes[0], classes[-1]),
-        )
     if target.label_shape and summary.negatives:
         _log.warning(
             "%d labels are negative, and count as padding. If they are a class, number "

@@ -12,7 +12,7 @@ from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import CLIENTS_PER_ROUND
 from tffrun.apps.training.population import Population
 from tffrun.apps.training.settings import Settings
-from tffrun.modeling import fitting, loading, predictor
+from tffrun.modeling import fitting, labels, loading, predictor
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.options import FeatureOptions, LabelOptions, ModelOptions
 from tffrun.modeling.predictor import Predictor
@@ -81,6 +81,8 @@ def prepare(
     model, digests = _model(encoding, options, settings.seed, begun, stored)
     if folder and begun:
         folder.refuse_changes(begun, settings.described(), clients.digests | digests)
+    if not (stored or model.own.loss_owner):
+        labels.point_out_guess(encoding.target, clients.settings.config(LabelOptions))
     data = clients.federate(settings, model.encoding, Ranges(model))
     is_dense = settings.model in ("logreg", "2nn") and not encoding.texts
     work = ClientWork(

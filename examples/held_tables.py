@@ -5,7 +5,7 @@ python examples/held_tables.py --rehearse=sites    # writes sites/approved.txt
 export TFFRUN_TOKEN=$(openssl rand -hex 32)
 for site in north south east; do
   tffrun-worker --connect=localhost:9000 --name=$site --data=sites/$site.csv \\
-    --guarded --approved=sites/approved.txt --audit_log=sites/$site.jsonl &
+    --approved=sites/approved.txt --audit_log=sites/$site.jsonl &
 done
 python examples/held_tables.py --listen=localhost:9000
 """
@@ -55,7 +55,7 @@ def rehearse(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         table, log = Path(scratch, "made_up.csv"), Path(scratch, "audit.jsonl")
         patients(100, 50).to_csv(table, index=False)
-        command = [sys.executable, "-m", "tffrun_worker", "--guarded", "--port=0"]
+        command = [sys.executable, "-m", "tffrun_worker", "--port=0"]
         command += ["--host=127.0.0.1", f"--data={table}", f"--audit_log={log}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
             try:

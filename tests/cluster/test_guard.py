@@ -38,7 +38,7 @@ def site(start_lasting_worker, tmp_path_factory):
     (folder / "rows.csv").write_text("\n".join(["who,x,note,label", *rows]))
     (folder / "logs").mkdir()
     log = folder / "logs" / "audit.jsonl"
-    flags = f"--data={folder}/rows.csv", "--client_column=who", "--guarded"
+    flags = f"--data={folder}/rows.csv", "--client_column=who"
     worker = start_lasting_worker(
         *flags, f"--audit_log={log}", env={"TFFRUN_TOKEN": TOKEN}
     )

@@ -153,7 +153,7 @@ def test_approved_file_is_read_as_people_save_it(tmp_path):
     file = tmp_path / "approved"
     file.write_text(f"\ufeff# study 7\r\n {'A' * 64} # training\r\n\r\n")
     assert Rules.of(True, str(file), 5).approved == {"a" * 64}
-    with pytest.raises(errors.Error, match="needs --guarded"):
+    with pytest.raises(errors.Error, match="no --noguarded"):
         Rules.of(False, str(file), 5)
     file.write_text("\n" + "a" * 63)
     with pytest.raises(errors.Error, match=re.escape(f"Line 2 of --approved={file}")):

@@ -25,7 +25,8 @@ def holders(start_lasting_worker, tmp_path_factory):
             f"{name},{x},{y},private-{name}" for name in names for x, y in RECORDS[name]
         ]
         file.write_text("\n".join(["who,x,w,note", *rows]))
-        workers.append(start_lasting_worker(f"--data={file}", "--client_column=who"))
+        flags = f"--data={file}", "--client_column=who", "--noguarded"
+        workers.append(start_lasting_worker(*flags))
     return [worker.address for worker in workers]
 
 

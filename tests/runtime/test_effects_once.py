@@ -52,7 +52,7 @@ def table(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(start_lasting_worker, table):
-    return start_lasting_worker(f"--data={table}").address
+    return start_lasting_worker(f"--data={table}", "--noguarded").address
 
 
 def column(cluster):
@@ -81,7 +81,7 @@ def test_kept_dataset_that_is_gone_is_an_error_and_not_another_value(
     start_worker, table
 ):
     make = tff.tensorflow.computation(shifted_by("draw"), NUMBERS)
-    forgetful = start_worker(f"--data={table}", "--cache_megabytes=0")
+    forgetful = start_worker(f"--data={table}", "--noguarded", "--cache_megabytes=0")
 
     with tffrun.connect(forgetful.address) as cluster:
         dataset = column(cluster).create_tf_dataset_for_client("site")
@@ -99,7 +99,7 @@ def test_noise_on_a_workers_own_data_needs_its_secret_and_differs_by_question(
             dataset = column(cluster).create_tf_dataset_for_client("site")
             return on_each_client(noisy)([(dataset, shift)])[0]
 
-    twin = start_worker(f"--data={table}").address
+    twin = start_worker(f"--data={table}", "--noguarded").address
 
     assert noise(site) == noise(site)
     others = [noise(twin), noise(site, scale=2.0), noise(site, shift=1.0)]
@@ -189,7 +189,7 @@ def test_what_is_the_same_each_time_needs_no_cache(start_worker, table):
         return dataset.map(lambda value: value - offset)
 
     make = tff.tensorflow.computation(less_the_first, NUMBERS)
-    forgetful = start_worker(f"--data={table}", "--cache_megabytes=0")
+    forgetful = start_worker(f"--data={table}", "--noguarded", "--cache_megabytes=0")
     with tffrun.connect(forgetful.address) as cluster:
         plain, drawn, timed = (
             column(cluster).preprocess(each).create_tf_dataset_for_client("site")

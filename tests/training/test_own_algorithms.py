@@ -110,9 +110,7 @@ def test_states_stay_at_guarded_sites_and_survive_a_restart(start_worker, tmp_pa
             f"--state_dir={tmp_path / place}",
             "--client_column=site",
         )
-        return start_worker(
-            *own, "--guarded", f"--audit_log={tmp_path / place}.log", *flags
-        )
+        return start_worker(*own, f"--audit_log={tmp_path / place}.log", *flags)
 
     north, south = start("north", ["a", "b"]), start("south", ["c", "d"])
     port = f"--port={south.address.rpartition(':')[2]}"
@@ -206,7 +204,7 @@ def test_what_a_site_draws_on_a_kept_value_does_not_follow_from_the_seed(
         lambda x: (x + tf.random.normal([2, 1]), x), tff.TensorType(np.float32, [2, 1])
     )
     TABLE.to_csv(tmp_path / "a.csv", index=False)
-    flags = f"--data={tmp_path}/a.csv", "--client_column=site", "--guarded"
+    flags = f"--data={tmp_path}/a.csv", "--client_column=site"
     noises = []
     for place, worker in enumerate([start_worker(*flags) for _ in range(2)]):
         with tffrun.connect(worker.address):

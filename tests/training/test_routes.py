@@ -99,7 +99,7 @@ def test_sites_and_the_driver_give_one_encoding_split_and_model(
     table[~at_first].iloc[:, ::-1].to_parquet(tmp_path / "two.parquet")
     flags = "--client_column=who", "--min_count=1"
     sites = [
-        start_worker(f"--data={tmp_path / n}", *flags)
+        start_worker(f"--data={tmp_path / n}", "--noguarded", *flags)
         for n in ("one.csv", "two.parquet")
     ]
     # With one batch a client, the order of its records does not matter.

@@ -45,7 +45,8 @@ def test_workers_data_trains_as_the_same_records_do_on_the_driver(
     addresses = []
     for name, rows in [("one.csv", visits[:60]), ("two.csv", visits.iloc[60:, ::-1])]:
         rows.to_csv(tmp_path / name, index=False)
-        worker = start_worker(f"--data={tmp_path / name}", "--client_column=Site")
+        flags = "--client_column=Site", "--noguarded"
+        worker = start_worker(f"--data={tmp_path / name}", *flags)
         addresses.append(worker.address)
     # With one batch a client, the order of its records does not matter.
     shared = {"rounds": 3, "batch_size": 80, "client_lr": 1, "model": "logreg"}
@@ -83,9 +84,9 @@ def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
     visits.loc[:3, "ward"], visits.loc[7, "note"] = "isolation", "leprosy " * 9
     visits.loc[9, "label"] = "died"
     visits.to_csv(tmp_path / "site.csv", index=False)
-    telling, usual, guarded = (
+    telling, unguarded, guarded = (
         start_worker(f"--data={tmp_path}/site.csv", *flags)
-        for flags in (["--min_count=1"], [], ["--guarded"])
+        for flags in (["--min_count=1"], ["--noguarded"], [])
     )
 
     def train(worker, out, **settings):
@@ -97,17 +98,19 @@ def test_rare_values_stay_home_and_a_run_that_has_them_goes_on(
             )
         return json.loads((tmp_path / out / "encoding.json").read_text())
 
-    encoding = train(usual, "new")
+    encoding = train(unguarded, "new")
     assert encoding["categories"] == {"ward": ["east", "süd"]}
     assert encoding["texts"]["note"]["vocabulary"] == ["", "[UNK]", "feels", "unwell"]
     assert encoding["classes"] == ["died", "leaves", "stays"]
     assert "Left out column 'name', all of whose values are too rare" in caplog.text
-    for log in (caplog.text, usual.log()):
+    for log in (caplog.text, unguarded.log()):
         assert "1 of the values of the label 'label' are in fewer than" in log
+
+    assert "a driver can read every record" in unguarded.log()
 
     begun = train(telling, "begun")
     assert "isolation" in begun["categories"]["ward"]
-    assert train(usual, "begun", rounds=2) == begun
+    assert train(unguarded, "begun", rounds=2) == begun
     assert len(pd.read_csv(tmp_path / "begun/metrics.csv")) == 2
 
     with pytest.raises(tffrun.Error, match="guarded, and 1 of the values of the label"):
@@ -134,9 +137,9 @@ def test_no_mean_is_of_a_sites_few_records_and_a_rare_tag_is_noticed(
 
     day = ["2021-03-17"]
     workers = [
-        site("north", 10, "--guarded", load=[48213.5], died=day, cost=[777.5]),
-        site("south", 10, load=[1.5] * 10, died=day, cost=[2.5] * 10),
-        site("small", 2, load=[99.5] * 2, died=day, cost=[99.5] * 2),
+        site("north", 10, load=[48213.5], died=day, cost=[777.5]),
+        site("south", 10, "--noguarded", load=[1.5] * 10, died=day, cost=[2.5] * 10),
+        site("small", 2, "--noguarded", load=[99.5] * 2, died=day, cost=[99.5] * 2),
     ]
     settings = {"data": "workers", "model": "logreg", "eval_fraction": 0, "rounds": 1}
     amounts = settings | {"label_columns": ["x", "cost"], "out": tmp_path / "run"}
@@ -182,7 +185,7 @@ def test_a_rehearsal_on_other_values_approves_a_whole_run(start_worker, tmp_path
             "label": rng.choice(labels, count, p=shares),
         }
         pd.DataFrame(columns).to_csv(tmp_path / f"{seed}.csv", index=False)
-        return f"--data={tmp_path}/{seed}.csv", "--client_column=clinic", "--guarded"
+        return f"--data={tmp_path}/{seed}.csv", "--client_column=clinic"
 
     def train(worker, engine, rounds):
         settings = {"model": "logreg", "class_weight": "balanced", "robust": True}
@@ -214,7 +217,7 @@ def test_the_example_learns_from_three_guarded_sites(
     for path in tmp_path.glob("*.csv"):
         start_worker(
             *(f"--connect={address}", f"--name={path.stem}", f"--data={path}"),
-            *("--guarded", f"--approved={tmp_path}/approved.txt"),
+            f"--approved={tmp_path}/approved.txt",
         )
     run(f"--listen={address}", f"--out={tmp_path}/run")
     printed = capsys.readouterr().out

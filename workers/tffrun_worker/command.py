@@ -3,8 +3,9 @@
 Usage: tffrun-worker [--port=8000] [--device=auto]
        tffrun-worker --connect=DRIVER:PORT --name=NAME
 
-Unless it is --guarded, a worker runs any graph that it is sent. Without a token in
-TFFRUN_TOKEN or --token_file, it serves only its own host.
+A worker with --data is guarded. Any other runs every graph that it is sent, unless it
+has --guarded. Without a token in TFFRUN_TOKEN or --token_file, a worker serves only its
+own host.
 """
 
 import contextlib
@@ -91,10 +92,11 @@ def define_flags() -> flags.FlagValues:
         None,
         "Where clients of --data keep state. By default, ~/.local/state/tffrun.",
     )
-    switch("guarded", "Run only listed ops, and let only totals of --data leave.")
-    text(
-        "approved", None, "With --guarded, a file of the digests that may read --data."
+    about = (
+        "Run only listed ops, and let only totals leave. By default, on with --data."
     )
+    flags.DEFINE_bool("guarded", None, about, flag_values=values)
+    text("approved", None, "A file of the digests that may read --data.")
     number("min_count", MIN_COUNT, "Report no value that fewer records have.", 1)
     text("audit_log", None, "Add a line of JSON to this file for each call.")
     number(
@@ -147,7 +149,8 @@ def _run(values: flags.FlagValues) -> int:
 
     host = (values.host or "").strip("[]")
     token = credentials.find_token(file=values.token_file)
-    rules = Rules.of(values.guarded, values.approved, values.min_count)
+    is_guarded = bool(values.data) if values.guarded is None else values.guarded
+    rules = Rules.of(is_guarded, values.approved, values.min_count)
     listener = (
         _listen(values, host, token, audit)
         if values.connect is None
@@ -157,6 +160,8 @@ def _run(values: flags.FlagValues) -> int:
         if values.health_port:
             listener.open_port(host, values.health_port)
         worker, methods = _start(values, request, host, rules)
+        if values.data and not is_guarded:
+            _log.warning("--noguarded: a driver can read every record of --data.")
         has_credentials = token or values.tls_ca
         if values.insecure and not has_credentials:
             _log.warning(

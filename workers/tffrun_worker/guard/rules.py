@@ -35,7 +35,7 @@ class Rules:
         if approved is None:
             return cls(is_guarded, None, min_count)
         if not is_guarded:
-            raise errors.Error("--approved needs --guarded.")
+            raise errors.Error("--approved needs --data, and no --noguarded.")
         return cls(True, _digests(approved), min_count)
 
     def check_approved(self, digest: str) -> None:

@@ -1,13 +1,13 @@
 """Local workers with flags of their own, whose processes a benchmark can watch."""
 
 import contextlib
-import secrets
 from collections.abc import Iterator, Sequence
 
 import psutil
 
 import tffrun
 from tffrun.launch.process import WorkerProcess
+from tffrun.transport import ports
 
 
 @contextlib.contextmanager
@@ -15,15 +15,18 @@ def fleet(
     count: int, *flags: str
 ) -> Iterator[tuple[tffrun.Cluster, Sequence[WorkerProcess]]]:
     """Starts CPU workers, which restart if killed, as the default context."""
-    token = secrets.token_urlsafe()
     with contextlib.ExitStack() as stack:
-        workers = []
+        folder, workers = stack.enter_context(ports.private_folder()), []
         for index in range(count):
-            own = ["--host=127.0.0.1", "--device=cpu", f"--share={index}/{count}"]
-            workers.append(WorkerProcess([*own, *flags], token))
+            own = [
+                f"--socket={folder}/{index}",
+                "--device=cpu",
+                f"--share={index}/{count}",
+            ]
+            workers.append(WorkerProcess([*own, *flags]))
             stack.callback(workers[-1].stop)
-        addresses = [f"127.0.0.1:{worker.port(timeout=120)}" for worker in workers]
-        yield stack.enter_context(tffrun.connect(addresses, token=token)), workers
+        addresses = [worker.address(timeout=120) for worker in workers]
+        yield stack.enter_context(tffrun.connect(addresses)), workers
 
 
 def megabytes(pid: int | None = None) -> float:

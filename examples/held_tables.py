@@ -2,7 +2,7 @@
 
 python examples/held_tables.py --write=sites       # three tables that stand for theirs
 python examples/held_tables.py --rehearse=sites    # writes sites/approved.txt
-export TFFRUN_TOKEN=$(openssl rand -hex 32)
+export TFFRUN_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(16))')
 for site in north south east; do
   tffrun-worker --connect=localhost:9000 --name=$site --data=sites/$site.csv \\
     --approved=sites/approved.txt --audit_log=sites/$site.jsonl &
@@ -53,10 +53,10 @@ def study(cluster: tffrun.Cluster, out: str, rounds: int = 10):
 def rehearse(folder: Path) -> None:
     """What a clinic does once it has read `study`: it runs that on made-up records."""
     with tempfile.TemporaryDirectory() as scratch:
-        table, log = Path(scratch, "made_up.csv"), Path(scratch, "audit.jsonl")
+        table, approved = Path(scratch, "made_up.csv"), folder / "approved.txt"
         patients(100, 50).to_csv(table, index=False)
         command = [sys.executable, "-m", "tffrun_worker", "--port=0"]
-        command += ["--host=127.0.0.1", f"--data={table}", f"--audit_log={log}"]
+        command += ["--host=127.0.0.1", f"--data={table}", f"--rehearsal={approved}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
             try:
                 address = worker.stdout.readline().split()[3]  # After "ready on".
@@ -64,14 +64,11 @@ def rehearse(folder: Path) -> None:
                     study(cluster, f"{scratch}/run", rounds=1)
             finally:
                 worker.terminate()
-        digests = {json.loads(line)["digest"] for line in log.read_text().splitlines()}
-    lines = [f"{digest}\n" for digest in sorted(digests - {None})]
-    (folder / "approved.txt").write_text("".join(lines))
-    print(f"Wrote {len(lines)} digests to {folder / 'approved.txt'}")
+    print(f"Wrote each digest, and what it is for, to {approved}")
 
 
 def train(address: str, out: str) -> None:
-    with tffrun.listen(address, workers=len(CLINICS)) as cluster:
+    with tffrun.listen(address, sites=list(CLINICS)) as cluster:
         print("Records at each clinic:", dict(cluster.client_data().sizes))
         result = study(cluster, out)
     print(result)

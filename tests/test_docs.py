@@ -14,7 +14,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "workers/deploy/REA
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 COMMANDS = [
     f"tffrun.commands.{name}"
-    for name in ("compare", "predict", "run", "status", "train", "tune")
+    for name in ("compare", "keygen", "predict", "run", "status", "train", "tune")
 ]
 
 

@@ -11,8 +11,9 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import tffrun
 from benchmarks import stock
-from tests.workers import wait_until
+from tests.workers import TOKEN, wait_until
 from tffrun.compiler.tff_private import executor_pb2 as pb
 from tffrun.compiler.tff_private import tensorflow_computation, value_serialization
 from tffrun.execution.devices import Device
@@ -44,10 +45,10 @@ def ours(addresses):
 
 
 @contextlib.contextmanager
-def serving(token=None, **options):
+def serving(**options):
     """The service in this process, where a test can see what the worker holds."""
     worker = Worker([Device("CPU", 0, 1)], 0, 2**30)
-    listener = server.Server("127.0.0.1", 0, access.Access(token), None, 2**30)
+    listener = server.Server("127.0.0.1", 0, access.Access(), 2**30)
     listener.serve(executor_service.methods(worker, **options))
     try:
         yield worker, grpc.insecure_channel(f"127.0.0.1:{listener.port}")
@@ -269,24 +270,16 @@ def test_a_client_that_was_only_idle_carries_on():
         assert double_each([3, 4]) == [6, 8]
 
 
-class PresentToken(grpc.UnaryUnaryClientInterceptor):
-    def __init__(self, token):
-        self._header = "authorization", f"Bearer {token}"
+def test_a_worker_with_a_token_serves_only_a_channel_that_has_it(start_worker):
+    address = start_worker(env={"TFFRUN_TOKEN": TOKEN}).address
+    for token in None, "another token that is long":
+        call = tffrun.channel(address, token=token).unary_unary("/any/Method")
+        with pytest.raises(grpc.RpcError) as refusal:
+            call(b"")
+        assert refusal.value.code() is grpc.StatusCode.UNAVAILABLE
 
-    def intercept_unary_unary(self, continuation, details, request):
-        metadata = [*(details.metadata or ()), self._header]
-        return continuation(details._replace(metadata=metadata), request)
-
-
-def test_a_worker_with_a_token_serves_only_the_client_that_presents_it():
-    with serving(token="secret") as (_, channel):
-        for stranger in channel, grpc.intercept_channel(channel, PresentToken("guess")):
-            with remote_context(stranger), pytest.raises(grpc.RpcError) as refusal:
-                double_each([1, 2])
-            assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
-
-        with remote_context(grpc.intercept_channel(channel, PresentToken("secret"))):
-            assert double_each([1, 2]) == [2, 4]
+    with remote_context(tffrun.channel(address, token=TOKEN)):
+        assert double_each([1, 2]) == [2, 4]
 
 
 def call_python(number):

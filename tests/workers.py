@@ -12,6 +12,7 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+TOKEN = "correct-horse-battery-staple"
 FALLBACK = "A computation runs without"
 
 

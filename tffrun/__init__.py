@@ -15,17 +15,20 @@ from tffrun.driver.cluster import Cluster
 from tffrun.driver.seeds import seeded
 from tffrun.errors import Error
 from tffrun.launch import import_hook, keras_2, startup
-from tffrun.launch.connect import connect
+from tffrun.launch.connect import channel, connect
 from tffrun.launch.listen import listen
 from tffrun.launch.local import local
 from tffrun.launch.on_ray import on_ray
+from tffrun.transport.credential_files import Certificates
 
 __version__ = "0.2.0"
 __all__ = [
+    "Certificates",
     "Cluster",
     "Error",
     "StatefulProcess",
     "Tuner",
+    "channel",
     "compare",
     "connect",
     "listen",

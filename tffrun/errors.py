@@ -21,6 +21,14 @@ class ComputationError(Error, grpc.RpcError):
         return str(self)
 
 
+class SiteLost(Error):
+    """The only worker that holds some records is not there."""
+
+    def __init__(self, message: str, site: str = "") -> None:
+        super().__init__(message)
+        self.site = site
+
+
 class Cancelled(Error):
     """The caller gave up on the work."""
 
@@ -41,3 +49,8 @@ def describe(error: BaseException) -> str:
     return (
         str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     )
+
+
+def printable(text: str) -> str:
+    """What another host says must not pass for further lines of a log."""
+    return "".join(each if each.isprintable() else "?" for each in text[:500])

@@ -6,6 +6,7 @@ from tests.cluster.certificates import issue
 from tests.cluster.gated import GatedRound
 from tests.cluster.links import FLAGS, Ports, Sites
 from tests.cluster.proxy import Proxy, Switch
+from tffrun.transport.certificates import new_member
 
 
 @pytest.fixture
@@ -57,3 +58,20 @@ def certificates(tmp_path, monkeypatch):
     issue(tmp_path, "driver", authority)
     issue(tmp_path, "stranger", issue(tmp_path, "other"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def roster(tmp_path, monkeypatch):
+    """Writes a roster, and keys for any new names. roster.pem has three members."""
+
+    def write(file, *names):
+        for name in names:
+            if not (tmp_path / f"{name}.pem").exists():
+                for end, content in zip(("key", "pem"), new_member(name), strict=True):
+                    (tmp_path / f"{name}.{end}").write_bytes(content)
+        listed = [(tmp_path / f"{name}.pem").read_bytes() for name in names]
+        (tmp_path / file).write_bytes(b"".join(listed))
+
+    monkeypatch.chdir(tmp_path)
+    write("roster.pem", "driver", "north", "south")
+    return write

@@ -10,16 +10,14 @@ import tffrun
 from tests.cluster.gated import GatedRound
 from tests.workers import wait_until
 from tffrun.transport import service
+from tffrun_worker.access import Caller
 from tffrun_worker.guard import audit
 from tffrun_worker.stand_in import Aborted, StandIn
 
 
-class Caller(StandIn):
+class Context(StandIn):
     def peer(self):
         return "ipv4:127.0.0.1:1"
-
-    def auth_context(self):
-        return {}
 
 
 def call(log, touched):
@@ -28,7 +26,7 @@ def call(log, touched):
         yield audit.Notice(b".")
         yield b"a result"
 
-    return log.recorded(service.RUN, Caller(), answer)
+    return log.recorded(service.RUN, Context(), Caller("127.0.0.1:1"), answer)
 
 
 def outcomes(path):

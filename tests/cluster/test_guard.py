@@ -1,7 +1,9 @@
 """A guarded worker and its audit log, as drivers meet them."""
 
+import functools
 import json
 import re
+import socket
 import types
 
 import grpc
@@ -23,8 +25,8 @@ from tests.computations import (
 from tests.test_remote_executor import remote_context
 from tffrun.plan.blob import Blob
 from tffrun.records.labelling import Labelling
-from tffrun.records.site import Selection
-from tffrun.transport import credentials, framing, service, version
+from tffrun.records.selection import Selection
+from tffrun.transport import framing, service, version
 from tffrun.transport import protocol_pb2 as pb
 
 TOKEN = "a token of the guard's tests"
@@ -56,6 +58,12 @@ def data(site):
         yield cluster.client_data()
 
 
+@pytest.fixture
+def put(site):
+    with tffrun.connect(site.worker.address, token=TOKEN) as cluster:
+        yield functools.partial(cluster.holders().ask, site.worker.address)
+
+
 def handles(data):
     return list(map(data.create_tf_dataset_for_client, data.client_ids))
 
@@ -84,7 +92,12 @@ def test_a_total_leaves_and_is_logged(site, data):
     assert line.pop("caller").startswith("127.0.0.1:")
     assert line.pop("time").endswith("+00:00")
     assert 8 < line.pop("bytes") < 500
+    assert line.pop("purpose").startswith("Runs a graph on all records.")
     assert line == {
+        "claimed_name": socket.gethostname(),
+        **dict.fromkeys(
+            ["caller_name", "claimed_run", "claimed_round", "claimed_purpose"]
+        ),
         "call": "Run",
         "clients": 2,
         "records": 6,
@@ -171,12 +184,12 @@ def test_the_drivers_own_data_is_served_as_ever(data):
     assert each([integers(1, 2).cache().shuffle(2), integers(4)]) == [3, 4]
 
 
-def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, data):
+def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, put):
     def ask(label="label", fraction=0, held_out=False, **question):
         chosen = Selection(
             ["label", "note"], Labelling([label]), "by_id", fraction, 0, held_out
         )
-        (answer,) = data.holders.ask(str(chosen), json.dumps(question)).values()
+        answer = put(str(chosen), json.dumps(question))
         ((name, counts),) = answer["statistics"]["counts"].items()
         return dict(counts), answer["rare"][name]
 
@@ -191,21 +204,21 @@ def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, da
     assert site.lines()[-1]["reason"] == "rare_label"
 
 
-def test_a_question_that_goes_wrong_is_logged_as_failed(site, data):
+def test_a_question_that_goes_wrong_is_logged_as_failed(site, put):
     with pytest.raises(tffrun.Error, match="cannot be answered"):
-        data.holders.ask("no selection")
+        put(str(Selection(["absent"], Labelling(["label"]), "by_id", 0, 0)))
 
     assert (site.lines()[-1]["outcome"], site.lines()[-1]["reason"]) == ("failed", None)
 
 
 def test_a_blob_is_asked_for_again_unless_the_same_driver_sent_it(site):
     blob = Blob(b"another driver's data")
-    metadata = [version.header(), credentials.authorization(TOKEN)]
+    metadata = [version.header()]
 
     def is_asked_for(driver):
         graph = {"digest": blob.digest, "size": len(blob)}
         shard = pb.Shard(work={"graph": graph}, driver=driver)
-        with grpc.insecure_channel(site.worker.address) as channel:
+        with tffrun.channel(site.worker.address, token=TOKEN) as channel:
             run = channel.stream_stream(service.RUN)
             replies = run(framing.chunks(shard, [blob]), metadata=metadata)
             chunks = []
@@ -218,10 +231,13 @@ def test_a_blob_is_asked_for_again_unless_the_same_driver_sent_it(site):
 
 
 def test_a_wrong_token_is_logged_and_no_token_is(site):
-    with pytest.raises(tffrun.Error, match="the token is wrong"):
+    with pytest.raises(tffrun.Error, match="tokens differ"):
         tffrun.connect(site.worker.address, token="a guess at the token")
 
-    assert site.lines()[-1]["reason"] == "unauthenticated"
+    assert (site.lines()[-1]["call"], site.lines()[-1]["outcome"]) == (
+        "Knock",
+        "refused",
+    )
     assert "token" not in site.log.read_text()
 
 
@@ -270,7 +286,8 @@ def test_only_what_is_approved_reads_the_records(site, data, start_worker, tmp_p
     with tffrun.listen(f"127.0.0.1:{free_port}", workers=1) as cluster:
         held = cluster.client_data()
         assert summed(sum_of_x, doubled(held)) == 30
-        assert summed(sum_of_x, doubled(held)[:1]) == 12
+        with pytest.raises(tffrun.Error, match="over fewer than --min_count=5"):
+            summed(sum_of_x, doubled(held)[:1])
         assert summed(total, [integers(1, 2)]) == 3
         with pytest.raises(tffrun.Error, match="has not approved") as raised:
             summed(sum_of_x, doubled(held, 3))
@@ -278,4 +295,4 @@ def test_only_what_is_approved_reads_the_records(site, data, start_worker, tmp_p
         assert line["digest"] in str(raised.value)
         assert line["reason"] == "approval"
         with pytest.raises(tffrun.Error, match="has not approved"):
-            held.holders.ask()
+            cluster.holders().ask("north")

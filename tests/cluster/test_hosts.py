@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,52 +11,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.workers import wait_until
+from tests import network
+from tests.workers import TOKEN, wait_until
 
 HOSTS = {"driver": "10.77.0.1", "first": "10.77.0.2", "second": "10.77.0.3"}
 
 
 @pytest.fixture(scope="module")
 def on():
-    """Gives the prefix that runs a command on a host. They reach only each other."""
-    names = {host: f"tffrun-{os.getpid()}-{host}" for host in HOSTS}
-
-    def ip(*words):
-        subprocess.run(["ip", *words], check=True, capture_output=True)
-
-    if (
-        not shutil.which("ip")
-        or subprocess.run(
-            ["ip", "netns", "add", names["driver"]], capture_output=True
-        ).returncode
-    ):
-        pytest.skip("Network namespaces cannot be made here.")
-    try:
-        hub = "-n", names["driver"]
-        ip(*hub, "link", "add", "net", "type", "bridge")
-        for host in ("first", "second"):
-            ip("netns", "add", names[host])
-            ip(
-                *hub,
-                "link",
-                "add",
-                host,
-                "type",
-                "veth",
-                "peer",
-                "net",
-                "netns",
-                names[host],
-            )
-            ip(*hub, "link", "set", host, "master", "net", "up")
-        for host, address in HOSTS.items():
-            ip("-n", names[host], "address", "add", f"{address}/24", "dev", "net")
-            for device in ("lo", "net"):
-                ip("-n", names[host], "link", "set", device, "up")
-        yield lambda host: ["ip", "netns", "exec", names[host]]
-    finally:
-        for name in names.values():
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+    with network.hosts(HOSTS) as prefix:
+        yield prefix
 
 
 def command(on, name):
@@ -88,9 +51,9 @@ def test_three_hosts_train_with_nothing_but_tf_config_and_a_token(
     for index, host in enumerate(["first", "second"]):
         start_worker(
             prefix=on(host),
-            env={"TF_CONFIG": tf_config("worker", index), "TFFRUN_TOKEN": "t"},
+            env={"TF_CONFIG": tf_config("worker", index), "TFFRUN_TOKEN": TOKEN},
         )
-    env = {"TF_CONFIG": tf_config("chief", 0), "TFFRUN_TOKEN": "t"}
+    env = {"TF_CONFIG": tf_config("chief", 0), "TFFRUN_TOKEN": TOKEN}
 
     trained = drive(on, "train", "--rounds=10", f"--out={tmp_path}/run", **env)
 
@@ -133,38 +96,16 @@ def test_worker_with_the_wrong_index_says_which_it_seems_to_be(on, start_worker)
     assert "seems to be worker 1" in worker.log()
 
 
-FIREWALL = """
-table inet site {
-    chain inbound {
-        type filter hook input priority 0; policy drop;
-        ct state established accept
-    }
-}
-"""
-
-
 @pytest.fixture
 def firewalls(on):
-    """Both workers' hosts drop all but the replies to what they sent."""
-    hosts = "first", "second"
-
-    def nft(host, rules):
-        done = subprocess.run([*on(host), "nft", "-f", "-"], input=rules, text=True)
-        return done.returncode == 0
-
-    try:
-        if not (shutil.which("nft") and all(nft(host, FIREWALL) for host in hosts)):
-            pytest.skip("A firewall cannot be made here. It takes nftables.")
+    with network.firewalls(on, ["first", "second"]):
         yield
-    finally:
-        for host in hosts if shutil.which("nft") else ():
-            nft(host, "flush ruleset")
 
 
 def test_sites_behind_firewalls_train_and_are_found_by_a_resumed_run(
     on, firewalls, start_worker, tmp_path
 ):
-    env, address = {"TFFRUN_TOKEN": "t"}, f"{HOSTS['driver']}:9000"
+    env, address = {"TFFRUN_TOKEN": TOKEN}, f"{HOSTS['driver']}:9000"
     random, sites = np.random.default_rng(0), []
     for host in ("first", "second"):
         x, table = random.normal(size=200), tmp_path / f"{host}.csv"

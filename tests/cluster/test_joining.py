@@ -2,8 +2,11 @@
 
 import contextlib
 import queue
+import shutil
 import socket
+import subprocess
 from concurrent import futures
+from pathlib import Path
 
 import grpc
 import portpicker
@@ -11,20 +14,13 @@ import pytest
 
 import tffrun
 from tests.cluster.proxy import Switch
-from tests.workers import wait_until
-from tffrun.transport import (
-    credentials,
-    framing,
-    links,
-    listener,
-    proofs,
-    service,
-    version,
-)
+from tests.workers import TOKEN, wait_until
+from tffrun.transport import certificates as making
+from tffrun.transport import framing, links, listener, ports, service, version
 from tffrun.transport import protocol_pb2 as pb
-from tffrun_worker import dialler
+from tffrun.transport.credentials import Credentials
+from tffrun_worker import access, dialler
 
-TOKEN = "a-long-secret"
 HEADERS = [version.header()]
 
 
@@ -43,7 +39,8 @@ def dial(address, monkeypatch):
             site.asked += 1
             return framing.chunks(pb.Description(slots=slots))
 
-        site = dialler.Dialler(to, name, token, tls, any_host=False)
+        own = access.trusting_drivers(Credentials.of(token, tls), (), "")
+        site = dialler.Dialler(to, name, own, any_host=False)
         site.asked = 0
         site.serve({service.DESCRIBE: describe})
         started.callback(site.stop)
@@ -51,6 +48,14 @@ def dial(address, monkeypatch):
 
     with contextlib.ExitStack() as started:
         yield dial
+
+
+def files(ca, cert, key):
+    return tffrun.Certificates(cert, key, ca)
+
+
+def member(name, ca="roster.pem"):
+    return files(ca, f"{name}.pem", f"{name}.key")
 
 
 def slots(cluster):
@@ -77,11 +82,11 @@ def calling(address, method):
 
 
 @contextlib.contextmanager
-def mock_driver(address, **methods):
+def mock_driver(address, tls, **methods):
     routes = {k: grpc.stream_stream_rpc_method_handler(v) for k, v in methods.items()}
     handler = grpc.method_handlers_generic_handler(service.DRIVER, routes)
     server = grpc.server(futures.ThreadPoolExecutor(), [handler])
-    server.add_insecure_port(address)
+    ports.bind(server, address, tls)
     server.start()
     try:
         yield
@@ -112,19 +117,24 @@ def test_site_finds_each_new_driver_and_says_so(address, dial, caplog):
 
 
 @pytest.mark.parametrize(
-    "ours, theirs", [(TOKEN, "other"), (TOKEN, None), (None, TOKEN)]
+    "ours, theirs, reason",
+    [
+        (TOKEN, "another token that is long", "the tokens differ"),
+        (TOKEN, None, "the driver needs a token, and the worker has none"),
+        (None, TOKEN, "the worker has a token, and the driver has none"),
+    ],
 )
 def test_tokens_that_differ_are_reported_on_both_sides(
-    address, dial, ours, theirs, caplog
+    address, dial, ours, theirs, reason, caplog
 ):
     dial("north", ours)
     stranger = dial("south", theirs)
 
     with tffrun.listen(address, token=ours) as cluster:
-        wait_until(lambda: "go on trying: The tokens differ" in caplog.text)
+        wait_until(lambda: f"go on trying: {reason}" in caplog.text)
         assert slots(cluster) == {"north": 1}
 
-    assert caplog.text.count("Turned away a worker at 127.0.0.1: The tokens") == 1
+    assert caplog.text.count(f"Turned away a worker at 127.0.0.1: {reason}") == 1
     assert not (stranger.asked or refusal(stranger))
     assert TOKEN not in caplog.text
 
@@ -135,69 +145,17 @@ def test_too_few_workers_is_an_error_that_frees_the_port(address):
             tffrun.listen(address, workers=2, timeout=0)
 
 
-def test_token_is_not_sent_and_a_recorded_claim_does_not_get_in(address, dial):
-    claims = queue.SimpleQueue()
+@pytest.mark.parametrize("token", [None, "another token that is long"])
+def test_whoever_answers_without_the_token_gets_no_call(address, dial, token, caplog):
+    calls, tls = [], None
+    if token:  # It lets any caller in.
+        tls = grpc.ssl_server_credentials([making.authority_of(token).pair])
 
-    def join(requests, context):
-        yield pb.Challenge(nonce=proofs.nonce()).SerializeToString()
-        claims.put((next(requests), str(context.invocation_metadata())))
-
-    with mock_driver(address, Join=join):
+    with mock_driver(address, tls, Join=lambda *_: calls.append(1)):
         site = dial("north", TOKEN)
-        claim, headers = claims.get(timeout=60)
-        site.stop()
-    assert TOKEN not in str(claim) + headers
+        wait_until(lambda: "TLS" in caplog.text)
 
-    dial("south", TOKEN)
-    with (
-        tffrun.listen(address, token=TOKEN),
-        calling(address, service.JOIN) as (send, call),
-    ):
-        next(call)
-        send(pb.Claim.FromString(claim))
-        with pytest.raises(grpc.RpcError, match="The tokens differ"):
-            next(call)
-
-
-def test_driver_that_sends_back_the_workers_proof_gets_no_work(address, dial, caplog):
-    def join(requests, _):
-        yield pb.Challenge().SerializeToString()
-        proof = pb.Claim.FromString(next(requests)).proof
-        yield pb.Welcome(proof=proof, patience=60).SerializeToString()
-        yield pb.Ring(method=service.DESCRIBE).SerializeToString()
-
-    with mock_driver(address, Join=join):
-        site = dial("north", TOKEN)
-        wait_until(lambda: "does not have the token" in caplog.text)
-
-    assert not site.asked
-
-
-def test_call_on_which_the_driver_does_not_prove_itself_is_not_run(address, dial):
-    replies = queue.SimpleQueue()
-
-    def join(requests, _):
-        yield b""
-        claim = pb.Claim.FromString(next(requests))
-        proof = proofs.Proofs(proofs.key_from(TOKEN), pb.Challenge(), claim).of(
-            "driver"
-        )
-        yield pb.Welcome(proof=proof, patience=60).SerializeToString()
-        yield pb.Ring(method=service.DESCRIBE, ticket=b"1").SerializeToString()
-        next(requests, None)
-
-    def answer(requests, _):
-        try:
-            yield next(requests)
-            replies.put(next(requests))
-        finally:
-            replies.put(None)
-
-    with mock_driver(address, Join=join, Answer=answer):
-        site = dial("north", TOKEN)
-        assert replies.get(timeout=60) is None
-
-    assert not site.asked
+    assert not (calls or site.asked)
 
 
 def test_second_worker_with_a_name_in_use_is_refused(address, dial):
@@ -239,17 +197,14 @@ def test_further_worker_waits_for_the_next_driver(address, dial, caplog):
 
 def test_stalled_strangers_hold_up_nobody(address, dial, monkeypatch):
     monkeypatch.setattr(listener, "HANDSHAKE_SECONDS", 3600)
-    first, (host, port) = dial("north", TOKEN), address.split(":")
-    with (
-        tffrun.listen(address, token=TOKEN) as cluster,
-        contextlib.ExitStack() as stack,
-    ):
+    first, (host, port) = dial("north"), address.split(":")
+    with tffrun.listen(address) as cluster, contextlib.ExitStack() as stack:
         for words in (b"", b"PRI * HTTP/2", b"GET / HTTP/1.1\r\n\r\n"):
             stack.enter_context(socket.create_connection((host, port))).sendall(words)
         for _ in range(40):
-            next(stack.enter_context(calling(address, service.JOIN))[1])
+            stack.enter_context(calling(address, service.JOIN))
         first.stop()
-        dial("north", TOKEN, slots=2)
+        dial("north", slots=2)
 
         wait_until(lambda: slots(cluster) == {"north": 2})
 
@@ -259,7 +214,6 @@ def test_stalled_handshake_and_unknown_ticket_are_ended(address, dial, monkeypat
     with tffrun.listen(address):
         monkeypatch.setattr(listener, "HANDSHAKE_SECONDS", 0.2)
         with calling(address, service.JOIN) as (_, call):
-            next(call)
             assert call.details() == "Too slow."
         with calling(address, service.ANSWER) as (send, call):
             send(pb.Ticket(ticket=b"1"))
@@ -267,15 +221,18 @@ def test_stalled_handshake_and_unknown_ticket_are_ended(address, dial, monkeypat
 
 
 def test_name_is_the_certificates(certificates, address, dial, caplog):
-    tls = credentials.for_listening("ca.pem", "driver.pem", "driver.key")
-    files = [
+    ca, key, cert = (
+        Path(n).read_bytes() for n in ("ca.pem", "driver.key", "driver.pem")
+    )
+    tls = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
+    wrong = [
         ("ca.pem", None, None),
         ("ca.pem", "stranger.pem", "stranger.key"),
         ("other.pem", "driver.pem", "driver.key"),  # It does not trust the driver.
     ]
-    others = [dial("other", tls=credentials.for_dialling(*each)) for each in files]
+    others = [dial("other", tls=files(*each)) for each in wrong]
     others.append(dial("plain"))
-    dial("north", tls=credentials.for_dialling("ca.pem", "worker.pem", "worker.key"))
+    dial("north", tls=files("ca.pem", "worker.pem", "worker.key"))
 
     with tffrun.listen(address, credentials=tls) as cluster:
         assert slots(cluster) == {"worker": 1}
@@ -288,8 +245,8 @@ def test_name_is_the_certificates(certificates, address, dial, caplog):
 def test_token_names_a_site_where_only_the_driver_has_a_certificate(
     certificates, address, dial
 ):
-    tls = credentials.for_listening(None, "driver.pem", "driver.key")
-    dial("north", TOKEN, credentials.for_dialling("ca.pem", None, None))
+    tls = files(None, "driver.pem", "driver.key")
+    dial("north", TOKEN, files("ca.pem", None, None))
 
     with tffrun.listen(address, token=TOKEN, credentials=tls) as cluster:
         assert slots(cluster) == {"north": 1}
@@ -301,6 +258,8 @@ def test_token_names_a_site_where_only_the_driver_has_a_certificate(
         ({"address": "127.0.0.1"}, "has no port"),
         ({"workers": 0}, "must be a positive number"),
         ({"workers": ["north"]}, "must be a positive number"),
+        ({"workers": 3, "sites": "a,b"}, "--sites names only 2"),
+        ({"workers": 2, "quorum": 3}, "--quorum must be from 1 to"),
         ({"credentials": grpc.ssl_channel_credentials()}, "ssl_server_credentials"),
     ],
 )
@@ -319,3 +278,149 @@ def test_port_in_use_is_named():
 def test_unusable_name_is_refused(dial, name):
     with pytest.raises(tffrun.Error, match="printable characters"):
         dial(name)
+
+
+def test_a_driver_waits_for_its_roster_and_drops_a_site_that_leaves_it(
+    roster, address, dial, caplog
+):
+    roster("at_driver.pem", "driver", "north", "south")
+    for name in "north", "south":
+        dial(None, tls=member(name))
+
+    with tffrun.listen(
+        address, credentials=member("driver", "at_driver.pem")
+    ) as cluster:
+        assert slots(cluster) == {"north": 1, "south": 1}
+        roster("at_driver.pem", "driver", "north")
+        assert slots(cluster)["south"] != 1
+        wait_until(lambda: "go on trying: the worker south is not in" in caplog.text)
+        roster("at_driver.pem", "driver", "north", "south")
+        wait_until(lambda: slots(cluster) == {"north": 1, "south": 1})
+
+
+def test_a_site_leaves_a_driver_that_it_has_taken_out_of_its_roster(
+    roster, address, dial, caplog
+):
+    roster("at_north.pem", "driver", "north")
+    dial(None, tls=member("north", "at_north.pem"))
+
+    with tffrun.listen(address, 1, credentials=member("driver")) as cluster:
+        roster("at_north.pem", "north")
+        assert slots(cluster)["north"] != 1
+        wait_until(lambda: "no longer lists the driver" in caplog.text)
+
+
+@pytest.mark.parametrize(
+    "own, listed, reason",
+    [
+        ("east", "driver", "the worker east is not in the driver's roster"),
+        ("new/north", "driver", "the worker north has the wrong key"),
+        ("north", "new/driver", "the driver driver has the wrong key"),
+        ("north", "south", "the driver driver is not in the worker's roster"),
+    ],
+)
+def test_a_wrong_key_or_roster_is_named_on_both_sides(
+    roster, address, dial, caplog, own, listed, reason
+):
+    Path("new").mkdir()
+    for name in "north", "driver":
+        for end, content in zip(("key", "pem"), making.new_member(name), strict=True):
+            Path(f"new/{name}.{end}").write_bytes(content)
+    roster("unused.pem", "east")
+    wrong = dial(None, tls=member(own, f"{listed}.pem"))
+    dial(None, tls=member("south"))
+
+    with tffrun.listen(address, 1, credentials=member("driver")) as cluster:
+        wait_until(lambda: f"go on trying: {reason}" in caplog.text)
+        assert cluster.addresses == ["south"]
+
+    assert caplog.text.count(f"Turned away a worker at 127.0.0.1: {reason}") == 1
+    assert not wrong.asked
+
+
+def test_no_member_can_pass_for_the_driver(roster, address, dial):
+    north = dial(None, tls=member("north"))
+
+    with pytest.raises(
+        tffrun.Error, match="south is not in the worker's roster, or is no"
+    ):
+        tffrun.listen(address, credentials=member("south"), timeout=3)
+    assert not north.asked
+
+
+def test_only_the_named_sites_join(address, dial, caplog):
+    dial("east", TOKEN)
+    with futures.ThreadPoolExecutor() as threads:
+        refused = "go on trying: east is not one of the driver's --sites"
+        threads.submit(
+            lambda: wait_until(lambda: refused in caplog.text) and dial("north", TOKEN)
+        )
+        with tffrun.listen(address, sites=["north"], token=TOKEN) as cluster:
+            assert cluster.addresses == ["north"]
+
+
+def test_sites_must_be_in_the_roster(roster, address):
+    with pytest.raises(
+        tffrun.Error, match="names west, but the roster's sites are north"
+    ):
+        tffrun.listen(address, sites="north,west", credentials=member("driver"))
+
+
+def test_with_a_quorum_a_site_can_join_late(address, dial, monkeypatch):
+    monkeypatch.setattr(links, "LINGER_SECONDS", 0)
+    dial("south")
+    with tffrun.listen(address, 2, quorum=1) as cluster:
+        assert cluster.addresses == ["south"]
+        dial("north", slots=2)
+        wait_until(lambda: slots(cluster) == {"south": 1, "north": 2})
+
+
+@pytest.fixture
+def http_proxy(tmp_path):
+    """Debian's tinyproxy, which asks for a password. Yields its address and its log."""
+    if not shutil.which("tinyproxy"):
+        pytest.skip("There is no tinyproxy.")
+    port, log = portpicker.pick_unused_port(), tmp_path / "proxy.log"
+    lines = (
+        f"Port {port}",
+        "Listen 127.0.0.1",
+        "BasicAuth site s3cret",
+        f'LogFile "{log}"',
+    )
+    (tmp_path / "proxy.conf").write_text("\n".join(lines) + "\n")
+    with subprocess.Popen(
+        ["tinyproxy", "-d", "-c", tmp_path / "proxy.conf"]
+    ) as process:
+        try:
+            wait_until(lambda: log.exists() and "Accepting" in log.read_text())
+            yield f"127.0.0.1:{port}", log
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("variable", ["https_proxy", "HTTPS_PROXY", "http_proxy"])
+@pytest.mark.parametrize("exempt", ["example.org", "example.org,127.0.0.1"])
+def test_a_site_dials_through_the_proxy_in_the_environment(
+    address, dial, http_proxy, monkeypatch, variable, exempt
+):
+    proxy, log = http_proxy
+    monkeypatch.setenv(variable, f"http://site:s3cret@{proxy}/")
+    monkeypatch.setenv("no_proxy", exempt)
+    dial("north", TOKEN)
+
+    with tffrun.listen(address, token=TOKEN) as cluster:
+        assert slots(cluster) == {"north": 1}
+        is_proxied = 'Established connection to host "127.0.0.1"' in log.read_text()
+
+    assert is_proxied == (exempt == "example.org")
+
+
+def test_a_proxy_that_refuses_is_named_without_its_password(
+    dial, http_proxy, monkeypatch, caplog
+):
+    monkeypatch.setenv("https_proxy", f"site:wr0ng@{http_proxy[0]}")
+    dial("north", TOKEN)
+
+    wait_until(lambda: "the proxy answered with HTTP status 40" in caplog.text)
+    assert f"through the proxy {http_proxy[0]}" in caplog.text
+    assert "wr0ng" not in caplog.text

@@ -1,9 +1,9 @@
 """Workers that dial out do what those with a port do."""
 
 import json
-import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import portpicker
@@ -80,15 +80,13 @@ def test_refusal_reaches_a_driver_that_is_still_writing(sites, caplog):
     assert "Lost" not in caplog.text
 
 
-def test_other_processes_reach_sites_through_the_driver(sites, gated, monkeypatch):
+def test_other_processes_reach_sites_through_the_driver(sites, gated):
     with sites.connect(["north", "south"]) as cluster:
         expected = gated.run()
-        join, environment = connect.invitation(cluster)
-        with pytest.raises(tffrun.Error, match=r"\(north\): wrong token"):
-            join()
-        monkeypatch.setattr(os, "environ", {**os.environ, **environment})
 
-        with join() as guest:
+        with connect.invitation(cluster) as (join, _), join() as guest:
+            folder = Path(guest.addresses[0].removeprefix("unix:")).parent
+            assert folder.stat().st_mode & 0o777 == 0o700
             assert gated.run() == expected
             assert expected[2] == VALUES
             sites.proxy("south").close()
@@ -107,7 +105,7 @@ def test_status_command_listens(sites):
     assert [(w["address"], w["slots"]) for w in json.loads(seen.stdout)] == [
         ("north", 2)
     ]
-    assert seen.stderr == "-c: north dialled from 127.0.0.1: 1 of 1.\n"
+    assert seen.stderr.endswith("-c: north dialled from 127.0.0.1: 1 of 1.\n")
 
 
 @pytest.mark.parametrize(

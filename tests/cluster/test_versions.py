@@ -12,6 +12,7 @@ import tffrun
 from tests.workers import wait_until
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import service, version
+from tffrun.transport.credentials import Credentials
 from tffrun_worker import dialler
 
 OURS = version.CURRENT
@@ -47,7 +48,7 @@ def test_version_is_raised_when_the_messages_change():
     """If this fails, raise `version.CURRENT`, and then put both new values here."""
     digest = hashlib.sha256(pb.DESCRIPTOR.serialized_pb).hexdigest()
 
-    assert (version.CURRENT, digest[:16]) == (4, "b58b35ab5e11153b")
+    assert (version.CURRENT, digest[:16]) == (5, "0c6ce21740d72037")
 
 
 @pytest.mark.parametrize("driver, upgrade", [(1, "driver"), (OURS + 10, "worker")])
@@ -108,7 +109,7 @@ def test_site_says_to_upgrade_a_driver_of_version_1(caplog):
     )
 
     with refusing_as_version_1(grpc.StatusCode.UNAUTHENTICATED, text) as address:
-        site = dialler.Dialler(address, "north", None, None, any_host=False)
+        site = dialler.Dialler(address, "north", Credentials(), any_host=False)
         site.serve({})
         try:
             wait_until(lambda: "Cannot join" in caplog.text)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import tffrun
 from tests.cluster.gated import VALUES
-from tests.workers import health, wait_until
+from tests.workers import TOKEN, health, wait_until
 
 
 def command(module, *flags, **env):
@@ -72,13 +72,13 @@ def test_flag_file_from_windows_is_read_or_refused(tmp_path, start, encoding, re
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_worker_reports_its_start_and_ends_cleanly_on_a_signal(start_worker, number):
     port = portpicker.pick_unused_port()
-    worker = start_worker(f"--port={port}", env={"TFFRUN_TOKEN": "t"})
+    worker = start_worker(f"--port={port}", "--insecure", "--host=127.0.0.1")
 
     assert wait_until(lambda: health(f"127.0.0.1:{port}")) == "NOT_SERVING"
     assert worker.health() == "SERVING"
     worker.process.send_signal(number)
     assert worker.process.wait() == 0
-    assert worker.log() == ""
+    assert worker.log().count("\n") == 1  # The warning of --insecure.
 
 
 def test_worker_serves_without_tff_and_exports_metrics(start_worker, gated):
@@ -188,9 +188,9 @@ def test_bad_worker_list_is_refused_at_once(workers, reason):
 
 
 def test_worker_says_when_a_driver_comes_and_goes(start_worker):
-    worker = start_worker(env={"TFFRUN_TOKEN": "t"})
+    worker = start_worker(env={"TFFRUN_TOKEN": TOKEN})
 
-    with tffrun.connect(worker.address, token="t"):
+    with tffrun.connect(worker.address, token=TOKEN):
         (came,) = worker.log().splitlines()
     wait_until(lambda: "went" in worker.log())
 

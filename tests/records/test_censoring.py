@@ -9,7 +9,8 @@ import pytest
 import tffrun
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import ReadOptions
-from tffrun.records.site import Selection, Site
+from tffrun.records.selection import Selection
+from tffrun.records.site import Site
 from tffrun.runs import migrations
 
 

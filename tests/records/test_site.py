@@ -9,7 +9,7 @@ import pytest
 
 import tffrun
 from tffrun.records.labelling import Labelling
-from tffrun.records.site import Selection
+from tffrun.records.selection import Selection
 from tffrun_worker import command
 
 ALL = Selection(["x", "y"], Labelling(["y"]), "by_id", 0, 1)

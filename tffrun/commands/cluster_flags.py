@@ -9,7 +9,7 @@ import tffrun
 from tffrun import errors
 from tffrun.driver import settings
 from tffrun.launch import discovery
-from tffrun.transport import credentials
+from tffrun.transport.credential_files import Certificates, find_token
 
 
 def define_access(values: flags.FlagValues) -> None:
@@ -19,7 +19,7 @@ def define_access(values: flags.FlagValues) -> None:
         "default those in TFFRUN_WORKERS, or else TF_CONFIG.",
         "listen": "HOST:PORT, on which to wait for workers that dial out.",
         "token_file": "A file with the workers' token. By default, TFFRUN_TOKEN.",
-        "tls_ca": "Use TLS, and trust the certificates in this PEM file.",
+        "tls_ca": "A roster, or an authority, that the workers' certificates are in.",
         "tls_cert": "This driver's certificate, for --listen or workers that ask.",
         "tls_key": "The key of --tls_cert.",
     }.items():
@@ -27,8 +27,15 @@ def define_access(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "wait_for",
         None,
-        "How many workers to wait for with --listen. By default one.",
+        "How many workers to wait for with --listen. By default all of --sites, or all "
+        "in the roster, or else one.",
         lower_bound=1,
+        flag_values=values,
+    )
+    flags.DEFINE_list(
+        "sites",
+        [],
+        "The names of those that may join, with --listen.",
         flag_values=values,
     )
 
@@ -40,6 +47,13 @@ def define(values: flags.FlagValues) -> None:
         "local_workers",
         None,
         "Start this many workers on this machine. One, if no workers are named.",
+        lower_bound=1,
+        flag_values=values,
+    )
+    flags.DEFINE_integer(
+        "quorum",
+        None,
+        "How many sites a round needs. By default all, and a lost one stops the run.",
         lower_bound=1,
         flag_values=values,
     )
@@ -74,17 +88,16 @@ def define(values: flags.FlagValues) -> None:
     )
 
 
-def access(values: flags.FlagValues) -> tuple[str | None, Any]:
-    """Returns the token and the TLS credentials, which with --listen are a server's."""
-    token = values.token_file and credentials.find_token(file=values.token_file)
-    read = credentials.for_listening if listens(values) else credentials.for_dialling
-    return token, read(values.tls_ca, values.tls_cert, values.tls_key)
+def access(values: flags.FlagValues) -> tuple[str | None, Certificates]:
+    files = Certificates(values.tls_cert, values.tls_key, values.tls_ca)
+    return find_token(file=values.token_file), files
 
 
 def listens(values: flags.FlagValues) -> bool:
     if values.listen is None:
-        if values.wait_for:
-            raise errors.Error("--wait_for needs --listen=HOST:PORT.")
+        for name in ("wait_for", "sites"):
+            if getattr(values, name):
+                raise errors.Error(f"--{name} needs --listen=HOST:PORT.")
     elif values.workers is not None or getattr(values, "local_workers", None):
         raise errors.Error("Give only one of --listen, --workers and --local_workers.")
     return values.listen is not None
@@ -104,15 +117,17 @@ def open_cluster(values: flags.FlagValues, **options: Any) -> tffrun.Cluster:
     if values.workers is not None and values.local_workers:
         raise errors.Error("Give --workers or --local_workers, not both.")
     if owns_workers(values) and not listens(values):
+        if values.quorum:
+            raise errors.Error("--quorum is for sites. Give --listen or --workers.")
         return tffrun.local(values.local_workers or 1, device=values.device, **options)
     if values.device != "auto":
         raise errors.Error(
             "--device is for local workers. Give it to each tffrun-worker instead."
         )
-    token, tls = access(values)
+    options["token"], options["credentials"] = access(values)
+    options["quorum"] = values.quorum
     if listens(values):
-        count = values.wait_for or 1
         return tffrun.listen(
-            values.listen, count, token=token, credentials=tls, **options
+            values.listen, values.wait_for, sites=values.sites, **options
         )
-    return tffrun.connect(values.workers, token=token, credentials=tls, **options)
+    return tffrun.connect(values.workers, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -51,6 +52,8 @@ def run(
         sys.exit(0)
 
     _log_to_standard_error(name)
+    # gRPC would log each failed handshake, of which we say more, and only once.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if not takes_arguments:  # A user's script keeps Python's own settings.
         startup.collect_seldom()
     try:

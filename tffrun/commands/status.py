@@ -15,6 +15,7 @@ from absl import flags
 from tffrun.commands import cluster_flags, entry
 from tffrun.driver import status
 from tffrun.launch import discovery, listen
+from tffrun.transport.credentials import Credentials
 
 
 def main() -> None:
@@ -28,15 +29,15 @@ def main() -> None:
 
 
 def _run(values: flags.FlagValues) -> int:
-    token, tls = cluster_flags.access(values)
+    own, timeout = Credentials.of(*cluster_flags.access(values)), values.timeout
     with contextlib.ExitStack() as owned:
         if cluster_flags.listens(values):
-            count, timeout = values.wait_for or 1, values.timeout
+            expected = listen.expecting(values.wait_for, values.sites, own)
             workers = listen.gather(
-                values.listen, count, token, tls, timeout, timeout, owned
-            )
+                values.listen, expected, own, timeout, timeout, owned
+            )()
         else:
-            workers = discovery.find(values.workers, token, tls)
+            workers = discovery.find(values.workers, own)
         statuses = status.ask(workers, values.timeout)
     if values.json:
         print(json.dumps([dataclasses.asdict(one) for one in statuses], indent=2))

@@ -107,9 +107,13 @@ def _dimension(text: str) -> space.Dimension:
 @contextlib.contextmanager
 def _open_pool(values: flags.FlagValues) -> Iterator[roles.Pool]:
     """Starts local workers here, once. Tuners connect to others by the same flags."""
+    roles.refuse_quorum(values.quorum)
     if cluster_flags.owns_workers(values):
-        with cluster_flags.open_cluster(values) as cluster:
-            yield roles.Pool.of(cluster)
+        with (
+            cluster_flags.open_cluster(values) as cluster,
+            roles.Pool.of(cluster) as pool,
+        ):
+            yield pool
     else:
         # Tuners get the flags by pickle, which `FlagValues` refuses.
         copy: Any = types.SimpleNamespace(**values.flag_values_dict())

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from tffrun import errors
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import tensorflow_federated as tff
 
     from tffrun.driver.client_data import DriverClientData
+    from tffrun.driver.holders import Holders
     from tffrun.driver.resident_data import WorkerClientData
 
 _TIMINGS_KEPT = 1000
@@ -38,15 +40,17 @@ class Cluster:
 
     def __init__(
         self,
-        workers: Sequence[links.Link],
+        workers: list[links.Link],
         settings: Settings,
         resources: contextlib.ExitStack,
+        joined: Callable[[], list[Endpoint]],
         *,
         has_workers: bool,
     ) -> None:
         from tffrun.driver import contexts, defaults, executor
 
         self._links, self.settings = workers, settings
+        self._joined, self._joining = joined, threading.Lock()
         self._timings: collections.deque[Timing]
         self._timings = collections.deque(maxlen=_TIMINGS_KEPT)
         self.executor_factory = executor.ExecutorFactory(
@@ -62,7 +66,7 @@ class Cluster:
 
     @property
     def endpoints(self) -> list[Endpoint]:
-        return [link.endpoint for link in self._links]
+        return [link.endpoint for link in self._all_links()]
 
     @property
     def addresses(self) -> list[str]:
@@ -88,7 +92,7 @@ class Cluster:
         They are those of `client_data`, or else those that workers offer with
         `tffrun-worker --data`.
         """
-        from tffrun.driver import asking, contexts, resident_data
+        from tffrun.driver import resident_data
         from tffrun.driver.client_data import wrap
 
         if client_data is not None:
@@ -98,16 +102,33 @@ class Cluster:
             try:
                 answer = status.describe(endpoint, self.settings.heartbeat_timeout)
             except Unreachable as problem:
+                if self.settings.quorum:
+                    continue
                 raise errors.Error(
                     f"Cannot ask {endpoint} for its clients: {problem}"
                 ) from None
             descriptions[endpoint.address] = answer
-        by_address = {link.endpoint.address: link for link in self._links}
-        return resident_data.gather(
-            descriptions,
-            lambda at, question: asking.ask(by_address[at], question, self.settings),
+        return resident_data.gather(descriptions)
+
+    def holders(self) -> "Holders":
+        """For the trainer. It is no part of the public interface."""
+        from tffrun.driver import contexts
+        from tffrun.driver.holders import Holders
+
+        return Holders(
+            self._all_links,
+            self.settings,
             lambda: contexts.SyncContext(self.executor_factory.on_any_engine()),
         )
+
+    def _all_links(self) -> list[links.Link]:
+        """First adds any site that has joined late to the executors' list."""
+        with self._joining:
+            known = {link.endpoint.address for link in self._links}
+            for endpoint in self._joined() if self._release.alive else ():
+                if endpoint.address not in known:
+                    self._links.append(links.Link(endpoint))
+            return list(self._links)
 
     def close(self) -> None:
         """Restores the default context, and ends any workers started for it."""

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import contextvars
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +45,11 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
             Cache(_SERVER_GRAPH_BYTES),
             Scheduler(
-                links, settings.options, settings.timeout, settings.heartbeat_timeout
+                links,
+                settings.options,
+                settings.timeout,
+                settings.heartbeat_timeout,
+                waits_for_sites=not settings.quorum,
             ),
         )
         self.record, self.keys, self.gaps = record, keys, gaps or Gaps()
@@ -134,7 +139,9 @@ class Executor(tff_private.executor_base.Executor):
 
         with factory.gaps.call(timing, began):
             try:
-                result = await asyncio.wrap_future(factory.threads.submit(run))
+                # The caller's context has its claims.
+                running = factory.threads.submit(contextvars.copy_context().run, run)
+                result = await asyncio.wrap_future(running)
             except asyncio.CancelledError:
                 cancel.cancel()
                 raise

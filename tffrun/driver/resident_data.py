@@ -3,9 +3,8 @@
 import collections
 import copy
 import dataclasses
-import json
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -18,55 +17,6 @@ from tffrun.graphs import effects
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import ResidentDataset
 from tffrun.transport import protocol_pb2 as pb
-
-Ask = Callable[[str, pb.Question], pb.Answer]
-
-
-@dataclasses.dataclass(frozen=True)
-class Holders:
-    """The workers that hold clients, by their addresses. It is for the trainer.
-
-    Attributes:
-        digests: One for each worker's records.
-        new_context: Makes one for a check of the records, which cannot be compiled.
-    """
-
-    addresses: list[str]
-    guarded: list[str]
-    digests: list[str]
-    _ask: Ask
-    new_context: Callable[[], Any]
-
-    def ask(self, selection: str = "", question: str = "") -> dict[str, Any]:
-        """Puts a `pb.Question` to each, and returns what their answers hold."""
-        asked = pb.Question(selection=selection, question=question)
-        return {at: json.loads(self._ask(at, asked).content) for at in self.addresses}
-
-    def select(
-        self,
-        selection: str,
-        specs: Mapping[str, tf.TensorSpec],
-        sizes: Mapping[str, Mapping[str, int]],
-        ids: Mapping[str, Collection[str]],
-    ) -> "WorkerClientData":
-        """Returns clients with the records of a selection, whose columns have `specs`.
-
-        An id that several workers have gets the worker's address after an @.
-
-        Args:
-            sizes: For each worker, those clients and their numbers of records.
-            ids: For each worker, all of its clients' ids.
-        """
-        holders = collections.Counter(id_ for each in ids.values() for id_ in each)
-        clients = {
-            id_ if holders[id_] == 1 else f"{id_}@{address}": ResidentDataset(
-                id_, (), address, size, selection=selection
-            )
-            for address, own in sizes.items()
-            for id_, size in own.items()
-        }
-        columns = collections.OrderedDict(sorted(specs.items()))
-        return WorkerClientData(clients, tff.types.tensorflow_to_type(columns), self)
 
 
 class WorkerClientData:
@@ -81,11 +31,10 @@ class WorkerClientData:
         self,
         clients: Mapping[str, ResidentDataset],
         element_type: tff.Type,
-        holders: Holders,
     ) -> None:
         self.client_ids = sorted(clients)
         self.sizes = {name: resident.records for name, resident in clients.items()}
-        self.holders, self._clients = holders, clients
+        self._clients = clients
         self._element_type = element_type
         self._transforms: tuple[Blob, ...] = ()
         self._varies = self._is_made_once = False
@@ -118,11 +67,31 @@ class WorkerClientData:
         return made
 
 
-def gather(
-    descriptions: Mapping[str, pb.Description], ask: Ask, new_context: Callable[[], Any]
-) -> WorkerClientData:
-    """Returns the clients that the workers at these addresses hold."""
+def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
+    """Returns the clients that the workers at these addresses hold.
+
+    An id that several workers have gets the worker's address after an @.
+    """
     offers = {at: offer for at, offer in descriptions.items() if offer.resident_clients}
+    check_alike(offers)
+    held = [
+        (at, each) for at, offer in offers.items() for each in offer.resident_clients
+    ]
+    holders = collections.Counter(client.id for _, client in held)
+    clients = {
+        c.id if holders[c.id] == 1 else f"{c.id}@{at}": ResidentDataset(
+            c.id, (), at, c.size
+        )
+        for at, c in held
+    }
+    columns = collections.OrderedDict(
+        sorted(_specs(next(iter(offers.values()))).items())
+    )
+    return WorkerClientData(clients, tff.types.tensorflow_to_type(columns))
+
+
+def check_alike(offers: Mapping[str, pb.Description]) -> None:
+    """Raises unless the workers have the same columns, and different records."""
     if not offers:
         raise errors.Error("No worker holds data. Start them with --data=PATH.")
     first, *_ = offers
@@ -143,11 +112,6 @@ def gather(
                 f"{offer.resident_clients[0].id!r} with the same records, which would "
                 "count twice. Name only one of them."
             )
-    guarded = [address for address, offer in offers.items() if offer.is_guarded]
-    digests = [offer.records_digest for offer in offers.values()]
-    holders = Holders(list(offers), guarded, digests, ask, new_context)
-    sizes = {at: {c.id: c.size for c in o.resident_clients} for at, o in offers.items()}
-    return holders.select("", _specs(offers[first]), sizes, sizes)
 
 
 def _specs(offer: pb.Description) -> dict[str, tf.TensorSpec]:

@@ -22,6 +22,7 @@ class Settings:
     xla: bool
     seed: int | None
     engine: str
+    quorum: int | None = None
 
     def __post_init__(self) -> None:
         seeds.check(self.seed)
@@ -40,6 +41,16 @@ class Settings:
             raise errors.Error(
                 "xla asks for the compiled engine, and engine=tensorflow rules it out. "
                 "Give one of the two."
+            )
+
+    def check_quorum(self, workers: int) -> None:
+        quorum = self.quorum
+        if quorum is not None and not (
+            isinstance(quorum, int) and 0 < quorum <= workers
+        ):
+            raise errors.Error(
+                f"--quorum must be from 1 to the number of sites, which is {workers}, "
+                f"and not {quorum!r}."
             )
 
     @property

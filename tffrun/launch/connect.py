@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import secrets
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -16,8 +15,9 @@ from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
 from tffrun.driver.timing import Timing
 from tffrun.launch import discovery, startup
-from tffrun.transport import links, network, relay
-from tffrun.transport.credentials import TOKEN_VARIABLE, find_token
+from tffrun.transport import links, network, ports, relay
+from tffrun.transport.credential_files import TOKEN_VARIABLE, Certificates, find_token
+from tffrun.transport.credentials import Credentials
 from tffrun.transport.endpoint import Endpoint
 
 # By the id of their context. Being here keeps no workers running.
@@ -27,10 +27,11 @@ _clusters: weakref.WeakValueDictionary[int, Cluster] = weakref.WeakValueDictiona
 def connect(
     workers: Any = None,
     *,
+    quorum: int | None = None,
     timeout: float = 60,
     heartbeat_timeout: float = 20,
     token: str | None = None,
-    credentials: grpc.ChannelCredentials | None = None,
+    credentials: Certificates | grpc.ChannelCredentials | None = None,
     default_num_clients: int = 0,
     simulate_secure_sums: bool = False,
     rewrites: bool = True,
@@ -43,10 +44,12 @@ def connect(
     Args:
         workers: Addresses, as a list or with commas, or a TensorFlow
             `ClusterResolver`. By default those in TFFRUN_WORKERS, or else TF_CONFIG.
+        quorum: How many of the workers must be there, if not all. `tffrun.train` then
+            goes on without a site that is lost. Any other call that needs it raises.
         timeout: Seconds to wait for workers to come up, or to come back.
         heartbeat_timeout: Seconds of silence after which a worker counts as lost.
-        token: The workers' token. By default that in TFFRUN_TOKEN.
-        credentials: For TLS, as from `grpc.ssl_channel_credentials`.
+        token: The workers' token, which also encrypts. By default that in TFFRUN_TOKEN.
+        credentials: A `tffrun.Certificates`, or gRPC's own for a channel.
         default_num_clients: For computations whose argument has no clients.
         simulate_secure_sums: Whether to compute secure sums, in the clear.
         rewrites: Whether to speed graphs up. Turn it off to rule that out.
@@ -69,54 +72,87 @@ def connect(
         xla,
         seed,
         engine,
+        quorum,
     )
-    return open_cluster(discovery.find(workers, token, credentials), settings)
+    found = discovery.find(workers, Credentials.of(find_token(token), credentials))
+    settings.check_quorum(len(found))
+    return open_cluster(found, settings)
+
+
+def channel(
+    address: str, *, token: str | None = None, credentials: Certificates | None = None
+) -> grpc.Channel:
+    """Returns a gRPC channel to a worker, for TFF's `RemoteExecutor` or a health check.
+
+    The keywords are those of `connect`.
+    """
+    own = Credentials.of(find_token(token), credentials)
+    own = discovery.find([address], own)[0].credentials
+    tls, options = own.for_dialling()
+    options += [(f"grpc.max_{way}_message_length", -1) for way in ("send", "receive")]
+    options.append(("grpc.enable_http_proxy", 0))
+    if tls is None:
+        return grpc.insecure_channel(address, options)
+    if metadata := own.metadata():
+        each_call = grpc.metadata_call_credentials(lambda _, add: add(metadata, None))
+        tls = grpc.composite_channel_credentials(tls, each_call)
+    return grpc.secure_channel(address, tls, options)
 
 
 def open_cluster(
     workers: Sequence[Endpoint],
     settings: Settings,
     owned: contextlib.ExitStack | None = None,
+    joined: Callable[[], list[Endpoint]] = list,
 ) -> Cluster:
-    """Waits for `workers`. Closing `owned` ends those that were started for this."""
+    """Waits for `workers`.
+
+    Args:
+        owned: Closing it ends those that were started for this.
+        joined: Lists the workers, if more may come.
+    """
     with contextlib.ExitStack() as resources:
         resources.push(owned or contextlib.ExitStack())
         opened = [links.Link(worker) for worker in workers]
-        for link in opened:
-            resources.callback(link.close)
-        links.wait_for_all(opened, settings.timeout)
+        resources.callback(links.close, opened)
+        links.wait_for(opened, settings.timeout, settings.quorum)
         startup.load_driver()
-        cluster = Cluster(opened, settings, resources, has_workers=owned is not None)
+        cluster = Cluster(
+            opened, settings, resources, joined, has_workers=owned is not None
+        )
         _clusters[id(cluster.context)] = cluster
         return cluster
 
 
-def invitation(cluster: Cluster) -> tuple[Callable[[], Cluster], dict[str, str]]:
-    """Returns how another process joins `cluster`: a call, and its environment."""
-    endpoint = cluster.endpoints[0]
-    if endpoint.site:
-        token = secrets.token_urlsafe(32)
-        relays = {
-            each.address: network.start(relay.start(each.site, token)).result()
-            for each in cluster.endpoints
-            if each.site
-        }
-        through = functools.partial(_connect_to_relays, relays, cluster.settings)
-        return through, {TOKEN_VARIABLE: token}
-    if endpoint.tls:
-        raise errors.Error(
-            "TLS credentials cannot go to another process. In place of the cluster, "
-            "pass a function that makes them and calls tffrun.connect."
-        )
-    options = dataclasses.asdict(cluster.settings)
-    call = functools.partial(connect, cluster.addresses, **options)
-    return call, {TOKEN_VARIABLE: endpoint.token or ""}
+@contextlib.contextmanager
+def invitation(
+    cluster: Cluster,
+) -> Iterator[tuple[Callable[[], Cluster], dict[str, str]]]:
+    """Yields how another process joins `cluster`: a call, and its environment."""
+    with ports.private_folder() as folder:
+        workers = []
+        for index, each in enumerate(cluster.endpoints):
+            if each.site:
+                address = f"{ports.SOCKET}{folder}/site-{index}"
+                network.start(relay.start(each.site, address)).result()
+                workers.append(Endpoint(address, task=each.address))
+            else:
+                workers.append(Endpoint(each.address, task=each.task))
+        own = cluster.endpoints[0].credentials
+        if own.custom or own.pair or own.ca is not None:
+            raise errors.Error(
+                "TLS credentials cannot go to another process. In place of the "
+                "cluster, pass a function that makes them and calls tffrun.connect."
+            )
+        call = functools.partial(_join, workers, cluster.settings)
+        yield call, {TOKEN_VARIABLE: own.token or ""}
 
 
-def _connect_to_relays(relays: dict[str, str], settings: Settings) -> Cluster:
-    token = find_token()
-    workers = [Endpoint(address, token, task=name) for name, address in relays.items()]
-    return open_cluster(workers, settings)
+def _join(workers: list[Endpoint], settings: Settings) -> Cluster:
+    own = Credentials(find_token())
+    return open_cluster(
+        [dataclasses.replace(each, credentials=own) for each in workers], settings
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,12 +161,13 @@ class ContextOnly:
 
     context: Any
 
-    def client_data(self, client_data: Any = None) -> Any:
+    def client_data(self, client_data: Any) -> Any:
         from tffrun.driver.client_data import wrap
 
-        if client_data is None:
-            raise errors.Error("For data='workers', pass the cluster that holds it.")
         return wrap(client_data)
+
+    def holders(self) -> Any:
+        raise errors.Error("For data='workers', pass the cluster that holds it.")
 
     def timings(self) -> list[Timing]:
         return []

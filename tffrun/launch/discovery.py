@@ -5,22 +5,16 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-import grpc
-
 from tffrun import errors
 from tffrun.launch import tf_config
-from tffrun.transport import credentials
+from tffrun.transport import ports
+from tffrun.transport.credentials import Credentials
 from tffrun.transport.endpoint import Endpoint
 
 WORKERS_VARIABLE = "TFFRUN_WORKERS"
 
-# The tokens of the workers that this process started, by port.
-local_tokens: dict[int, str] = {}
 
-
-def find(
-    workers: Any, token: str | None = None, tls: grpc.ChannelCredentials | None = None
-) -> list[Endpoint]:
+def find(workers: Any, own: Credentials | None = None) -> list[Endpoint]:
     """Returns the endpoints for `connect`'s arguments."""
     named = _addresses(workers)
     if not named:
@@ -32,17 +26,15 @@ def find(
     if count > 1:
         raise errors.Error(f"The worker {address} is listed twice.")
 
-    def token_for(address: str) -> str | None:
-        host, port = tf_config.split_address(address)
-        if (
-            token is None
-            and host in ("127.0.0.1", "localhost")
-            and port in local_tokens
-        ):
-            return local_tokens[port]
-        return credentials.find_token(token)
+    def credentials_for(address: str) -> Credentials:
+        if address.startswith(ports.SOCKET):  # Its permissions guard it.
+            return Credentials()
+        tf_config.split_address(address)
+        return own or Credentials()
 
-    return [Endpoint(address, token_for(address), tls, task) for address, task in named]
+    return [
+        Endpoint(address, credentials_for(address), task) for address, task in named
+    ]
 
 
 def _addresses(workers: Any) -> list[tuple[str, str]]:

@@ -1,14 +1,14 @@
 """Workers on this machine."""
 
 import contextlib
-import secrets
 
 from tffrun import errors
 from tffrun.driver.cluster import Cluster
 from tffrun.driver.settings import Settings
-from tffrun.launch import discovery, startup
+from tffrun.launch import startup
 from tffrun.launch.connect import open_cluster
 from tffrun.launch.process import WorkerProcess
+from tffrun.transport import ports
 from tffrun.transport.endpoint import Endpoint
 
 
@@ -25,8 +25,9 @@ def local(
     seed: int | None = None,
     engine: str = "auto",
 ) -> Cluster:
-    """Starts workers on loopback, and makes them TFF's default context.
+    """Starts workers on this machine, and makes them TFF's default context.
 
+    Only this user can reach them.
     They end with this process, even if it is killed, and one that dies is restarted.
 
     Args:
@@ -51,22 +52,12 @@ def local(
         seed,
         engine,
     )
-    token = secrets.token_urlsafe(32)
-
     with contextlib.ExitStack() as owned:
-        processes = []
+        folder, processes = owned.enter_context(ports.private_folder()), []
         for index in range(workers):
-            flags = ["--host=127.0.0.1", f"--device={device}"]
-            processes.append(
-                WorkerProcess([*flags, f"--share={index}/{workers}"], token)
-            )
+            flags = [f"--socket={folder}/worker-{index}", f"--device={device}"]
+            processes.append(WorkerProcess([*flags, f"--share={index}/{workers}"]))
             owned.callback(processes[-1].stop)
         startup.load_driver()  # While the workers load theirs.
-
-        found = []
-        for process in processes:
-            port = process.port(max(timeout, 60))
-            discovery.local_tokens[port] = token
-            owned.callback(discovery.local_tokens.pop, port, None)
-            found.append(Endpoint(f"127.0.0.1:{port}", token))
+        found = [Endpoint(each.address(max(timeout, 60))) for each in processes]
         return open_cluster(found, settings, owned.pop_all())

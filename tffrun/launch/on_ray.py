@@ -12,6 +12,7 @@ from tffrun.launch import startup, tf_config
 from tffrun.launch.connect import open_cluster
 from tffrun.launch.process import WorkerProcess
 from tffrun.transport.connection import Unreachable
+from tffrun.transport.credentials import Credentials
 from tffrun.transport.endpoint import Endpoint
 
 _ASK_SECONDS = 2
@@ -77,7 +78,7 @@ def on_ray(
             host = host_class.remote(flags, token)
             owned.callback(_dismiss, host)
             locate = functools.partial(_locate, host)
-            found.append(Endpoint("Ray", token, None, f"worker {index}", locate))
+            found.append(Endpoint("Ray", Credentials(token), f"worker {index}", locate))
         startup.load_driver()  # While the workers load theirs.
         return open_cluster(found, settings, owned.pop_all())
 
@@ -93,7 +94,7 @@ class _Host:
         import ray
 
         try:
-            port = self._worker.port(_ASK_SECONDS)
+            _, port = tf_config.split_address(self._worker.address(_ASK_SECONDS))
         except errors.Error:
             return None
         return tf_config.join_address(ray.util.get_node_ip_address(), port)

@@ -219,17 +219,21 @@ def _pads(label: str | float) -> bool:
     return not isinstance(label, str) and label < 0
 
 
-def _counts(target: Target, ask: Ask) -> dict[Any, int]:
+def counting(target: Target) -> Question:
+    """Returns the question for its classes or tags."""
     form = (
         "one_hot" if target.one_hot else "tags" if target.task == "tags" else "classes"
     )
-    question = Question(
+    return Question(
         counted=[target.label],
         label=target.label,
         label_form=form,
         padded_by=target.padded_by or "",
     )
-    return ask(question).counts.get(target.label, {})
+
+
+def _counts(target: Target, ask: Ask) -> dict[Any, int]:
+    return ask(counting(target)).counts.get(target.label, {})
 
 
 def _extra_classes(options: LabelOptions, label: str, kind: str) -> list:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,8 @@ import tensorflow as tf
 from tffrun import errors
 from tffrun.modeling.compiled import OwnMetrics
 from tffrun.modeling.losses import Objective
+from tffrun.modeling.scores import OWN, SQUASH, Scores, Sums
 from tffrun.modeling.values import given
-
-Sums = Mapping[str, Any]
-
-OWN = "own"  # Among the sums, the variables of `Metrics.own`.
 
 _RANKING = ("auc", "pr_auc")
 _BY_CLASS = ("precision", "recall", "f1", "balanced_accuracy")
@@ -33,12 +30,14 @@ class Metrics:
     Attributes:
         is_full: Whether the sums also serve `baseline` and a confusion matrix.
         own: The model's own. They take the place of any of ours with the same name.
+        is_guarded: Whether a site may put the scores of its records into groups.
     """
 
     objective: Objective
     asked: Sequence[str] = ()
     is_full: bool = False
     own: OwnMetrics = dataclasses.field(default_factory=OwnMetrics)
+    is_guarded: bool = False
 
     def check(self) -> None:
         """Raises if a metric was asked for that does not suit the task."""
@@ -114,23 +113,36 @@ class Metrics:
             sums["top5"] = tf.reduce_sum(counted * tf.cast(rank <= 5, tf.float32))
         if set(_RANKING).intersection(self._suited):
             sums["ranks"] = self._histogram(y, predictions, counted)
+        if "ranks" in sums and self.is_guarded:  # Room for a site to fill in.
+            sums["rank_variances"] = tf.zeros(sums["ranks"].shape)
+            sums["pairs_lost"] = tf.zeros(sums["ranks"].shape[:1])
         return sums
+
+    @property
+    def scores(self) -> Scores:
+        target, units = self.objective.target, self._units.tolist()
+        if target.heads:
+            return Scores(self.names, "")
+        power = 0 if target.classes else self.objective.unit_power
+        return Scores(self.names, target.task, self.positive, units, power)
 
     def report(self, sums: Sums, prefix: str) -> dict[str, float]:
         """In the label's unit, and without any metric that is undefined."""
-        sums = tf.nest.map_structure(lambda x: np.asarray(x, np.float64), dict(sums))
-        if not sums["labels"]:
+        if not (values := self.scores.of(sums)):
             return {}
-        target, values = self.objective.target, {"loss": sums["loss"] / sums["labels"]}
-        if not target.heads:
-            with np.errstate(all="ignore"):
-                values = self._scores(sums) if target.classes else self._errors(sums)
         values |= self.own.results(sums.get(OWN, ()))
         return {
-            f"{prefix}_{name}": float(values[name])
+            f"{prefix}_{name}": values[name]
             for name in self.names
-            if name == "loss" or np.isfinite(values[name])
+            if name == "loss" or np.isfinite(values.get(name, np.nan))
         }
+
+    def without_counts(self) -> "Metrics":
+        """Leaves out those that count records by class or by score."""
+        asked = [name for name in self.asked if name not in (*_RANKING, *_BY_CLASS)]
+        has_counts = any(variable.shape.rank for variable in self.own.variables)
+        own = OwnMetrics() if has_counts else self.own
+        return dataclasses.replace(self, asked=asked, own=own)
 
     def baseline(self, sums: Sums) -> float | None:
         """The score of always guessing the commonest class, or the training mean."""
@@ -190,23 +202,6 @@ class Metrics:
             sums["off_mean"] = totals(tf.abs(off), off, tf.square(off), 1.0)
         return sums
 
-    def _errors(self, sums: Sums) -> dict[str, Any]:
-        count, units, power = sums["labels"], self._units, self.objective.unit_power
-        absolute, squared = sums["errors"]
-        values = {
-            "mae": np.sum(absolute * units) / count,
-            "rmse": np.sqrt(np.sum(squared * units**2) / count),
-            "loss": sums["loss"] / count,
-        }
-        if power:  # What the errors leave of the loss are the regularisers' penalties.
-            errors_ = (absolute, squared)[power - 1]
-            penalties = (sums["loss"] - errors_.sum()) * np.mean(units**power)
-            values["loss"] = (np.sum(errors_ * units**power) + penalties) / count
-        if "off_mean" in sums:
-            _, total, squares, terms = sums["off_mean"]
-            values["r2"] = np.mean(1 - squared / (squares - total**2 / terms))
-        return values
-
     def _histogram(
         self, y: tf.Tensor, predictions: tf.Tensor, counted: tf.Tensor
     ) -> tf.Tensor:
@@ -230,38 +225,7 @@ class Metrics:
         # Bins of log-odds tell apart the small probabilities that a rare class gets.
         predictions = tf.where(predictions > 1e-12, predictions, 1e-12)
         odds = tf.math.log(predictions) - tf.math.log(tf.maximum(1 - predictions, 1e-8))
-        places = tf.cast((1 + odds / (4 + tf.abs(odds))) * (bins / 2), tf.int32)
+        places = tf.cast((1 + odds / (SQUASH + tf.abs(odds))) * (bins / 2), tf.int32)
         cells = (2 * tf.range(classes) + own) * bins + places
         counts = tf.math.unsorted_segment_sum(counted, cells, classes * 2 * bins)
         return tf.reshape(counts, [classes, 2, bins])
-
-    def _scores(self, sums: Sums) -> dict[str, Any]:
-        values = {
-            name: sums[key] / sums["labels"]
-            for name, key in [("loss", "loss"), ("accuracy", "hits"), ("top5", "top5")]
-            if key in sums
-        }
-        if "by_class" in sums:
-            hits, guessed, actual = sums["by_class"]
-            values["balanced_accuracy"] = np.mean((hits / actual)[actual > 0])
-            chosen = guessed + actual > 0 if self.positive is None else self.positive
-            if self.objective.target.task == "tags":
-                chosen = slice(1, None, 2)
-            totals = {
-                "precision": guessed,
-                "recall": actual,
-                "f1": (guessed + actual) / 2,
-            }
-            for name, total in totals.items():
-                values[name] = np.mean(np.nan_to_num(hits / total)[chosen])
-        if "ranks" in sums:
-            others, own = np.moveaxis(sums["ranks"][..., ::-1], 1, 0)
-            beaten = others.sum(1, keepdims=True) - others.cumsum(1) + others / 2
-            precision = np.nan_to_num(own.cumsum(1) / (own + others).cumsum(1))
-            areas = {
-                "auc": (own * beaten).sum(1) / (own.sum(1) * others.sum(1)),
-                "pr_auc": (own * precision).sum(1) / own.sum(1),
-            }
-            for name, each in areas.items():
-                values[name] = np.nansum(each) / np.isfinite(each).sum()
-        return values

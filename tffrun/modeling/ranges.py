@@ -40,12 +40,13 @@ class Ranges:
         predictor = self._predictor
         return predictor.lookups.strays(predictor.wired.inputs(self._encoding, x))
 
-    def refuse_ids(self, strays: Any, part: str) -> None:
+    def refuse_ids(self, strays: Any, part: str, *, are_signs: bool = False) -> None:
+        """With `are_signs`, `strays` says only on which side an id is out of range."""
         for lookup, (lowest, highest) in zip(
             self.lookups, np.asarray(strays), strict=True
         ):
             if lowest or highest:
-                raise _no_row(self._encoding, part, lookup, lowest, highest)
+                raise _no_row(self._encoding, part, lookup, lowest, highest, are_signs)
 
     @functools.cached_property
     def _traced(self) -> Any:
@@ -72,7 +73,12 @@ def _no_class(encoding: Encoding, part: str, label: Any) -> errors.Error:
 
 
 def _no_row(
-    encoding: Encoding, part: str, lookup: Lookup, lowest: int, highest: int
+    encoding: Encoding,
+    part: str,
+    lookup: Lookup,
+    lowest: int,
+    highest: int,
+    are_signs: bool,
 ) -> errors.Error:
     if (
         any(
@@ -85,12 +91,16 @@ def _no_row(
     elif lowest:
         remedy = "Number the ids from 0, the one for padding too."
     else:
+        rows = "more" if are_signs else f"at least {highest + 1}"
         remedy = (
-            f"Give it at least {highest + 1} rows (an Embedding's input_dim), or map "
+            f"Give it {rows} rows (an Embedding's input_dim), or map "
             "the higher ids to one for unknown values."
         )
+    which = f"the id {lowest or highest}"
+    if are_signs:
+        which = "a negative id" if lowest else "too high an id"
     return errors.Error(
-        f"A {part} record makes the model look up the id {lowest or highest} in "
+        f"A {part} record makes the model look up {which} in "
         f"{lookup.op!r}, which has {lookup.rows} rows, for ids 0 to {lookup.rows - 1}. "
         f"{remedy}"
     )

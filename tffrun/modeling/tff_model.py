@@ -13,7 +13,7 @@ import tensorflow_federated as tff
 from tffrun import errors
 from tffrun.modeling import detached
 from tffrun.modeling.detached import Detached
-from tffrun.modeling.metrics import OWN
+from tffrun.modeling.scores import OWN
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.values import given
 from tffrun.modeling.weights import Weights
@@ -41,6 +41,7 @@ class Model(tff.learning.models.VariableModel):
 
     Args:
         counters: The variables of the Keras metrics that the step adds to.
+        reports_counters: Whether those are among its metrics.
     """
 
     def __init__(
@@ -50,7 +51,10 @@ class Model(tff.learning.models.VariableModel):
         counters: Sequence[tf.Variable],
         batch_spec: Any,
         extras: Extras | None = None,
+        *,
+        reports_counters: bool = True,
     ) -> None:
+        self._reports_counters = bool(counters) and reports_counters
         self._weights, self._batch_spec = weights, batch_spec
         self._has_extras = extras is not None
         if extras:
@@ -138,7 +142,7 @@ class Model(tff.learning.models.VariableModel):
         sums = collections.OrderedDict[str, Any](
             (name, total.read_value()) for name, total in self._sums.items()
         )
-        if self._counters:
+        if self._reports_counters:
             sums[OWN] = [counter.read_value() for counter in self._counters]
         if self._reports_statistics:
             sums[STATISTICS] = self._weights.report(
@@ -147,7 +151,7 @@ class Model(tff.learning.models.VariableModel):
         return sums
 
     def metric_finalizers(self) -> collections.OrderedDict:
-        others = {OWN: self._counters, STATISTICS: self._reports_statistics}
+        others = {OWN: self._reports_counters, STATISTICS: self._reports_statistics}
         names = [*self._sums, *filter(others.get, others)]
         return collections.OrderedDict((name, lambda sums: sums) for name in names)
 

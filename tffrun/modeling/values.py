@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tffrun.modeling import ops
+from tffrun.records.agreement import Spread
 
 Batch = Mapping[str, tf.Tensor]
 
@@ -29,6 +31,14 @@ class Scale:
 
     mean: Any
     deviation: Any
+
+    @property
+    def spreads(self) -> list[Spread]:
+        """One for each mean. A constant was given a deviation of 1, and gets 0 back."""
+        pairs = zip(
+            np.ravel(self.mean).tolist(), np.ravel(self.deviation).tolist(), strict=True
+        )
+        return [Spread(mean, 0.0 if each == 1 else each) for mean, each in pairs]
 
     def apply(self, values: tf.Tensor) -> tf.Tensor:
         """Works in double precision, so that a large mean costs no digits.

@@ -41,6 +41,7 @@ class ResidentDataset:
         is_kept: Whether a pass made it, so that there is nothing but its name.
         varies: Whether two readings may give different elements.
         selection: Which of the client's records the worker is to take, if not all.
+        digest: If it is set, the worker refuses unless its records still have this one.
     """
 
     client_id: str
@@ -51,6 +52,7 @@ class ResidentDataset:
     is_kept: bool = False
     varies: bool = False
     selection: str = ""
+    digest: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

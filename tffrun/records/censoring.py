@@ -1,17 +1,30 @@
-"""Keeps out of a site's statistics what fewer than `least` of its records have."""
+"""Keeps out of a site's records and statistics what fewer than `least` records have.
+
+A sum hides a value only if many others move it about as much. So a value that stands
+far from all but a few others is cut back to the nearest of the others, before it is
+measured or trained on. In a column of zeros, a lone 137.5 becomes 0.
+"""
 
 import dataclasses
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tffrun.records import statistics
+from tffrun.records import dates, statistics
 from tffrun.records.labelling import ORIGIN, Labelling
 from tffrun.records.options import Schema
 from tffrun.records.records import Records, is_missing, is_text, joined
 from tffrun.records.sources import ClientSource
 from tffrun.records.statistics import Question, Statistics, Summary
+
+_VALUES_AT_ONCE = 1 << 21
+# A driver only needs to know whether these are 0.
+_MARKS = "fractions", "negatives", "not_binary", "not_one", "blanks", "inner_blanks"
+
+Cut = Callable[[np.ndarray], np.ndarray]  # From a column's values to what is left.
 
 
 def measure(
@@ -21,17 +34,24 @@ def measure(
     least: int,
     is_of_held_out: bool,
 ) -> tuple[Statistics, dict[str, int]]:
-    """Also returns how many values of each column were too rare."""
+    """Takes clients that are `cut` already. Also counts each column's rare values."""
     label = question.label
     # A column gets one kind of count at a time: that of its values or of its tokens.
     tokenized = [name for name in question.tokenized if name not in question.counted]
     question = dataclasses.replace(question, tokenized=tokenized)
     parts = [source.read(source.ids)[0] for source in (train, held_out)]
     records = parts[is_of_held_out]
-    counting = dataclasses.replace(question, summarised=())
-    found = statistics.measure(records, train.schema, counting)
-    for name in {*question.summarised} - {*tokenized}:
-        found.summaries[name] = _summary(records, name, train.schema, label, least)
+    found = statistics.measure(records, train.schema, question, max(least, 5))
+    if label in found.summaries and label not in tokenized:
+        found.summaries[label] = _of_label(
+            found.summaries[label], records[label], least
+        )
+    for name, summary in found.summaries.items():
+        marks: Any = {m: least for m in _MARKS if 0 < getattr(summary, m) < least}
+        found.summaries[name] = dataclasses.replace(summary, **marks)
+    for name, highest in found.highest.items():
+        if np.sum((records[name] == highest).reshape(len(records), -1).any(1)) < least:
+            found.highest[name] = 2 ** highest.bit_length() - 1
 
     having = statistics.records_with(records, question)
     if label in question.counted:  # A class is rare among all labelled records.
@@ -39,17 +59,19 @@ def measure(
         both = joined([Records(part.columns(names)) for part in parts])
         of_label = dataclasses.replace(question, counted=[label], tokenized=())
         having |= statistics.records_with(both, of_label)
-    rare, is_small = {}, origins(records) < least
+    rare, is_few = {}, is_of_held_out or origins(records) < least
     for name, each in having.items():
-        rare[name] = sum(count < least for count in each.values())
+        rare[name], counts = sum(n < least for n in each.values()), found.counts[name]
         if name != label or name in tokenized:
-            counts = found.counts[name].items()
-            found.counts[name] = {v: n for v, n in counts if each[v] >= least}
-        elif is_small:  # The labels of so few records would be each one's own.
+            found.counts[name] = {v: n for v, n in counts.items() if each[v] >= least}
+        elif is_few:  # All of the site's labels, and not those of these records.
             found.counts[name] = dict.fromkeys(each, 0)
-    if is_small or is_of_held_out:  # The mean of one cell is that cell.
-        found = Statistics(counts=found.counts)
-    return found, rare
+        elif not rare[name] and (told := _raised(counts, least)) != counts:
+            found.counts[name] = told
+            found.summaries[name] = found.summaries.get(name, Summary()) + Summary(
+                hidden=1
+            )
+    return Statistics(counts=found.counts) if is_few else found, rare
 
 
 def origins(records: Records) -> int:
@@ -57,53 +79,133 @@ def origins(records: Records) -> int:
     return len(np.unique(records[ORIGIN])) if ORIGIN in records.arrays else len(records)
 
 
-def sparse(
-    records: Records, schema: Schema, labelling: Labelling, least: int
-) -> list[str]:
-    """Returns the columns of single values that some records fill, but too few."""
-    single = {name: records[name] for name, c in schema.items() if not c.shape}
-    if labelling.parts[1:] and schema[labelling.label].shape == (len(labelling.parts),):
-        single |= dict(zip(labelling.parts, records[labelling.label].T, strict=True))
-    return sorted(n for n, v in single.items() if 0 < np.sum(~is_missing(v)) < least)
-
-
-def emptied(
-    source: ClientSource, names: list[str], labelling: Labelling
-) -> ClientSource:
-    """Returns the clients with no value in these columns, or parts of the label."""
+def cut(source: ClientSource, cuts: Mapping[str, Cut]) -> ClientSource:
+    """Returns the same clients, with each cut applied to its column."""
 
     def read(ids: Sequence[str]) -> tuple[Records, np.ndarray]:
         records, sizes = source.read(ids)
-        columns = records.columns()
-        for name in names:
-            if name in columns:
-                gap = b"" if is_text(columns[name]) else np.nan
-                columns[name] = np.full_like(columns[name], gap)
-            else:
-                label = columns[labelling.label] = columns[labelling.label].copy()
-                label[:, list(labelling.parts).index(name)] = np.nan
-        return Records(columns), sizes
+        left = {name: each(records[name]) for name, each in cuts.items()}
+        return Records(
+            records.columns(records.arrays.keys() - left.keys()) | left
+        ), sizes
 
-    return dataclasses.replace(source, read=read) if names else source
+    return dataclasses.replace(source, read=read) if cuts else source
 
 
-def _summary(
-    records: Records, name: str, schema: Schema, label: str, least: int
-) -> Summary:
-    """Where nearly all records have one number, its sums would give the others away.
+def sparse(
+    records: Records, schema: Schema, labelling: Labelling, least: int
+) -> tuple[list[str], dict[str, Cut]]:
+    """Returns the columns that too few records fill, and cuts that empty them."""
 
-    Those then count as having it too. Each place of a vector is judged by itself.
+    def is_sparse(values: np.ndarray) -> bool:
+        return bool(0 < np.sum(~is_missing(values)) < least)
+
+    names = [n for n, c in schema.items() if not c.shape and is_sparse(records[n])]
+    cuts: dict[str, Cut] = {
+        name: lambda values: np.full_like(values, b"" if is_text(values) else np.nan)
+        for name in names
+    }
+    if labelling.parts[1:] and schema[labelling.label].shape == (len(labelling.parts),):
+        is_lone = list(map(is_sparse, records[labelling.label].T))
+        if any(is_lone):
+            names += [
+                n for n, is_it in zip(labelling.parts, is_lone, strict=True) if is_it
+            ]
+            cuts[labelling.label] = lambda values: np.where(is_lone, np.nan, values)
+    return sorted(names), cuts
+
+
+def far_values(
+    records: Records, schema: Schema, names: Sequence[str], least: int
+) -> dict[str, Cut]:
+    """Returns a cut for each of these columns that has a far number or a far time."""
+    cuts = {}
+    for name in names:
+        if schema[name].kind == "time":
+            cuts[name] = _far_times(records[name], least)
+        elif schema[name].kind == "number":
+            cuts[name] = _far_numbers(records[name], least)
+    return {name: each for name, each in cuts.items() if each}
+
+
+def rare_categories(values: np.ndarray, least: int) -> Cut:
+    """Another site may have named such a category, whose weights would then show it."""
+    counts = pd.Series(values, dtype=object).value_counts()
+    common = counts.index[counts >= least]
+    return lambda cells: np.where(
+        pd.Index(cells, object).isin(common), cells, np.array(b"", object)
+    )
+
+
+def _far_numbers(values: np.ndarray, least: int) -> Cut | None:
+    """Each place of an array is judged by itself. One that too few fill is emptied."""
+    if least <= 1 or not values.size:
+        return None
+    places = values.reshape(len(values), math.prod(values.shape[1:]))
+    step = max(_VALUES_AT_ONCE // len(values), 1)
+    pieces = [
+        _range_of_the_many(places[:, at : at + step].T, least)
+        for at in range(0, places.shape[1], step)
+    ]
+    low, high = (
+        np.concatenate(ends).reshape(values.shape[1:])
+        for ends in zip(*pieces, strict=True)
+    )
+    if not np.any(
+        (values < low) | (values > high) | (np.isnan(low) & ~np.isnan(values))
+    ):
+        return None
+    return lambda cells: np.clip(cells, low, high)  # A bound of NaN empties a cell.
+
+
+def _range_of_the_many(rows: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's lowest and highest values that are not far, or else NaN.
+
+    A value is far if it is several times as far from the median as the `least`th
+    farthest.
     """
-    values, hidden = records[name], 0
-    if name != label and not is_text(values) and values.ndim <= 2 and len(values):
-        with warnings.catch_warnings(action="ignore"):  # A place may be all gaps.
-            usual = np.nanmedian(values, 0)
-        is_there = ~is_missing(values)
-        is_odd = is_there & (values != usual)
-        is_odd &= is_odd.sum(0) < least
-        is_lone = is_there & (is_there.sum(0) < least)
-        if hidden := int(np.any(is_odd | is_lone)):
-            values = np.where(is_lone, np.nan, np.where(is_odd, usual, values))
-    question = Question([name], label=label)
-    found = statistics.measure(Records({name: values}), schema, question, max(least, 5))
-    return found.summaries[name] + Summary(hidden=hidden)
+    ordered = np.sort(np.ascontiguousarray(rows), 1)  # NaN goes last.
+    count, each = np.sum(~np.isnan(ordered), 1), np.arange(len(rows))
+    middle = ordered[each, (count - 1) // 2] / 2 + ordered[each, count // 2] / 2
+    distances = np.nan_to_num(np.abs(ordered - middle[:, None]), nan=np.inf)
+    rank = np.minimum(least, (count + 1) // 2)  # Half of the records are never far.
+    # In a normal column of any size, this comes to about twelve deviations or more.
+    factor = 5 + 100 / np.maximum(count, 1)
+    reach = factor * np.sort(distances, 1)[each, np.maximum(count - rank, 0)]
+    is_near = distances <= reach[:, None]
+    first = is_near.argmax(1)
+    ends = ordered[each, first], ordered[each, first + is_near.sum(1) - 1]
+    if rows.dtype.kind != "f":
+        return ends
+    return np.where(count < least, np.nan, ends[0]), ends[1]
+
+
+def _far_times(text: np.ndarray, least: int) -> Cut | None:
+    if not (within := _far_numbers(dates.as_days(text[text != b""]), least)):
+        return None
+
+    def emptied(cells: np.ndarray) -> np.ndarray:
+        rows, left = np.flatnonzero(cells != b""), cells.copy()
+        days = dates.as_days(cells[rows])
+        left[rows[within(days) != days]] = b""
+        return left
+
+    return emptied
+
+
+def _of_label(summary: Summary, labels: np.ndarray, least: int) -> Summary:
+    """Nobody knows yet whether these are amounts, so only their moments are cut."""
+    if is_text(labels) or not (within := _far_numbers(labels, least)):
+        return summary
+    moments = statistics.of_numbers(within(labels), is_label=False).moments
+    return dataclasses.replace(summary, moments=moments, hidden=1)
+
+
+def _raised(counts: dict[Any, int], least: int) -> dict[Any, int]:
+    """Small counts become `least`. The largest pays, or the total would tell them."""
+    told = {value: max(count, least) for value, count in counts.items()}
+    if told:
+        largest = max(told, key=told.__getitem__)
+        excess = sum(told.values()) - sum(counts.values())
+        told[largest] = max(told[largest] - excess, least)
+    return told

@@ -5,10 +5,11 @@ site's own host, that decides what is too rare to be told.
 """
 
 import bisect
+import collections
 import dataclasses
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,45 +17,18 @@ import cachetools
 import numpy as np
 
 from tffrun import errors
-from tffrun.records import censoring, files, folders, stores
+from tffrun.records import agreement, censoring, files, folders, stores
 from tffrun.records.formats import excel, file_bytes
-from tffrun.records.labelling import Labelling
+from tffrun.records.labelling import ORIGIN
 from tffrun.records.options import Column, ReadOptions
-from tffrun.records.records import Columns, Records, digest
+from tffrun.records.records import Columns, Records, digest, joined
+from tffrun.records.selection import Selection
 from tffrun.records.sources import EVAL_FRACTION, ClientSource, Split
-from tffrun.records.statistics import Question
+from tffrun.records.statistics import Question, Statistics, Summary
 from tffrun.records.stores import Rows
 
 # Takes the name of a rule, the share to hold out and the seed.
 SplitMaker = Callable[[str, float, int], Split]
-
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """The training or the held-out records of a run. It travels as JSON.
-
-    Attributes:
-        columns: Those that the run reads.
-        fraction: The share to hold out. With None, a site's own test split is held out
-            if it has one, or else `EVAL_FRACTION`.
-        booleans: See `ReadOptions`.
-    """
-
-    columns: Sequence[str]
-    labelling: Labelling
-    rule: str
-    fraction: float | None
-    seed: int
-    held_out: bool = False
-    booleans: Sequence[str] = ReadOptions.booleans
-
-    def __str__(self) -> str:
-        return json.dumps(dataclasses.asdict(self), sort_keys=True)
-
-    @classmethod
-    def parse(cls, text: str) -> "Selection":
-        content = json.loads(text)
-        return cls(**content | {"labelling": Labelling(**content["labelling"])})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +37,17 @@ class _Selected:
 
     Attributes:
         is_small: Whether there are fewer than `min_count` training records. If not,
-        sparse: has the columns that some of those fill, but fewer than that.
+        sparse: has the columns that some of those fill, but fewer than that, and
+        far: those in which a few have values far from the others'.
+        counts: For each part, how many of the site's records each client has in it.
     """
 
     train: ClientSource
     held_out: ClientSource
     is_small: bool
     sparse: list[str]
+    far: list[str]
+    counts: list[dict[str, int]]
     unlabelled: int
     has_own_split: bool
 
@@ -86,9 +64,18 @@ class Site:
     """
 
     def __init__(
-        self, path: Path, options: ReadOptions, min_count: int, make_split: SplitMaker
+        self,
+        path: Path,
+        options: ReadOptions,
+        min_count: int,
+        make_split: SplitMaker,
+        *,
+        hides_ids: bool = False,
     ) -> None:
-        """Data without clients of its own is one client, named after its file."""
+        """Data without clients of its own is one client, named after its file.
+
+        With `hides_ids`, a client of fewer than `min_count` records gets another id.
+        """
         self._path, self._min_count, self._make_split = path, min_count, make_split
         self._options = dataclasses.replace(options, defers_doubts=True)
         self._splits = _read(path, self._options)
@@ -100,16 +87,25 @@ class Site:
         ids, starts, sizes = np.unique(
             np.asarray(train.owners), return_index=True, return_counts=True
         )
-        self.sizes = dict(zip(ids.tolist(), sizes.tolist(), strict=True))
-        self._starts = dict(zip(self.sizes, starts.tolist(), strict=True))
+        own = dict(zip(ids.tolist(), sizes.tolist(), strict=True))
         # The digest of so few records would let a driver test guesses at them.
         contents = [each.digest() for each in self._splits if each.count >= min_count]
-        self.digest = digest([self.sizes, contents]) if contents else ""
+        self.digest = digest([own, contents]) if contents else ""
+
+        everyone = collections.Counter(
+            id_ for s in self._splits for id_ in np.asarray(s.owners)
+        )
+        few = [id_ for id_, count in sorted(everyone.items()) if count < min_count]
+        hidden = few if hides_ids and len(everyone) > 1 else []
+        self._aliases = {id_: f"(client {n})" for n, id_ in enumerate(hidden, 1)}
+        self._ids = {self._aliases.get(id_, id_): id_ for id_ in everyone}
+        self.sizes = self._aliased(own)
+        self._starts = dict(zip(self.sizes, starts.tolist(), strict=True))
 
     def records(self, client: str, selection: str = "") -> Columns:
         """Returns a client's columns: all of its records, or those of a `Selection`."""
-        if selection:
-            chosen = Selection.parse(selection)
+        if selection and client in self._ids:
+            chosen, client = Selection.parse(selection), self._ids[client]
             source = self._parts(chosen).part(chosen)
             at = bisect.bisect_left(source.ids, client)
             if client in source.ids[at : at + 1]:
@@ -119,41 +115,67 @@ class Site:
             return {
                 n: records[n][start : start + self.sizes[client]] for n in self.schema
             }
-        raise errors.Error(f"This worker has no client {client!r}.")
+        raise errors.Error(
+            f"This worker has no client {self._aliases.get(client, client)!r}."
+        )
 
-    def answer(self, selection: str, question: str) -> dict[str, Any]:
+    def count(self, clients: set[str], selection: str) -> int:
+        """Counts the records that `records` would read for these clients."""
+        counts = self.sizes
+        if selection:
+            chosen = Selection.parse(selection)
+            counts = self._parts(chosen).counts[chosen.held_out]
+        return sum(counts.get(client, 0) for client in clients)
+
+    def answer(self, selection: str, question: str, pooled: str = "") -> dict[str, Any]:
         """Returns what may be told, as JSON takes it.
 
         Without a selection that is the schema, and without a question the clients'
         sizes. `rare` counts the values that were too rare, of each column. Those of
         the label are told all the same, and `rare_label` asks the caller to object.
+        With `pooled`, the statistics are compared with that, and only `findings` told.
         """
         if not selection:
             return {"schema": {name: vars(self._told(name)) for name in self.schema}}
         chosen = Selection.parse(selection)
-        parts = self._parts(chosen)
-        source = parts.part(chosen)
+        parts, least = self._parts(chosen), self._min_count
         if not question:
-            sizes = source.read(source.ids)[1].tolist()
+            source, counts = parts.part(chosen), parts.counts[chosen.held_out]
+            sizes = dict(
+                zip(source.ids, source.read(source.ids)[1].tolist(), strict=True)
+            )
             return {
-                "min_count": self._min_count,
-                "sizes": dict(zip(source.ids, sizes, strict=True)),
+                "min_count": least,
+                "sizes": (sizes := self._aliased(sizes)),
+                "counts": {id_: n for id_, n in counts.items() if n != sizes[id_]},
                 "is_small": parts.is_small,
                 "sparse": parts.sparse,
+                "far": parts.far,
                 "unlabelled": parts.unlabelled,
                 "has_own_split": parts.has_own_split,
             }
         label = chosen.labelling.label
         asked = Question(**json.loads(question) | {"label": label})
         found, rare = censoring.measure(
-            asked, parts.train, parts.held_out, self._min_count, chosen.held_out
+            asked, parts.train, parts.held_out, least, chosen.held_out
         )
-        return {
-            "min_count": self._min_count,
-            "statistics": found.to_json(),
+        found += Statistics(
+            summaries=dict.fromkeys(
+                found.summaries.keys() & parts.far, Summary(hidden=1)
+            )
+        )
+        told = {
+            "min_count": least,
             "rare": rare,
             "rare_label": label if label in asked.counted and rare[label] else None,
         }
+        if not pooled:
+            return told | {"statistics": found.to_json()}
+        others = agreement.Pooled(**json.loads(pooled))
+        return told | {"findings": list(agreement.findings(found, others, label))}
+
+    def _aliased(self, by_id: dict[str, int]) -> dict[str, int]:
+        return {self._aliases.get(id_, id_): value for id_, value in by_id.items()}
 
     def _told(self, name: str) -> Column:
         column = self.schema[name]
@@ -165,10 +187,15 @@ class Site:
         )
 
     def _parts(self, selection: Selection) -> _Selected:
-        return self._selected(str(dataclasses.replace(selection, held_out=False)))
+        return self._selected(
+            str(dataclasses.replace(selection, held_out=False, sums=()))
+        )
 
     def _select(self, text: str) -> _Selected:
         selection = Selection.parse(text)
+        if selection.categories or selection.is_amount:
+            surveyed = dataclasses.replace(selection, categories=(), is_amount=False)
+            return self._for_the_model(self._parts(surveyed), selection)
         labelling, splits = selection.labelling, self._splits
         if list(selection.booleans) == [word.lower() for word in ReadOptions.booleans]:
             options = dataclasses.replace(self._options, booleans=selection.booleans)
@@ -196,17 +223,85 @@ class Site:
             split = self._make_split(selection.rule, fraction, selection.seed)
             parts = [parts[0].part(split, held_out=each) for each in (False, True)]
 
-        records = parts[0].read(parts[0].ids)[0]
-        is_small = censoring.origins(records) < self._min_count
-        sparse = []
+        (train, held_out), least = parts, self._min_count
+        counts = [self._aliased(_counts(part)) for part in parts]
+        records, is_small = _all(train), sum(counts[0].values()) < least
+        sparse: list[str] = []
+        far: list[str] = []
         if not is_small:
-            sparse = censoring.sparse(
-                records, parts[0].schema, labelling, self._min_count
-            )
-        train, held_out = (censoring.emptied(each, sparse, labelling) for each in parts)
+            sparse, cuts = censoring.sparse(records, train.schema, labelling, least)
+            train, held_out = censoring.cut(train, cuts), censoring.cut(held_out, cuts)
+            features = [name for name in train.schema if name != labelling.label]
+            train, held_out, far = _without_far_values(train, held_out, features, least)
         return _Selected(
-            train, held_out, is_small, sparse, sum(unlabelled), len(splits) > 1
+            train,
+            held_out,
+            is_small,
+            sparse,
+            far,
+            counts,
+            sum(unlabelled),
+            len(splits) > 1,
         )
+
+    def _for_the_model(self, parts: _Selected, selection: Selection) -> _Selected:
+        """Cuts what only the survey has shown to be categories, or an amount."""
+        if parts.is_small:
+            return parts
+        train, held_out, least = parts.train, parts.held_out, self._min_count
+        far: list[str] = []
+        if selection.is_amount:
+            label = selection.labelling.label
+            train, held_out, far = _without_far_values(train, held_out, [label], least)
+            _, cuts = censoring.sparse(
+                _all(held_out),
+                {label: held_out.schema[label]},
+                selection.labelling,
+                least,
+            )
+            held_out = censoring.cut(
+                held_out, cuts if selection.labelling.parts[1:] else {}
+            )
+        records = _all(train)
+        cuts = {
+            n: censoring.rare_categories(records[n], least)
+            for n in selection.categories
+        }
+        return dataclasses.replace(
+            parts,
+            train=censoring.cut(train, cuts),
+            held_out=held_out,
+            far=parts.far + far,
+        )
+
+
+def _all(source: ClientSource) -> Records:
+    return source.read(source.ids)[0]
+
+
+def _counts(source: ClientSource) -> dict[str, int]:
+    """A text that is cut into pieces counts once."""
+    records, sizes = source.read(source.ids)
+    if ORIGIN in records.arrays:
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        firsts = np.unique(records[ORIGIN], return_index=True)[1]
+        sizes = np.bincount(owners[firsts], minlength=len(sizes))
+    return dict(zip(source.ids, sizes.tolist(), strict=True))
+
+
+def _without_far_values(
+    train: ClientSource, held_out: ClientSource, names: list[str], least: int
+) -> tuple[ClientSource, ClientSource, list[str]]:
+    """Also returns the columns that had any. Held-out values are judged among all."""
+    parts = _all(train), _all(held_out)
+    of_train: dict[str, censoring.Cut] = {}
+    of_both: dict[str, censoring.Cut] = {}
+    for name in names:  # One at a time, as each is copied.
+        own = [Records(part.columns([name])) for part in parts]
+        of_train |= censoring.far_values(own[0], train.schema, [name], least)
+        of_both |= censoring.far_values(joined(own), train.schema, [name], least)
+    far = sorted(of_train | of_both)
+    return censoring.cut(train, of_train), censoring.cut(held_out, of_both), far
 
 
 def _read(path: Path, options: ReadOptions) -> list[Rows]:

@@ -110,7 +110,7 @@ class Summary:
         distinct: Over several sites, a value counts once at each.
         pairs: Of two values at one site. `equal_pairs` are those of the same value.
         crowded: The sites that have more than `FEW` distinct values.
-        hidden: The sites that kept a few records' values out of these figures.
+        hidden: Above 0 if a site kept a few records' values out of these figures.
         not_binary: Those other than 0 and 1.
         not_one: The rows that do not add up to 1.
         blanks: A sequence's steps of zeros. `inner_blanks` are those not at its ends.
@@ -206,7 +206,7 @@ def measure(
         elif is_text(values):
             summary = _repeats(values)
         else:
-            summary = _of_numbers(values, is_label=name == question.label)
+            summary = of_numbers(values, is_label=name == question.label)
             if name == question.label or (values.ndim == 1 and not summary.fractions):
                 summary += dataclasses.replace(_repeats(values), count=0)
             if values.ndim == 1:
@@ -265,7 +265,7 @@ def _repeats(values: np.ndarray) -> Summary:
     )
 
 
-def _of_numbers(values: np.ndarray, *, is_label: bool) -> Summary:
+def of_numbers(values: np.ndarray, *, is_label: bool) -> Summary:
     """Goes a piece at a time, as the sums need copies in double precision."""
     step = max(_VALUES_AT_ONCE // math.prod(values.shape[1:]), 1)
     pieces = (values[at : at + step] for at in range(0, max(len(values), 1), step))

@@ -22,7 +22,8 @@ from tffrun.runs import archives, migrations
 
 _log = logging.getLogger(__name__)
 
-Row = dict[str, float]
+Row = dict[str, Any]  # Numbers, but for the columns in SITE_COLUMNS, which have names.
+SITE_COLUMNS = "sites", "sites_evaluated"
 
 _KEPT = 2
 _HISTORY = "history.jsonl"

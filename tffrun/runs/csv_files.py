@@ -23,6 +23,12 @@ def write_table(
         writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
 
 
+def add_row(path: Path, columns: Sequence[str], row: Mapping[str, Any]) -> None:
+    with path.open("a", newline="", encoding="utf-8", errors="replace") as file:
+        cells = [_inert(row.get(name)) for name in columns]
+        csv.writer(file, lineterminator="\n").writerow(cells)
+
+
 def _inert(cell: Any) -> Any:
     risky = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
     return "'" + cell if risky else cell

@@ -157,7 +157,7 @@ def have_moved(encoding: Json, ask: Callable[[Question], Statistics]) -> bool:
             return True
     if any(found.counts[n].keys().isdisjoint(known) for n, known in categories.items()):
         return True
-    if not is_counted:
+    if not is_counted or (label in found.summaries and found.summaries[label].hidden):
         return False
     counts = [found.counts[label].get(each, 0) for each in encoding["classes"]]
     return bool(counts != encoding["class_counts"])

@@ -14,11 +14,16 @@ from tffrun.runs.folder import Folder
 SETTINGS = "settings.json"
 ENCODING = "encoding.json"
 UNFINISHED = "unfinished.txt"
+# What a site gets of a finished run, as far as the run has it.
+DELIVERED = (
+    *(f"{name}.{end}" for name in ("model", "best") for end in ("keras", "weights.h5")),
+    *(SETTINGS, ENCODING, "metrics.csv"),
+)
 
 # These may change when a run goes on. The weights do not depend on them.
 FREE = (
     *("rounds", "eval_clients", "checkpoint_every", "out", "metrics", "patience"),
-    "finetune_epochs",
+    *("finetune_epochs", "may_differ"),
 )
 
 

@@ -6,10 +6,11 @@ from typing import Protocol
 
 import grpc
 
-from tffrun.transport import credentials, service, version
+from tffrun import errors
+from tffrun.transport import service, version
+from tffrun.transport.credentials import Credentials, Options
 
 _OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
     # A new channel must not inherit a connection that went silent, or its backoff.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),  # The scheduler does that.
@@ -49,22 +50,37 @@ def closed() -> grpc.RpcError:
     return failure(grpc.StatusCode.UNAVAILABLE, "the link was closed")
 
 
+def opened(
+    address: str, tls: grpc.ChannelCredentials | None, options: Options, proxy: str = ""
+) -> grpc.aio.Channel:
+    """It goes through `proxy` or through none, whatever the environment says."""
+    route = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
+    options = [*_OPTIONS, *options, route]
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    return grpc.aio.secure_channel(address, tls, options)
+
+
 class PortChannel:
     """To a worker, or from a site to a driver, that listens on a port."""
 
-    def __init__(
-        self, address: str, token: str | None, tls: grpc.ChannelCredentials | None
-    ) -> None:
-        if tls is None:
-            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
-        else:
-            self._channel = grpc.aio.secure_channel(address, tls, _OPTIONS)
+    def __init__(self, address: str, credentials: Credentials, proxy: str = "") -> None:
+        self._credentials, self._trusted = credentials, set(credentials.trusted())
+        self._channel = opened(address, *credentials.for_dialling(), proxy)
         self._calls: weakref.WeakSet[grpc.aio.StreamStreamCall] = weakref.WeakSet()
-        self._metadata = [version.header()]
-        if token is not None:
-            self._metadata.append(credentials.authorization(token))
+        self._metadata = [version.header(), *credentials.metadata()]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a certificate has left --tls_ca, which may be the other side's."""
+        try:
+            return not self._trusted.issubset(self._credentials.trusted())
+        except errors.Error:
+            return True
 
     async def open(self, method: str) -> Stream:
+        if self.is_stale:
+            raise failure(grpc.StatusCode.UNAVAILABLE, "--tls_ca has changed")
         try:
             call = self._channel.stream_stream(method)(metadata=self._metadata)
         except grpc.aio.UsageError:

@@ -7,8 +7,9 @@ import grpc
 
 from tffrun import errors
 from tffrun.errors import Malformed
-from tffrun.transport import channels, framing, network, service, version
+from tffrun.transport import channels, framing, knocks, network, service, version
 from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.credentials import Credentials
 from tffrun.transport.endpoint import Endpoint
 from tffrun.transport.sites import SiteChannel
 
@@ -34,6 +35,10 @@ class Unreachable(errors.Error):
         self.is_final, self.is_full = is_final, is_full
 
 
+class NoHandshake(Unreachable):
+    """Something listens there, and it may be that the credentials do not fit."""
+
+
 class Connection:
     """A channel on which a worker has described itself. Any thread may use it.
 
@@ -46,9 +51,12 @@ class Connection:
         self.channel = network.start(_open(endpoint)).result()
         try:
             self.description = self.describe(timeout)
-        except Unreachable:
+        except Unreachable as problem:
             self.close()
-            raise
+            if not isinstance(problem, NoHandshake):
+                raise
+            asking = explained(problem, endpoint.address, endpoint.credentials)
+            raise network.start(asking).result() from None
 
     def describe(self, timeout: float) -> pb.Description:
         return network.start(describe(self.channel, timeout)).result()
@@ -60,7 +68,18 @@ class Connection:
 async def _open(endpoint: Endpoint) -> channels.Channel:
     if endpoint.site:
         return SiteChannel(endpoint.site)
-    return channels.PortChannel(endpoint.address, endpoint.token, endpoint.tls)
+    try:
+        return channels.PortChannel(endpoint.address, endpoint.credentials)
+    except errors.Error as error:
+        raise Unreachable(str(error)) from None
+
+
+async def explained(
+    problem: NoHandshake, address: str, own: Credentials, proxy: str = ""
+) -> Unreachable:
+    """Returns the other side's reason in its place, if that gives one."""
+    reason = await knocks.knock(address, own, proxy)
+    return Unreachable(reason, is_final=True) if reason else problem
 
 
 async def describe(channel: channels.Channel, timeout: float) -> pb.Description:
@@ -90,16 +109,24 @@ def diagnose(error: grpc.RpcError, peer: version.Role = "worker") -> Unreachable
         return Unreachable(details, is_full=True)
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return Unreachable(f"it speaks gRPC, but is no {expected}", is_final=True)
+    if status := re.search(r"HTTP proxy returned response code (\d+)", details):
+        return Unreachable(f"the proxy answered with HTTP status {status[1]}")
     if re.search("DNS|resolving|lookup failed", details):
         return Unreachable("name not found")
     if "Connection refused" in details:
         return Unreachable(f"connection refused: no {expected} listens there")
+    if "WRONG_VERSION_NUMBER" in details:
+        return NoHandshake(
+            "it speaks no TLS, which a token or a certificate needs. Is it a "
+            f"{expected} of this release?",
+            is_final=True,
+        )
     if re.search("(?i)handshake|certificate|peer name|hostname verif", details):
         cause = details.rpartition("last error: ")[2]
         is_final = bool(re.search("(?i)ssl|certificate|peer name|hostname", cause))
-        return Unreachable(f"the TLS handshake failed ({cause})", is_final=is_final)
+        return NoHandshake(f"the TLS handshake failed ({cause})", is_final=is_final)
     if "failed to connect" in details and re.search("closed|reset|pipe|EOF", details):
-        return Unreachable(
+        return NoHandshake(
             f"it closed the connection, as a {expected} does that expects TLS or a "
             "client certificate"
         )

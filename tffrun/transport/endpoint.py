@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-import grpc
-
+from tffrun.transport.credentials import Credentials
 from tffrun.transport.sites import Site
 
 
@@ -13,8 +12,7 @@ class Endpoint:
     """A worker's address, and the credentials to present there."""
 
     address: str
-    token: str | None = dataclasses.field(default=None, repr=False)
-    tls: grpc.ChannelCredentials | None = None
+    credentials: Credentials = dataclasses.field(default_factory=Credentials)
     task: str = ""  # Its name in a cluster's description, such as "worker 1".
     relocate: Callable[[], str] | None = None  # For a worker that may move.
     site: Site | None = None  # For one that has dialled. Its name is then its address.

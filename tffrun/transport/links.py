@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,8 @@ from tffrun.transport.endpoint import Endpoint
 PROBE_SECONDS = 5.0
 _RETRY_SECONDS = 0.2
 _QUIET_SECONDS = 5.0
+# With a quorum there, how long the driver waits for one more before it begins.
+LINGER_SECONDS = 15.0
 
 _log = logging.getLogger(__name__)
 
@@ -42,11 +45,9 @@ class Link:
             if connection is not self.connection:
                 return
             self.connection, self.problem = None, problem
-        _log.warning(
-            "Lost the worker %s: %s. Its unfinished clients will run again.",
-            self.endpoint,
-            problem,
-        )
+        has_records = bool(connection.description.resident_clients)
+        sequel = "" if has_records else " Its unfinished clients will run again."
+        _log.warning("Lost the worker %s: %s.%s", self.endpoint, problem, sequel)
         self._probe_in_background(connection)
 
     def check(self, connection: Connection, timeout: float) -> None:
@@ -102,13 +103,30 @@ class Link:
             return
 
 
-def wait_for_all(links: Sequence[Link], timeout: float) -> None:
-    """Returns once every worker is up, or raises with what was seen of the rest."""
-    start, announced = time.monotonic(), False
+class Arrivals:
+    """Tells when to begin without some workers. `quorum` is None if all are needed."""
+
+    def __init__(self, quorum: int | None, timeout: float) -> None:
+        self._quorum, self._count = quorum, 0
+        self._last, self._deadline = time.monotonic(), time.monotonic() + timeout
+
+    def are_enough(self, count: int) -> bool:
+        if count > self._count:
+            self._count, self._last = count, time.monotonic()
+        is_time = time.monotonic() > min(self._last + LINGER_SECONDS, self._deadline)
+        return is_time and count >= (self._quorum or math.inf)
+
+
+def wait_for(links: Sequence[Link], timeout: float, quorum: int | None = None) -> None:
+    """Returns once all or a quorum are up, or raises with what was seen of the rest."""
+    arrivals, start, announced = Arrivals(quorum, timeout), time.monotonic(), False
     while missing := [link for link in links if link.connection is None]:
         waited = time.monotonic() - start
-        if refusing := [link for link in missing if link.problem.is_final]:
+        refusing = [link for link in missing if link.problem.is_final]
+        if len(links) - len(refusing) < (quorum or len(links)) and refusing:
             raise errors.Error(f"Cannot use these workers:\n{report(refusing)}")
+        if arrivals.are_enough(len(links) - len(missing)):
+            return _log.warning("Beginning without:\n%s", report(missing))
         if waited > timeout:
             raise errors.Error(
                 f"These workers did not come up in {timeout:g} s:\n{report(missing)}"
@@ -117,6 +135,11 @@ def wait_for_all(links: Sequence[Link], timeout: float) -> None:
             _log.warning("Waiting up to %g s for:\n%s", timeout, report(missing))
             announced = True
         time.sleep(0.01)
+
+
+def close(links: Iterable[Link]) -> None:
+    for link in links:
+        link.close()
 
 
 def report(links: Iterable[Link]) -> str:

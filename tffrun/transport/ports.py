@@ -1,14 +1,19 @@
 """Opens a port, and tells who calls on it."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
+import tempfile
 import urllib.parse
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 
 import grpc
 
 from tffrun import errors
+
+SOCKET = "unix:"  # Before the path, in the address of a Unix socket.
 
 OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise two processes share a port in silence.
@@ -31,6 +36,16 @@ def bind(
         return server.add_secure_port(address, tls)
     except RuntimeError:
         raise errors.Error(f"Cannot listen on {address}.") from None
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    """Yields a folder for sockets that only this user can reach, and so need no TLS."""
+    is_long = len(tempfile.gettempdir().encode()) > 60  # A socket's path is short.
+    with tempfile.TemporaryDirectory(
+        prefix="tffrun-", dir="/tmp" if is_long else None, ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder)
 
 
 def check_can_bind(host: str, port: int, label: str, advice: str) -> None:
@@ -62,26 +77,19 @@ def check_can_bind(host: str, port: int, label: str, advice: str) -> None:
 
 def split_peer(peer: str) -> tuple[str, str]:
     """Returns the host and port of a peer such as gRPC's `ipv6:%5B::1%5D:40000`."""
+    if peer.startswith(SOCKET):
+        return "localhost", ""
     host, _, port = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")
     return host.strip("[]"), port
 
 
 def is_loopback(peer: str) -> bool:
-    return is_loopback_address(split_peer(peer)[0])
+    return is_this_host(split_peer(peer)[0])
 
 
-def is_loopback_address(host: str) -> bool:
+def is_this_host(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return False
+        return host == "localhost"
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def certified_name(auth_context: Mapping[str, Iterable[bytes]]) -> str | None:
-    """Returns the name in a caller's certificate, or None if it showed none."""
-    if "x509_pem_cert" not in auth_context:
-        return None
-    keys = "x509_common_name", "x509_subject_alternative_name"
-    names = (name for key in keys for name in auth_context.get(key, ()))
-    return next(names, b"").decode(errors="replace")

@@ -29,6 +29,28 @@ class Tensor(_message.Message):
     blob: BlobRef
     def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., inline: _Optional[bytes] = ..., blob: _Optional[_Union[BlobRef, _Mapping]] = ...) -> None: ...
 
+class SparseTensor(_message.Message):
+    __slots__ = ("shape", "places", "entries")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    places: _containers.RepeatedScalarFieldContainer[int]
+    entries: Tensor
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ..., entries: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Claims(_message.Message):
+    __slots__ = ("name", "run", "round", "purpose")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    run: str
+    round: int
+    purpose: str
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., round: _Optional[int] = ..., purpose: _Optional[str] = ...) -> None: ...
+
 class Recipe(_message.Message):
     __slots__ = ("graph", "constants")
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -46,18 +68,20 @@ class Dataset(_message.Message):
     def __init__(self, recipe: _Optional[_Union[BlobRef, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ...) -> None: ...
 
 class ResidentDataset(_message.Message):
-    __slots__ = ("client_id", "transforms", "name", "is_kept", "selection")
+    __slots__ = ("client_id", "transforms", "name", "is_kept", "selection", "digest")
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     SELECTION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     client_id: str
     transforms: _containers.RepeatedCompositeFieldContainer[BlobRef]
     name: bytes
     is_kept: bool
     selection: str
-    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ..., selection: _Optional[str] = ...) -> None: ...
+    digest: str
+    def __init__(self, client_id: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., name: _Optional[bytes] = ..., is_kept: bool = ..., selection: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class KeptTensor(_message.Message):
     __slots__ = ("client_id", "store", "round", "oldest", "name", "index", "first")
@@ -78,16 +102,18 @@ class KeptTensor(_message.Message):
     def __init__(self, client_id: _Optional[str] = ..., store: _Optional[str] = ..., round: _Optional[int] = ..., oldest: _Optional[int] = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., first: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Value(_message.Message):
-    __slots__ = ("tensor", "dataset", "resident", "kept")
+    __slots__ = ("tensor", "dataset", "resident", "kept", "sparse")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     tensor: Tensor
     dataset: Dataset
     resident: ResidentDataset
     kept: KeptTensor
-    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., resident: _Optional[_Union[ResidentDataset, _Mapping]] = ..., kept: _Optional[_Union[KeptTensor, _Mapping]] = ...) -> None: ...
+    sparse: SparseTensor
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., resident: _Optional[_Union[ResidentDataset, _Mapping]] = ..., kept: _Optional[_Union[KeptTensor, _Mapping]] = ..., sparse: _Optional[_Union[SparseTensor, _Mapping]] = ...) -> None: ...
 
 class Routine(_message.Message):
     __slots__ = ("graph", "inputs")
@@ -116,7 +142,7 @@ class Outlook(_message.Message):
     def __init__(self, clients: _Optional[int] = ..., steps: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "driver")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "driver", "claims")
     class Engine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSORFLOW: _ClassVar[Shard.Engine]
@@ -141,6 +167,7 @@ class Shard(_message.Message):
     OUTLOOK_FIELD_NUMBER: _ClassVar[int]
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     DRIVER_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
     fold: Routine
@@ -155,7 +182,8 @@ class Shard(_message.Message):
     outlook: Outlook
     enclosed: _containers.RepeatedScalarFieldContainer[bytes]
     driver: bytes
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., driver: _Optional[bytes] = ...) -> None: ...
+    claims: Claims
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., driver: _Optional[bytes] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")
@@ -213,7 +241,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded", "records_digest")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded", "records_digest", "min_count", "takes_models")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +274,8 @@ class Description(_message.Message):
     WHY_FIELD_NUMBER: _ClassVar[int]
     IS_GUARDED_FIELD_NUMBER: _ClassVar[int]
     RECORDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_MODELS_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -262,15 +292,38 @@ class Description(_message.Message):
     why: str
     is_guarded: bool
     records_digest: str
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ..., records_digest: _Optional[str] = ...) -> None: ...
+    min_count: int
+    takes_models: bool
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ..., records_digest: _Optional[str] = ..., min_count: _Optional[int] = ..., takes_models: bool = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("selection", "question")
+    __slots__ = ("selection", "question", "pooled", "claims")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
     selection: str
     question: str
-    def __init__(self, selection: _Optional[str] = ..., question: _Optional[str] = ...) -> None: ...
+    pooled: str
+    claims: Claims
+    def __init__(self, selection: _Optional[str] = ..., question: _Optional[str] = ..., pooled: _Optional[str] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
+
+class Delivery(_message.Message):
+    __slots__ = ("files", "scoring", "claims")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: BlobRef
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[BlobRef, _Mapping]] = ...) -> None: ...
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.MessageMap[str, BlobRef]
+    scoring: str
+    claims: Claims
+    def __init__(self, files: _Optional[_Mapping[str, BlobRef]] = ..., scoring: _Optional[str] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("content",)
@@ -278,37 +331,25 @@ class Answer(_message.Message):
     content: str
     def __init__(self, content: _Optional[str] = ...) -> None: ...
 
-class Challenge(_message.Message):
-    __slots__ = ("nonce",)
-    NONCE_FIELD_NUMBER: _ClassVar[int]
-    nonce: bytes
-    def __init__(self, nonce: _Optional[bytes] = ...) -> None: ...
-
-class Claim(_message.Message):
-    __slots__ = ("nonce", "proof", "name", "process")
-    NONCE_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
+class Hello(_message.Message):
+    __slots__ = ("name", "process")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
-    nonce: bytes
-    proof: bytes
     name: str
     process: bytes
-    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., name: _Optional[str] = ..., process: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., process: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("proof", "name", "patience", "refusal", "is_final")
-    PROOF_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("name", "patience", "refusal", "is_final")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATIENCE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     IS_FINAL_FIELD_NUMBER: _ClassVar[int]
-    proof: bytes
     name: str
     patience: float
     refusal: str
     is_final: bool
-    def __init__(self, proof: _Optional[bytes] = ..., name: _Optional[str] = ..., patience: _Optional[float] = ..., refusal: _Optional[str] = ..., is_final: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., patience: _Optional[float] = ..., refusal: _Optional[str] = ..., is_final: bool = ...) -> None: ...
 
 class Ring(_message.Message):
     __slots__ = ("method", "ticket")
@@ -319,12 +360,10 @@ class Ring(_message.Message):
     def __init__(self, method: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("ticket", "proof")
+    __slots__ = ("ticket",)
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
     ticket: bytes
-    proof: bytes
-    def __init__(self, ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[bytes] = ...) -> None: ...
 
 class Ending(_message.Message):
     __slots__ = ("code", "details")
@@ -333,3 +372,30 @@ class Ending(_message.Message):
     code: int
     details: str
     def __init__(self, code: _Optional[int] = ..., details: _Optional[str] = ...) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("token_hint", "name", "fingerprint", "issuer", "has_ca", "roster", "authorities", "is_custom")
+    class RosterEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKEN_HINT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ISSUER_FIELD_NUMBER: _ClassVar[int]
+    HAS_CA_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    AUTHORITIES_FIELD_NUMBER: _ClassVar[int]
+    IS_CUSTOM_FIELD_NUMBER: _ClassVar[int]
+    token_hint: bytes
+    name: str
+    fingerprint: str
+    issuer: str
+    has_ca: bool
+    roster: _containers.ScalarMap[str, str]
+    authorities: _containers.RepeatedScalarFieldContainer[str]
+    is_custom: bool
+    def __init__(self, token_hint: _Optional[bytes] = ..., name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., issuer: _Optional[str] = ..., has_ca: bool = ..., roster: _Optional[_Mapping[str, str]] = ..., authorities: _Optional[_Iterable[str]] = ..., is_custom: bool = ...) -> None: ...

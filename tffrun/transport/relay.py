@@ -2,24 +2,19 @@
 
 import asyncio
 import contextlib
-import hmac
 from typing import Any
 
 import grpc
 
-from tffrun.transport import channels, credentials, ports, service
+from tffrun.transport import channels, ports, service
 from tffrun.transport.sites import Site, SiteChannel
 
 
-async def start(site: Site, token: str) -> str:
-    """Returns an address on loopback, for those who have `token`."""
-    header, expected = credentials.authorization(token)
+async def start(site: Site, address: str) -> None:
+    """Listens on a socket in a `ports.private_folder`."""
 
     def route(method: str) -> grpc.GenericRpcHandler:
         async def handle(_: Any, context: grpc.aio.ServicerContext) -> None:
-            shown = dict(context.invocation_metadata() or ()).get(header, "")
-            if not hmac.compare_digest(shown.encode(), expected.encode()):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
             with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
                 try:
                     await _pass_on(await SiteChannel(site).open(method), context)
@@ -32,10 +27,9 @@ async def start(site: Site, token: str) -> str:
 
     routes = list(map(route, service.METHODS))
     server = grpc.aio.server(handlers=routes, options=ports.OPTIONS)
-    port = ports.bind(server, "127.0.0.1:0", None)
+    ports.bind(server, address, None)
     await server.start()
     site.relays.append(server)
-    return f"127.0.0.1:{port}"
 
 
 async def _pass_on(stream: channels.Stream, context: grpc.aio.ServicerContext) -> None:

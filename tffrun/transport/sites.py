@@ -6,12 +6,13 @@ keeps the calls apart, and paces each. Only the network's thread uses these.
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Iterator
 
 import grpc
 
 from tffrun.errors import Malformed
-from tffrun.transport import channels, framing, proofs
+from tffrun.transport import channels, framing
 from tffrun.transport import protocol_pb2 as pb
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -21,13 +22,14 @@ class Line:
     """A site's link, from its handshake until it drops.
 
     Attributes:
+        process: The same each time that one worker dials.
         rings: What to send to the site, until None.
         streams: The calls in progress, by ticket.
         chunks_read: How many have come on all its calls.
     """
 
-    def __init__(self, name: str, host: str, agreed: proofs.Proofs) -> None:
-        self.name, self.host, self.proofs = name, host, agreed
+    def __init__(self, name: str, host: str, process: bytes) -> None:
+        self.name, self.host, self.process = name, host, process
         self.rings: asyncio.Queue[pb.Ring | None] = asyncio.Queue()
         self.streams: dict[bytes, SiteStream] = {}
         self.chunks_read = 0
@@ -54,7 +56,7 @@ class SiteStream:
     """
 
     def __init__(self, line: Line) -> None:
-        self.line, self.ticket, self.is_taken = line, proofs.nonce(), False
+        self.line, self.ticket, self.is_taken = line, secrets.token_bytes(), False
         self._context: grpc.aio.ServicerContext | None = None
         self._settled, self._ended = asyncio.Event(), asyncio.Event()
 

@@ -37,6 +37,7 @@ def encode(value: Value, blobs: Blobs, message: pb.Value | None = None) -> pb.Va
                 name=value.name,
                 is_kept=value.is_kept,
                 selection=value.selection,
+                digest=value.digest,
             )
             message.resident.CopyFrom(resident)
         case KeptTensor():
@@ -70,7 +71,28 @@ def decode(message: pb.Value, blobs: Blobs, owner: str = "") -> Value:
             fields = {name: getattr(message.kept, name) for name in _OF_A_KEPT_TENSOR}
             first = decode_tensor(message.kept.first, blobs)
             return KeptTensor(**fields, first=first, owner=owner)
+        case "sparse" if owner:
+            return _decode_sparse(message.sparse, blobs)
     raise Malformed("A value is empty.")
+
+
+def encode_sparse(array: np.ndarray, blobs: Blobs, message: pb.Value) -> None:
+    """Fills in `message` with only those entries that are not 0."""
+    places = np.flatnonzero(array)
+    entries = encode_tensor(array.ravel()[places], blobs)
+    message.sparse.CopyFrom(
+        pb.SparseTensor(shape=array.shape, places=places.tolist(), entries=entries)
+    )
+
+
+def _decode_sparse(message: pb.SparseTensor, blobs: Blobs) -> np.ndarray:
+    entries = decode_tensor(message.entries, blobs)
+    try:
+        array = np.zeros(message.shape, entries.dtype)
+        array.flat[list(message.places)] = entries
+    except (ValueError, IndexError, MemoryError) as error:
+        raise Malformed(f"A sparse tensor does not fit its shape: {error}") from None
+    return array
 
 
 def references(message: pb.Value) -> Iterator[pb.BlobRef]:

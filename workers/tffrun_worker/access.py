@@ -1,58 +1,82 @@
 """Decides who may call a worker. A graph can read and write this host's files."""
 
 import dataclasses
-import hmac
+from collections.abc import Sequence
 
 import grpc
 
+from tffrun import errors
 from tffrun.launch import tf_config
-from tffrun.transport import credentials, ports
+from tffrun.transport import ports
+from tffrun.transport.credentials import Credentials, Unproven
 
 HOW_TO_OPEN = (
     "To serve other hosts, set TFFRUN_TOKEN to the same secret on each worker and on "
     "the driver."
 )
 
-Refusal = tuple[grpc.StatusCode, str]
+_DRIVER = "driver"
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """The driver of a call on either kind of link.
+
+    Attributes:
+        name: The one that its certificate proves, if it has one.
+    """
+
+    address: str
+    name: str | None = None
+
+    @classmethod
+    def at(cls, context: grpc.ServicerContext, name: str | None = None) -> "Caller":
+        host, port = ports.split_peer(context.peer())
+        return cls(tf_config.join_address(host, int(port)) if port else host, name)
+
+    def __str__(self) -> str:
+        proof = "" if self.name is None else f" (certified as {self.name!r})"
+        return self.address + proof
 
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """With a `token`, all must present it. Without, `any_host` admits strangers."""
+    """Without a token or --tls_ca, `any_host` admits strangers."""
 
-    token: str | None = dataclasses.field(default=None, repr=False)
+    credentials: Credentials = dataclasses.field(default_factory=Credentials)
     any_host: bool = False
 
-    @property
-    def is_loopback_only(self) -> bool:
-        return self.token is None and not self.any_host
-
-    def objection(self, context: grpc.ServicerContext) -> Refusal | None:
-        """Returns how to end the call, unless its caller is welcome."""
-        if self.token is not None:
-            key, expected = credentials.authorization(self.token)
-            presented = dict(context.invocation_metadata()).get(key, "")
-            if not presented:
-                return (
-                    grpc.StatusCode.UNAUTHENTICATED,
-                    "this worker needs a token. Set TFFRUN_TOKEN on the driver.",
-                )
-            if not hmac.compare_digest(presented.encode(), expected.encode()):
-                return (
-                    grpc.StatusCode.UNAUTHENTICATED,
-                    "the token is wrong. Give the driver the worker's TFFRUN_TOKEN.",
-                )
-        elif self.is_loopback_only and not ports.is_loopback(context.peer()):
-            return (
-                grpc.StatusCode.PERMISSION_DENIED,
-                f"this worker has no token, so serves only its own host. {HOW_TO_OPEN}",
+    def admit(self, context: grpc.ServicerContext) -> Caller:
+        """Raises `Unproven` unless the caller is welcome."""
+        own = self.credentials
+        name = own.check(context)
+        if not (
+            own.token or own.ca or self.any_host or ports.is_loopback(context.peer())
+        ):
+            raise Unproven(
+                f"this worker has no token, so serves only its own host. {HOW_TO_OPEN}"
             )
-        return None
+        return Caller.at(context, name)
 
 
-def caller(context: grpc.ServicerContext) -> str:
-    """Names the driver of a call on either kind of link, for a log."""
-    host, port = ports.split_peer(context.peer())
-    address = tf_config.join_address(host, int(port))
-    name = ports.certified_name(context.auth_context())
-    return address if name is None else f"{address} (certified as {name!r})"
+def trusting_drivers(own: Credentials, named: Sequence[str], host: str) -> Credentials:
+    """Narrows a roster to the drivers in it, so that no site can pass for one.
+
+    Args:
+        named: Those of --drivers.
+        host: The one that the worker dials, if any.
+    """
+    if not (roster := own.roster()) and not named:
+        return own
+    if unknown := [name for name in named if name not in roster]:
+        raise errors.Error(
+            f"--drivers names {', '.join(unknown)}, but --tls_ca has the members "
+            f"{', '.join(roster) or 'none'}."
+        )
+    usual = [name for name in roster if name in (host, _DRIVER) or len(roster) == 1]
+    if not (named or usual):
+        raise errors.Error(
+            f"No certificate in the roster is named {_DRIVER}. Say with --drivers=NAME "
+            f"which of {', '.join(roster)} may send work, so that no other can."
+        )
+    return dataclasses.replace(own, members=frozenset(named or usual))

@@ -9,12 +9,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tffrun.launch import tf_config
 from tffrun.transport import ports
+from tffrun_worker.access import Caller
 from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.threads import CallThreads
 
 MAX_CALLS = 128
 
 Method = Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]]
+Refusal = tuple[grpc.StatusCode, str]
 
 
 class Calls:
@@ -44,10 +46,13 @@ class Calls:
         options: Sequence[tuple[str, int]] = (),
     ) -> int:
         """Serves health checks and `handlers` there, and returns the port."""
-        check_can_bind(host, port)
+        address = host
+        if not host.startswith(ports.SOCKET):
+            check_can_bind(host, port)
+            address = tf_config.join_address(host or "::", port)
         server = grpc.server(self.threads, handlers, options=[*ports.OPTIONS, *options])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        port = ports.bind(server, tf_config.join_address(host or "::", port), tls)
+        port = ports.bind(server, address, tls)
         server.start()
         self._servers.append(server)
         return port
@@ -77,26 +82,28 @@ class Calls:
             server.stop(grace=0.1).wait()
 
     def answer(
-        self, name: str, requests: Iterator[bytes], context: grpc.ServicerContext
+        self,
+        name: str,
+        requests: Iterator[bytes],
+        context: grpc.ServicerContext,
+        caller: Caller,
+        objection: Refusal | None = None,
     ) -> Generator[bytes, None, None]:
-        """Runs a call, or refuses it. `access.caller` says whose it is."""
+        """Runs a call, or refuses it. Either way it goes into the audit log."""
 
         def run(context: grpc.ServicerContext) -> Generator[bytes, None, None]:
-            self.check_caller(name, context)
+            if objection:
+                context.abort(*objection)
             with self._admitted(context):
                 if name not in self._methods:
                     context.abort(grpc.StatusCode.UNIMPLEMENTED, "No such method.")
                 yield from self._methods[name](requests, context)
 
-        replies = (
-            self._audit.recorded(name, context, run) if self._audit else run(context)
-        )
+        audit = self._audit
+        replies = audit.recorded(name, context, caller, run) if audit else run(context)
         with contextlib.closing(replies):
             for chunk in replies:
                 yield bytes(chunk)  # gRPC takes no subclass, such as a notice.
-
-    def check_caller(self, name: str, context: grpc.ServicerContext) -> None:
-        """Ends the call unless its caller is welcome, where the link does not tell."""
 
     @contextlib.contextmanager
     def _admitted(self, context: grpc.ServicerContext) -> Iterator[None]:

@@ -27,17 +27,24 @@ from tffrun import errors
 from tffrun.commands import entry
 from tffrun.engines.compiled import store
 from tffrun.launch import progress, startup, tf_config
-from tffrun.transport import credentials
+from tffrun.transport import ports
+from tffrun.transport.credential_files import Certificates, find_token
+from tffrun.transport.credentials import Credentials
 from tffrun_worker import access, calls, dialler, hardware, server, visits
 from tffrun_worker.guard.audit import AuditLog
 from tffrun_worker.guard.rules import MIN_COUNT, Rules
 
 if TYPE_CHECKING:
     from tffrun.records.site import Site
+    from tffrun_worker.model_folder import ModelFolder
     from tffrun_worker.worker import Worker
 
 _DEFAULT_PORT = 8000
 _MAX_GRPC_MESSAGE_BYTES = 2**31 - 1
+_FOR_PREDICTING = (
+    *("column_names", "rename_columns", "missing_values", "decimal", "date_columns"),
+    *("date_format", "latest_year", "image_size"),
+)
 
 _log = logging.getLogger(__name__)
 
@@ -65,6 +72,11 @@ def define_flags() -> flags.FlagValues:
 
     number("port", None, "0 picks one. By default, TF_CONFIG's or else 8000.", 0, 65535)
     text("host", None, "The address to listen on. By default, every interface.")
+    text(
+        "socket",
+        None,
+        "Listen on this Unix socket, for this user only, and on no port.",
+    )
     text("connect", None, "Dial the driver at this HOST:PORT, and open no port.")
     text("name", None, "For --connect. By default the certificate's, or this host's.")
     text("device", "auto", "auto, cpu, gpu, gpu:N, or xla_cpu, a stand-in for a GPU.")
@@ -72,7 +84,10 @@ def define_flags() -> flags.FlagValues:
     switch("insecure", "Serve or dial any host without a token.")
     text("tls_cert", None, "Use TLS, with the certificate in this PEM file.")
     text("tls_key", None, "The key of --tls_cert.")
-    text("tls_ca", None, "Require drivers to have a certificate that this one signed.")
+    text(
+        "tls_ca", None, "A roster, or an authority, that drivers' certificates are in."
+    )
+    names("drivers", "Those of the roster that may send work. By default `driver`.")
     text("data", None, "Offer the clients in this file or folder, which stay here.")
     text("client_column", None, "The column of --data that names each row's client.")
     names("text_columns", "Columns of --data that are categories, not numbers.")
@@ -92,11 +107,13 @@ def define_flags() -> flags.FlagValues:
         None,
         "Where clients of --data keep state. By default, ~/.local/state/tffrun.",
     )
+    text("model_dir", None, "Keep a finished run's model and this site's scores here.")
     about = (
         "Run only listed ops, and let only totals leave. By default, on with --data."
     )
     flags.DEFINE_bool("guarded", None, about, flag_values=values)
     text("approved", None, "A file of the digests that may read --data.")
+    text("rehearsal", None, "List here, for --approved, each digest that reads --data.")
     number("min_count", MIN_COUNT, "Report no value that fewer records have.", 1)
     text("audit_log", None, "Add a line of JSON to this file for each call.")
     number(
@@ -141,20 +158,20 @@ def _run(values: flags.FlagValues) -> int:
 
     audit = None if values.audit_log is None else AuditLog(values.audit_log)
     if values.parent:
-        watch = functools.partial(_exit_after, values.parent, audit)
+        watch = functools.partial(_exit_after, values.parent, values.socket, audit)
         threading.Thread(target=watch, daemon=True).start()
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
 
     host = (values.host or "").strip("[]")
-    token = credentials.find_token(file=values.token_file)
+    own = _credentials(values)
     is_guarded = bool(values.data) if values.guarded is None else values.guarded
-    rules = Rules.of(is_guarded, values.approved, values.min_count)
+    rules = Rules.of(is_guarded, values.approved, values.min_count, values.rehearsal)
     listener = (
-        _listen(values, host, token, audit)
+        _listen(values, host, own, audit)
         if values.connect is None
-        else _dial(values, token, audit)
+        else _dial(values, own, audit)
     )
     try:
         if values.health_port:
@@ -162,15 +179,18 @@ def _run(values: flags.FlagValues) -> int:
         worker, methods = _start(values, request, host, rules)
         if values.data and not is_guarded:
             _log.warning("--noguarded: a driver can read every record of --data.")
-        has_credentials = token or values.tls_ca
+        own.say_roster()
+        has_credentials = own.token or own.ca
         if values.insecure and not has_credentials:
             _log.warning(
                 "--insecure: whoever %s can run code here.",
                 "answers" if values.connect else "reaches this port",
             )
-        elif not (has_credentials or values.parent or values.connect):
+        elif not (has_credentials or values.socket or values.connect):
             _log.info("No token, so only this host is served. %s", access.HOW_TO_OPEN)
-        if isinstance(listener, server.Server):
+        if values.socket:
+            where = f"on {ports.SOCKET}{values.socket}"
+        elif isinstance(listener, server.Server):
             where = "on " + tf_config.join_address(host or "0.0.0.0", listener.port)
         else:
             where = f"to dial {listener.address}"
@@ -186,38 +206,50 @@ def _run(values: flags.FlagValues) -> int:
     os._exit(0)  # A normal exit would wait for any op that cannot be cancelled.
 
 
+def _credentials(values: flags.FlagValues) -> Credentials:
+    if values.socket:
+        others = "port", "connect", "token_file", "tls_cert", "tls_ca"
+        if given := next((name for name in others if values[name].present), None):
+            raise errors.Error(f"A worker with --socket takes no --{given}.")
+        return Credentials()
+    files = Certificates(values.tls_cert, values.tls_key, values.tls_ca)
+    own = Credentials.of(find_token(file=values.token_file), files)
+    host = tf_config.split_address(values.connect)[0] if values.connect else ""
+    return access.trusting_drivers(own, values.drivers, host)
+
+
 def _listen(
-    values: flags.FlagValues, host: str, token: str | None, audit: AuditLog | None
+    values: flags.FlagValues, host: str, own: Credentials, audit: AuditLog | None
 ) -> server.Server:
     if values.name is not None:
         raise errors.Error("--name is for a worker that dials out, with --connect.")
-    return server.Server(
-        host,
-        _port(values),
-        access.Access(token, any_host=values.insecure or bool(values.tls_ca)),
-        credentials.for_listening(values.tls_ca, values.tls_cert, values.tls_key),
+    listener = server.Server(
+        ports.SOCKET + values.socket if values.socket else host,
+        0 if values.socket else _port(values),
+        access.Access(own, values.insecure),
         min(values.grpc_max_message_length_megabytes << 20, _MAX_GRPC_MESSAGE_BYTES),
-        None if values.parent else visits.Visits(),
+        None if values.parent or values.socket else visits.Visits(),
         audit,
     )
+    if values.socket:
+        os.chmod(values.socket, 0o600)  # No call is served yet.
+    return listener
 
 
 def _dial(
-    values: flags.FlagValues, token: str | None, audit: AuditLog | None
+    values: flags.FlagValues, own: Credentials, audit: AuditLog | None
 ) -> dialler.Dialler:
     if values.port is not None:
         raise errors.Error("A worker with --connect opens no port. Leave --port out.")
-    tls = credentials.for_dialling(values.tls_ca, values.tls_cert, values.tls_key)
-    return dialler.Dialler(
-        values.connect, values.name, token, tls, values.insecure, audit
-    )
+    return dialler.Dialler(values.connect, values.name, own, values.insecure, audit)
 
 
 def _start(
     values: flags.FlagValues, request: hardware.Request, host: str, rules: Rules
 ) -> tuple["Worker", dict[str, calls.Method]]:
     """Loads the data, and then TensorFlow, so that bad data fails at once."""
-    site = _site(values) if values.data else None
+    model_folder = _model_folder(values) if values.model_dir else None
+    site = _site(values, rules.is_guarded) if values.data else None
     devices = hardware.claim(request)
     from tffrun_worker import executor_service, shard_service
     from tffrun_worker.worker import Worker
@@ -233,6 +265,7 @@ def _start(
         ),
         rules,
         values.state_dir,
+        model_folder,
     )
     if values.metrics_port:
         from tffrun_worker import metrics
@@ -244,7 +277,16 @@ def _start(
     return worker, methods
 
 
-def _site(values: flags.FlagValues) -> "Site":
+def _model_folder(values: flags.FlagValues) -> "ModelFolder":
+    from tffrun_worker.model_folder import ModelFolder
+
+    if not values.data:
+        raise errors.Error("--model_dir is for a worker with --data.")
+    reading = {name: getattr(values, name) for name in _FOR_PREDICTING}
+    return ModelFolder(values.model_dir, {n: v for n, v in reading.items() if v})
+
+
+def _site(values: flags.FlagValues, is_guarded: bool = False) -> "Site":
     from tffrun.records.options import ReadOptions
     from tffrun.records.site import Site
     from tffrun.runs import migrations
@@ -255,7 +297,13 @@ def _site(values: flags.FlagValues) -> "Site":
     options = ReadOptions(**{name: getattr(values, name) for name in names})
     with progress.reporting("Reading the data"):
         path = Path(values.data).expanduser()
-        return Site(path, options, values.min_count, migrations.split_at_site)
+        return Site(
+            path,
+            options,
+            values.min_count,
+            migrations.split_at_site,
+            hides_ids=is_guarded,
+        )
 
 
 def _serve_until(signals: list[int], listener: calls.Calls, drain: float) -> None:
@@ -270,13 +318,17 @@ def _serve_until(signals: list[int], listener: calls.Calls, drain: float) -> Non
         time.sleep(0.05)
 
 
-def _exit_after(pid: int, audit: AuditLog | None) -> None:
+def _exit_after(pid: int, socket: str | None, audit: AuditLog | None) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)
     if audit:
         audit.close()
+    if socket:  # The parent was killed, and has left its folder behind.
+        with contextlib.suppress(OSError):
+            os.unlink(socket)
+            os.rmdir(os.path.dirname(socket))
     os._exit(0)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import logging
 import random
+import secrets
 import socket
 import threading
 from collections.abc import Mapping
@@ -12,11 +13,13 @@ import grpc
 
 from tffrun import errors
 from tffrun.launch import tf_config
-from tffrun.transport import connection, network, ports, proofs, roster
+from tffrun.transport import connection, members, network, ports, proxies
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.channels import PortChannel
+from tffrun.transport.credentials import Credentials
+from tffrun_worker.access import Caller
 from tffrun_worker.calls import Calls, Method
-from tffrun_worker.driver_link import DriverLink, Unproven
+from tffrun_worker.driver_link import DriverLink
 from tffrun_worker.guard.audit import AuditLog
 
 _FIRST_PAUSE_SECONDS = 0.2
@@ -37,26 +40,28 @@ class Dialler(Calls):
         self,
         address: str,
         name: str | None,
-        token: str | None,
-        tls: grpc.ChannelCredentials | None,
+        own: Credentials,
         any_host: bool,
         audit: AuditLog | None = None,
     ) -> None:
         super().__init__(audit)
         host, port = tf_config.split_address(address)
-        is_here = host == "localhost" or ports.is_loopback_address(host)
-        if not (is_here or token or tls or any_host):
+        if not (ports.is_this_host(host) or own or any_host):
             raise errors.Error(
                 f"Whoever answers at {host} could run code here. Without credentials "
                 "a worker dials only its own host, as localhost. Set TFFRUN_TOKEN to "
                 "the driver's secret, or give --tls_ca."
             )
-        self.address, self._tls = tf_config.join_address(host, port), tls
-        self._name, self._key = name, proofs.key_from(token)
-        self._claim = pb.Claim(
-            name=socket.gethostname() if name is None else name, process=proofs.nonce()
+        self.address, self._own = tf_config.join_address(host, port), own
+        # Behind a proxy, localhost could be anybody.
+        self._proxy = proxies.for_host(host, port) if own or any_host else ""
+        self._driver = Caller(self.address, _proven_name(own, host))
+        self._name = name
+        self._hello = pb.Hello(
+            name=socket.gethostname() if name is None else name,
+            process=secrets.token_bytes(),
         )
-        roster.check_name(self._claim.name)
+        members.check_name(self._hello.name)
         self._has_joined = False
         self._dialling: concurrent.futures.Future[None] | None = None
         self._link: DriverLink | None = None
@@ -86,38 +91,46 @@ class Dialler(Calls):
     async def _keep_dialling(self) -> None:
         pause, last_problem = _FIRST_PAUSE_SECONDS, ""
         while not self._draining.is_set():
-            channel = PortChannel(self.address, None, self._tls)
-            self._link = link = DriverLink(self.address, channel, self)
-            try:
-                problem = await self._visit(link)
-            finally:
-                await channel.close()
+            problem = await self._dial()
             if problem is None:
                 pause = _FIRST_PAUSE_SECONDS
             elif problem != last_problem:
+                way = f" through the proxy {proxies.shown(self._proxy)}"
                 _log.warning(
-                    "Cannot join %s, and will go on trying: %s.", self.address, problem
+                    "Cannot join %s%s, and will go on trying: %s.",
+                    *(self.address, way if self._proxy else "", problem),
                 )
             last_problem = problem or ""
             # The pause varies, so that a driver's sites do not all come at once.
             await asyncio.sleep(random.SystemRandom().uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _visit(self, link: DriverLink) -> str | None:
+    async def _dial(self) -> str | None:
         """Returns why the worker was not let in, or None once its link has dropped."""
         try:
-            welcome = await link.join(self._key, self._claim)
-        except (grpc.RpcError, TimeoutError, errors.Malformed, Unproven) as error:
-            return _explain(error)
+            channel = PortChannel(self.address, self._own, self._proxy)
+        except errors.Error as error:
+            return str(error).rstrip(".")
+        self._link = link = DriverLink(self._driver, channel, self)
+        try:
+            return await self._visit(link)
+        finally:
+            await channel.close()
+
+    async def _visit(self, link: DriverLink) -> str | None:
+        try:
+            welcome = await link.join(self._hello)
+        except (grpc.RpcError, TimeoutError, errors.Malformed) as error:
+            return await self._explain(error)
         if welcome.refusal:
             # Only a driver that has proved itself can end a worker, and only a new one.
             if welcome.is_final and not self._has_joined:
                 raise errors.Error(
                     f"The driver at {self.address} refused this worker. "
-                    f"{_printable(welcome.refusal)}."
+                    f"{errors.printable(welcome.refusal)}."
                 )
-            return _printable(welcome.refusal)
-        self._has_joined, name = True, _printable(welcome.name)
+            return errors.printable(welcome.refusal)
+        self._has_joined, name = True, errors.printable(welcome.name)
         if self._name not in (None, name):
             _log.warning("--name is ignored, as the certificate says %s.", name)
         _log.info(
@@ -131,15 +144,23 @@ class Dialler(Calls):
             _log.info("The driver at %s went.", self.address)
         return None
 
+    async def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return "no answer: the host is down, frozen or behind a firewall"
+        if not isinstance(error, grpc.RpcError):
+            return str(error).rstrip(".")
+        if self._proxy and "Connection refused" in str(error):
+            return "connection refused: the proxy does not listen there"
+        problem = connection.diagnose(error, "driver")
+        if isinstance(problem, connection.NoHandshake):
+            problem = await connection.explained(
+                problem, self.address, self._own, self._proxy
+            )
+        return errors.printable(str(problem))
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "no answer: the host is down, frozen or behind a firewall"
-    if not isinstance(error, grpc.RpcError):
-        return str(error).rstrip(".")
-    return _printable(str(connection.diagnose(error, "driver")))
 
-
-def _printable(text: str) -> str:
-    """What a stranger says must not pass for further lines of the log."""
-    return "".join(each if each.isprintable() else "?" for each in text[:500])
+def _proven_name(own: Credentials, host: str) -> str | None:
+    """gRPC does not show a driver's certificate, but only these can have passed."""
+    if own.members:
+        return " or ".join(sorted(own.members))
+    return host if own.ca or own.pair else None

@@ -9,8 +9,10 @@ from typing import Any
 import grpc
 
 from tffrun import errors
-from tffrun.transport import channels, framing, network, proofs, service
+from tffrun.transport import channels, framing, network, service
 from tffrun.transport import protocol_pb2 as pb
+from tffrun.transport.channels import PortChannel
+from tffrun_worker.access import Caller
 from tffrun_worker.calls import Calls
 from tffrun_worker.stand_in import Aborted, StandIn
 
@@ -19,15 +21,11 @@ HANDSHAKE_SECONDS = 20.0  # The driver may first have to ask a namesake if it li
 _log = logging.getLogger(__name__)
 
 
-class Unproven(errors.Error):
-    """Whoever answered has not shown that it is the driver."""
-
-
 class DriverLink:
     """Its coroutines run on the network's thread, and each call on one of its own."""
 
-    def __init__(self, address: str, channel: channels.Channel, calls: Calls) -> None:
-        self._address, self._channel, self._calls = address, channel, calls
+    def __init__(self, driver: Caller, channel: PortChannel, calls: Calls) -> None:
+        self._driver, self._channel, self._calls = driver, channel, calls
         self._running: set[bytes] = set()  # The tickets of calls, until they are sent.
         self._silence: asyncio.Timeout | None = None
         self._patience = 0.0
@@ -36,19 +34,11 @@ class DriverLink:
     def is_idle(self) -> bool:
         return not self._running
 
-    async def join(self, key: bytes, own: pb.Claim) -> pb.Welcome:
-        """Returns the word of a driver that has proved itself. `key` is not sent."""
+    async def join(self, hello: pb.Hello) -> pb.Welcome:
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             self._rings = stream = await self._channel.open(service.JOIN)
-            challenge = framing.parse(pb.Challenge, await stream.read())
-            claim = pb.Claim(name=own.name, process=own.process, nonce=proofs.nonce())
-            self._proofs = proofs.Proofs(key, challenge, claim)
-            claim.proof = self._proofs.of("worker")
-            await stream.write(claim.SerializeToString())
-            welcome = framing.parse(pb.Welcome, await stream.read())
-        if not self._proofs.holds(welcome.proof, "driver"):
-            raise Unproven("whoever answers there does not have the token")
-        return welcome
+            await stream.write(hello.SerializeToString())
+            return framing.parse(pb.Welcome, await stream.read())
 
     async def take_calls(self, patience: float) -> None:
         """Returns when the link drops, or raises `TimeoutError` if it goes silent."""
@@ -56,7 +46,7 @@ class DriverLink:
         try:
             with contextlib.suppress(grpc.RpcError, errors.Malformed):
                 async with asyncio.timeout(patience) as self._silence:
-                    while True:
+                    while not self._channel.is_stale:
                         ring = framing.parse(pb.Ring, await self._read(self._rings))
                         if ring.method:
                             self._running.add(ring.ticket)
@@ -73,7 +63,7 @@ class DriverLink:
 
     def _answer(self, ring: pb.Ring) -> None:
         try:
-            with contextlib.suppress(grpc.RpcError, errors.Malformed, Unproven):
+            with contextlib.suppress(grpc.RpcError, errors.Malformed):
                 stream = network.start(self._pick_up(ring.ticket)).result()
                 ending = self._run(ring.method, stream)
                 network.start(self._end(stream, ending)).result()
@@ -83,17 +73,8 @@ class DriverLink:
             self._running.discard(ring.ticket)
 
     async def _pick_up(self, ticket: bytes) -> channels.Stream:
-        """gRPC may have connected anew, so the driver proves itself for each call."""
         stream = await self._channel.open(service.ANSWER)
-        own = pb.Ticket(ticket=ticket, proof=self._proofs.of("worker", ticket))
-        try:
-            await stream.write(own.SerializeToString())
-            theirs = framing.parse(pb.Ticket, await self._read(stream))
-            if not self._proofs.holds(theirs.proof, "driver", ticket):
-                raise Unproven
-        except BaseException:
-            stream.cancel()
-            raise
+        await stream.write(pb.Ticket(ticket=ticket).SerializeToString())
         return stream
 
     def _run(self, method: str, stream: channels.Stream) -> pb.Ending:
@@ -101,9 +82,9 @@ class DriverLink:
             while (chunk := network.start(self._read(stream)).result()) is not None:
                 yield chunk
 
-        context: Any = _Dialled(self._address)
+        context: Any = _Dialled(self._driver.address)
         try:
-            replies = self._calls.answer(method, requests(), context)
+            replies = self._calls.answer(method, requests(), context, self._driver)
             with contextlib.closing(replies):
                 for chunk in replies:
                     if not network.start(stream.write(chunk)).result():
@@ -137,7 +118,3 @@ class _Dialled(StandIn):
 
     def peer(self) -> str:
         return f"dialled:{self._address}"
-
-    def auth_context(self) -> dict[str, list[bytes]]:
-        """With TLS, the driver's certificate is for the host in `peer`."""
-        return {}

@@ -11,7 +11,7 @@ from tffrun import errors
 from tffrun.transport import framing, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun_worker.calls import Method
-from tffrun_worker.guard import audit, digests, gates
+from tffrun_worker.guard import audit, digests, gates, purposes
 from tffrun_worker.guard.rules import Forbidden, Rules
 from tffrun_worker.worker import Worker
 
@@ -43,10 +43,14 @@ def _replies(
     worker: Worker, question: pb.Question, context: grpc.ServicerContext
 ) -> Iterator[bytes]:
     entry = audit.entry_of(context)
-    digest = digests.of_json([question.selection, question.question])
     if entry:
-        entry.digest, entry.clients = digest, len(worker.sizes)
-    worker.rules.check_approved(digest)
+        entry.note(question.claims)
+    is_comparison = bool(question.pooled)
+    digest = digests.of_json([question.selection, question.question, is_comparison])
+    purpose = purposes.of_question(question)
+    if entry:
+        entry.digest, entry.purpose, entry.clients = digest, purpose, len(worker.sizes)
+    worker.rules.check_approved(digest, purpose, question.claims.purpose)
     if entry:
         entry.records = sum(worker.sizes.values())
 
@@ -61,13 +65,17 @@ def _answer(worker: Worker, question: pb.Question) -> pb.Answer:
     if worker.site is None:
         raise errors.Error("This worker holds no records.")
     try:
-        told = worker.site.answer(question.selection, question.question)
+        told = worker.site.answer(
+            question.selection, question.question, question.pooled
+        )
     except Exception as error:
         _log.warning("A question on the records failed: %s", errors.describe(error))
         reason = gates.WITHHELD if worker.rules.is_guarded else errors.describe(error)
         raise _Failed(f"The question cannot be answered. {reason}") from None
     if name := told.get("rare_label"):
         _object_to_labels(name, told["rare"][name], worker.rules)
+    for column, _, text, _ in told.get("findings", ()):
+        _log.warning("Beside the other sites, column %r %s.", column, text)
     return pb.Answer(content=json.dumps(told))
 
 

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import grpc
+import numpy as np
 
 from tffrun import errors
 from tffrun.engines.contract import Refused
@@ -16,7 +17,7 @@ from tffrun.plan.values import KeptTensor, Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs, ChecksummedBlobs
-from tffrun_worker import deliveries, question_service
+from tffrun_worker import deliveries, delivery_service, question_service
 from tffrun_worker.calls import Method
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
@@ -46,7 +47,7 @@ def methods(worker: Worker) -> dict[str, Method]:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
     ours: dict[str, Method] = {service.DESCRIBE: describe, service.RUN: run}
-    return ours | question_service.methods(worker)
+    return ours | question_service.methods(worker) | delivery_service.methods(worker)
 
 
 class _Call:
@@ -59,7 +60,7 @@ class _Call:
         requests: Iterator[bytes],
         resources: contextlib.ExitStack,
     ) -> None:
-        self._worker, self._driver, self._resources = worker, context.peer(), resources
+        self._worker, self._resources = worker, resources
         self._reader, self._entry = framing.Reader(requests), audit.entry_of(context)
         self._shard = self._reader.message(pb.Shard)
         self._gate = gates.of(worker, self._shard, self._entry)
@@ -74,7 +75,7 @@ class _Call:
         common = graphs | deliveries.references(shard.shared) | gate.needs
         planned, room = self._reserve(shard, sum(r.size for r in common.values()))
         tensors = deliveries.references(v for v in shard.shared if v.HasField("tensor"))
-        worker.broadcasts.note((self._driver, *graphs), map(gate.cache.key, tensors))
+        worker.broadcasts.note((shard.driver, *graphs), map(gate.cache.key, tensors))
         blobs = yield from self._fetch(common, shard.enclosed)
         pass_, options = passes.decode(shard, blobs)
         pass_ = gate.admit(pass_, blobs)
@@ -91,14 +92,14 @@ class _Call:
                 yield from self._wait(loop, added)
                 added, at_work = added + len(delivery.clients), delivery.nbytes
             yield from self._wait(loop, added)
-            gate.check_totals(pass_, shared, loop.totals)
+            totals = gate.totals(pass_, shared, loop.totals)
             why = gate.remark(loop.why)
             if options.outlook.steps:
                 worker.note_engine(loop, options, why)
             warnings = (each.partition(": ") for each in loop.fallbacks)
             yield from self._send(
                 "done",
-                loop.totals,
+                totals,
                 fallbacks=[f"{a}: {gate.remark(b)}" for a, _, b in warnings],
                 compiled=loop.compiled,
                 why=why,
@@ -190,9 +191,20 @@ class _Call:
         message = getattr(reply, kind)
         message.SetInParent()
         for value in sent:
-            values.encode(value, blobs, message.values.add())
+            if self._gate.sums and _is_mostly_zeros(value):  # As a histogram is.
+                values.encode_sparse(
+                    cast(np.ndarray, value), blobs, message.values.add()
+                )
+            else:
+                values.encode(value, blobs, message.values.add())
         message.blobs.extend(blobs.references())
         return framing.chunks(reply, blobs.values())
+
+
+def _is_mostly_zeros(value: Value) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "if":
+        return False
+    return bool(8 * np.count_nonzero(value) < value.size - 64)
 
 
 def _notice(**fields: Any) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ import grpc
 import psutil
 
 from tffrun.transport import ports
-from tffrun_worker import access
+from tffrun_worker.access import Caller
 
 _LOOK_SECONDS = 2.0
 
@@ -22,10 +22,10 @@ class Visits:
     """
 
     def __init__(self) -> None:
-        self._callers: dict[tuple[str, str], str] = {}  # By host and port.
+        self._callers: dict[tuple[str, str], Caller] = {}  # By host and port.
         self._lock = threading.Lock()
 
-    def note(self, context: grpc.ServicerContext) -> None:
+    def note(self, context: grpc.ServicerContext, caller: Caller) -> None:
         peer = ports.split_peer(context.peer())
         with self._lock:
             if peer in self._callers:
@@ -34,7 +34,7 @@ class Visits:
                 threading.Thread(
                     target=self._watch, name="tffrun-visits", daemon=True
                 ).start()
-            self._callers[peer] = caller = access.caller(context)
+            self._callers[peer] = caller
         _log.info("The driver at %s came.", caller)
 
     def _watch(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cachetools
 import tensorflow as tf
 
 import tffrun
@@ -24,6 +25,7 @@ from tffrun.execution.cache import Cache
 from tffrun.execution.cancellation import Cancellation
 from tffrun.execution.devices import Device
 from tffrun.execution.residents import Residents
+from tffrun.modeling.scores import Sums
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import PLAIN, Choice, Options, Pass
 from tffrun.plan.values import Value
@@ -35,6 +37,10 @@ from tffrun_worker.guard.rules import Rules
 
 if TYPE_CHECKING:
     from tffrun.records.site import Site
+    from tffrun_worker.model_folder import ModelFolder
+
+
+_EVALUATIONS_KEPT = 8
 
 
 class TooLarge(errors.Error):
@@ -52,6 +58,10 @@ class Worker:
         store: Where compiled code is kept on disk, if anywhere.
         rules: The site's own.
         state_folder: Where its clients keep state between rounds.
+        model_folder: Where a finished run's model goes, if anywhere.
+
+    Attributes:
+        held_out_sums: Those of the latest evaluations, uncensored, by run and round.
     """
 
     def __init__(
@@ -63,7 +73,11 @@ class Worker:
         store: Store | None = None,
         rules: Rules | None = None,
         state_folder: str | None = None,
+        model_folder: "ModelFolder | None" = None,
     ) -> None:
+        self.model_folder = model_folder
+        self.held_out_sums: cachetools.FIFOCache[tuple[str, int], Sums]
+        self.held_out_sums = cachetools.FIFOCache(_EVALUATIONS_KEPT)
         self.site, self.rules = site, rules or Rules()
         home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         self.state_folder = Path(state_folder or f"{home}/tffrun").expanduser()
@@ -131,6 +145,10 @@ class Worker:
             engines.insert(0, compiled)
         return ShardLoop(engines, self.slots, self._fallbacks, pass_, shared, count)
 
+    def note_held_out(self, claims: pb.Claims, sums: Sums) -> None:
+        with self._lock:
+            self.held_out_sums[claims.run, claims.round] = sums
+
     def note_engine(self, loop: ShardLoop, options: Options, why: str) -> None:
         """Keeps which engine ran a finished shard, for `describe`."""
         self._last_ran = options.verdict(loop.compiled, loop.finished, why)
@@ -178,6 +196,8 @@ class Worker:
             engine=self._last_ran[0],
             why=self._last_ran[1],
             is_guarded=self.rules.is_guarded,
+            min_count=self.rules.min_count,
+            takes_models=self.model_folder is not None,
         )
         for client, size in self.sizes.items():
             description.resident_clients.add(id=client, size=size)

@@ -13,6 +13,7 @@ from tffrun import errors
 from tffrun.apps.training.settings import DEFAULTS
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.apps.tuning import search
+from tffrun.runs.checkpoints import SITE_COLUMNS
 from tffrun.runs.choices import Choices
 from tffrun.runs.run_folder import RunFolder
 
@@ -127,7 +128,11 @@ def _read_history(file: Path) -> dict[int, dict[str, float]]:
             for cells in reader:
                 if None in cells.values() and next(lines, None) is None:
                     break  # A run was killed while it wrote its last row.
-                row = {name: float(text) for name, text in cells.items() if text != ""}
+                row = {
+                    name: float(text)
+                    for name, text in cells.items()
+                    if text != "" and name not in SITE_COLUMNS
+                }
                 if row:
                     round_ = int(row.pop("round"))
                     history[round_] = {n: v for n, v in row.items() if math.isfinite(v)}

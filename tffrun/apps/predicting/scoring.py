@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.modeling.metrics import OWN, Metrics
+from tffrun.modeling.metrics import Metrics
 from tffrun.modeling.predictor import Predictor
+from tffrun.modeling.scores import OWN
 from tffrun.modeling.values import Batch, is_filled
 from tffrun.records import tokens
 from tffrun.records.records import Columns

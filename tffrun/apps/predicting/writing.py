@@ -10,6 +10,7 @@ import numpy as np
 from tffrun.apps.predicting import layout
 from tffrun.apps.predicting.reading import Reader, UnseenValues
 from tffrun.apps.predicting.scoring import Scorer
+from tffrun.apps.predicting.shifts import Shifts
 from tffrun.apps.predicting.trained import Trained
 from tffrun.launch.progress import bar
 from tffrun.records.records import Columns, Records, column_name, listing
@@ -45,6 +46,7 @@ class Table:
         self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
         self._encoding, self._target = predictor.encoding, predictor.encoding.target
         self._unseen_values = UnseenValues()
+        self._shifts = Shifts(predictor.encoding)
         self._lacking: list[str] = []  # The columns that the metrics would need.
         self.rows = self._blank = 0
         self.metrics: dict[str, float] = {}
@@ -77,6 +79,7 @@ class Table:
             self._unseen_values.add_categories(records, self._encoding)
             features, done = records.columns(self._encoding.columns), 0
             self._encoding.check(features)
+            self._shifts.add(features)
             for values in self._scorer.predict(features, self._labels(records)):
                 count = len(values)
                 columns = layout.columns(self._predicted, values)
@@ -121,6 +124,8 @@ class Table:
                 "counts as an empty cell."
             )
             _log.warning(message, name, count, self._unseen_values.examples(name))
+        for warning in self._shifts.warnings():
+            _log.warning("%s", warning)
         if self._blank:
             _log.warning(
                 "%d records have no prediction: their text or sequence is empty, or "

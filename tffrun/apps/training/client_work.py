@@ -53,14 +53,19 @@ class ClientWork:
         metrics = Metrics(
             predictor.objective(settings.class_weight), settings.metric_names
         )
-        self._step = self._traced(predictor, metrics, self._descent)
+        self._step = self._traced(predictor, self._in_training(metrics), self._descent)
         own = predictor.own.metrics_in(self._step.traced)
-        self.training = dataclasses.replace(metrics, own=own)
+        self._counters = own.variables
+        self.training = self._in_training(dataclasses.replace(metrics, own=own))
         # What a site approves must not depend on how common each class is.
         skew = 1 if settings.data == "workers" else _SKEW
         unasked = ["auc"] if _is_skewed(data.encoding.target, skew) else []
         self.scoring = Metrics(
-            predictor.objective(), [*metrics.asked, *unasked], is_full=True, own=own
+            predictor.objective(),
+            [*metrics.asked, *unasked],
+            is_full=True,
+            own=own,
+            is_guarded=data.is_guarded,
         )
 
         self.weights = Weights.of(
@@ -110,7 +115,9 @@ class ClientWork:
             if settings.metrics:
                 extras = self._extras(predictor, metrics)
                 process = self._process_of(
-                    self._model_fn(step, metrics.own.variables, extras)
+                    self._model_fn(
+                        step, metrics.own.variables, self._in_training(metrics), extras
+                    )
                 )
             found["algorithm"] = own_algorithm.digest(process)
         return found
@@ -129,13 +136,17 @@ class ClientWork:
 
     def training_model_fn(self) -> ModelFn:
         extras = self._extras(self.predictor, self.training)
-        return self._model_fn(self._step, self.training.own.variables, extras)
+        return self._model_fn(self._step, self._counters, self.training, extras)
 
     def scoring_model_fn(self, *, is_full: bool = True) -> ModelFn:
         """Scores that come back from each client should not be full, but small."""
         metrics = dataclasses.replace(self.scoring, is_full=is_full)
         step = self._traced(self.predictor, metrics, None)
-        return self._model_fn(step, metrics.own.variables, None)
+        return self._model_fn(step, metrics.own.variables, metrics, None)
+
+    def _in_training(self, metrics: Metrics) -> Metrics:
+        """A guarded site tells counts by class only of held-out records."""
+        return metrics.without_counts() if self.data.is_guarded else metrics
 
     def _traced(
         self, predictor: Predictor, metrics: Metrics, descent: steps.Descent | None
@@ -146,11 +157,21 @@ class ClientWork:
             return steps.trace(predictor, metrics, descent)
 
     def _model_fn(
-        self, step: Detached, counters: Any, extras: tff_model.Extras | None
+        self,
+        step: Detached,
+        counters: Any,
+        reported: Metrics,
+        extras: tff_model.Extras | None,
     ) -> ModelFn:
         spec = self.data.encoding.batch_spec
         return functools.partial(
-            tff_model.Model, step, self.weights, counters, spec, extras
+            tff_model.Model,
+            step,
+            self.weights,
+            counters,
+            spec,
+            extras,
+            reports_counters=bool(reported.own.variables),
         )
 
     def _extras(
@@ -190,7 +211,7 @@ class ClientWork:
 
     def _check(self) -> None:
         settings, data = self.settings, self.data
-        self.training.check()
+        dataclasses.replace(self.scoring, asked=settings.metric_names).check()
         metric_names.say_direction(settings.monitored or "eval_loss")
         if settings.has_own_algorithm:
             own_algorithm.check_flags(settings)

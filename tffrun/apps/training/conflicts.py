@@ -46,6 +46,7 @@ def refuse(settings: Any) -> None:
         (on_workers, "goes to the workers that hold the data",
          ["client_column", "decimal", "date_columns", "date_format", "image_size",
           "latest_year", "layout", "column_names", "rename_columns", "missing_values"]),
+        (not on_workers, "needs --data=workers", ["may_differ"]),
         (on_workers and settings.survey_clients != 0,
          "does not apply to workers, which survey all that they hold",
          ["survey_clients"]),

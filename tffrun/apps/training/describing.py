@@ -4,6 +4,7 @@ import numpy as np
 import tabulate
 
 from tffrun.apps.training.federation import Federation
+from tffrun.apps.training.sites.site_federation import SiteFederation
 from tffrun.modeling.encoding import Encoding
 from tffrun.records.records import listing
 
@@ -39,6 +40,7 @@ def plan(data: Federation) -> str:
     return "\n\n".join(
         [
             first,
+            *_sites(data),
             _table(clients, ["Client", *sizes], len(data.train.ids)),
             second,
             _table(
@@ -47,6 +49,22 @@ def plan(data: Federation) -> str:
             "This was a dry run. Nothing was trained or written.",
         ]
     )
+
+
+def _sites(data: Federation) -> list[str]:
+    """A run whose sites do not agree has stopped before this."""
+    if not isinstance(data, SiteFederation):
+        return []
+    rows = [
+        [name, *(sum(part["sizes"].values()) for part in site.parts), site.least]
+        for name, site in data.sites.items()
+    ]
+    header = ["Site", "Training", "Held out", "Fewest in a total"]
+    excused = f", but for {listing(each)}" if (each := data.settings.may_differ) else ""
+    return [
+        _table(rows, header, len(rows)),
+        f"No site seems to have another unit or spelling than the others{excused}.",
+    ]
 
 
 def _table(rows: list[list], header: list[str], count: int) -> str:

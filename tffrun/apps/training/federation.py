@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tffrun.apps.training.settings import Settings
 from tffrun.modeling.encoding import Encoding
+from tffrun.modeling.scores import Scores
+from tffrun.runs.checkpoints import Row
+from tffrun.runs.run_folder import RunFolder
 from tffrun.runs.seeds import Draw
 
+T = TypeVar("T")
 Pipeline = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 CLIENTS_PER_ROUND = 10
@@ -101,6 +105,8 @@ class Federation:
             clients.
         held_out_by_client: All held-out records that belong to a client.
         pooled: All training records as one client, for --algorithm=pooled.
+        most_clients: In a round, if that is not --clients_per_round.
+        is_guarded: Whether any records are at a site that lets only totals leave.
     """
 
     settings: Settings
@@ -109,6 +115,8 @@ class Federation:
     held_out: Clients
     held_out_by_client: Clients
     pooled: Clients | None = None
+    most_clients: int | None = None
+    is_guarded: bool = False
 
     @property
     def batching(self) -> Batching:
@@ -118,28 +126,60 @@ class Federation:
             settings.batch_size, settings.epochs, True, most_steps=settings.max_steps
         )
 
+    @property
+    def columns(self) -> Sequence[str]:
+        """Those of metrics.csv that say who took part."""
+        return ()
+
     def cohort(self, round_: int) -> list[str]:
-        ids = self.train.ids
-        wanted = self.settings.clients_per_round or len(ids)
-        rng = Draw.COHORT.rng(self.settings.seed, round_)
-        if self.settings.dp_noise_multiplier:  # As the privacy accountant assumes.
-            chosen = np.flatnonzero(rng.random(len(ids)) < wanted / len(ids))
+        ids, settings = self.train.ids, self.settings
+        wanted = settings.clients_per_round or len(ids)
+        rng = Draw.COHORT.rng(settings.seed, round_)
+        if settings.dp_noise_multiplier:  # As the privacy accountant assumes.
+            rate = wanted / (settings.clients or len(ids))
+            chosen = np.flatnonzero(rng.random(len(ids)) < rate)
         else:
+            wanted = min(self.most_clients or wanted, len(ids))
             chosen = np.sort(rng.choice(len(ids), wanted, replace=False))
         return [ids[index] for index in chosen.tolist()]
 
-    def for_training(self, round_: int) -> Cohort:
-        """That round's clients, with their records shuffled."""
+    def for_training(self, round_: int, ids: Sequence[str] = ()) -> Cohort:
+        """That round's clients, or those in `ids`, with their records shuffled."""
         seed = Draw.SHUFFLE.seed(self.settings.seed, round_)
         if self.pooled:
             return self.pooled.fetch(self.pooled.ids, self.batching, seed)
-        cohort = self.train.fetch(self.cohort(round_), self.batching, seed)
+        cohort = self.train.fetch(ids or self.cohort(round_), self.batching, seed)
         if cohort.datasets:
             return cohort
         # The round still has to add its noise.
         nothing = dataclasses.replace(self.batching, is_empty=True)
         fetched = (self.train.fetch([id_], nothing, seed) for id_ in self.train.ids)
-        return Cohort({}, next(each.datasets for each in fetched if each.datasets))
+        return Cohort(
+            {}, next((each.datasets for each in fetched if each.datasets), [])
+        )
+
+    def train_round(
+        self, round_: int, planned: Cohort, train: Callable[[Cohort], T]
+    ) -> tuple[T, Row]:
+        """Returns what `train` does, and any columns that say who took part.
+
+        `planned` is from `for_training`. With sites, others may have to stand in.
+        """
+        return train(planned), {}
+
+    def evaluate_round(
+        self, round_: int, evaluate: Callable[["Federation"], T]
+    ) -> tuple[T, Row]:
+        """Likewise. `evaluate` gets the clients that are there."""
+        return evaluate(self), {}
+
+    def to_score(self, sums: Sequence[str]) -> Clients:
+        """Returns `held_out`, for a pass that returns totals with these names."""
+        return self.held_out
+
+    def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
+        """Sends a finished run to any sites. Returns lines for the summary."""
+        return []
 
 
 def sample(ids: Sequence[str], count: int | None, seed: int) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tffrun
+from tffrun import errors
 from tffrun.apps import well_known
 from tffrun.apps.training import population
 from tffrun.apps.training.profile import Profile
@@ -22,6 +23,7 @@ from tffrun.runs.run_folder import Record, RunFolder
 if TYPE_CHECKING:
     from tffrun.apps.training.client_work import ClientWork
     from tffrun.runs.seen_clients import SeenClients
+    from tffrun.runs.seen_sites import SeenSites
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +39,8 @@ class Result:
 
     Attributes:
         out: The run folder.
-        history: The rows of metrics.csv, without their empty cells.
+        history: The rows of metrics.csv, without their empty cells. All are numbers,
+            but for the names of sites in a run with a quorum.
         model: The last round's model, which takes raw records. It is of the network's
             version of Keras, and None after local training.
     """
@@ -124,7 +127,9 @@ def run(
     progress: bool,
     profile: bool = False,
     on_round: Callable[[dict[str, float]], Any] | None = None,
+    delivers: bool = True,
 ) -> Result:
+    """With `delivers`, any sites get the finished model."""
     times = Profile()
     with _prepared(settings, open_cluster, times, progress) as (cluster, job):
         from tffrun.apps.training import describing
@@ -132,7 +137,7 @@ def run(
         for line in describing.summary(job.work.data):
             _log.info("%s", line)
         timings = cluster.timings if profile else list
-        result = _train(job, times, timings, progress, on_round)
+        result = _train(job, times, timings, progress, on_round, delivers)
     if profile:
         print(times)
     return result
@@ -153,7 +158,7 @@ class _Job:
     work: "ClientWork"
     record: Record
     folder: RunFolder
-    seen: "SeenClients | None"
+    seen: "SeenClients | SeenSites | None"
 
 
 @contextlib.contextmanager
@@ -193,6 +198,7 @@ def _prepared(
             import tensorflow_federated as tff
 
             from tffrun.apps.training import preparing
+            from tffrun.apps.training.sites import consortium
 
             if cluster:
                 stack.enter_context(
@@ -200,15 +206,30 @@ def _prepared(
                 )
         if data is None and settings.data != "workers":
             data = read(settings, begun)
-        with times.stage(_READING), reporting("Surveying the data", enabled=progress):
-            clients = preparing.population_of(data, settings, cluster)
-            encoding = preparing.encoding_for(clients, begun)
-        del data
-        with times.stage(_BUILDING), reporting("Building the model", enabled=progress):
-            work, record = preparing.prepare(clients, encoding, folder, begun)
-        seen = clients.seen
-        del clients
-        yield cluster, _Job(work, record, folder, seen)
+
+        def survey_and_build(offers: Any = None) -> _Job:
+            nonlocal data
+            with (
+                times.stage(_READING),
+                reporting("Surveying the data", enabled=progress),
+            ):
+                clients = preparing.population_of(data, settings, cluster, offers)
+                encoding = preparing.encoding_for(clients, begun)
+            data = None  # It may be large.
+            with (
+                times.stage(_BUILDING),
+                reporting("Building the model", enabled=progress),
+            ):
+                work, record = preparing.prepare(clients, encoding, folder, begun)
+            return _Job(work, record, folder, clients.seen)
+
+        if cluster and settings.data == "workers":
+            job = consortium.before_round_1(
+                cluster.holders(), settings, survey_and_build
+            )
+        else:
+            job = survey_and_build()
+        yield cluster, job
 
 
 @contextlib.contextmanager
@@ -226,6 +247,7 @@ def _train(
     timings: Callable[[], list],
     progress: bool,
     on_round: Callable[[dict[str, float]], Any] | None,
+    delivers: bool,
 ) -> Result:
     from tffrun.apps.training import learner, local_training, privacy, results, rounds
 
@@ -251,7 +273,7 @@ def _train(
             writer.withdraw(folder, run.reached.rounds)
         try:
             run.finish(progress, on_round)
-        except learner.Diverged:
+        except errors.Error:  # It leaves the last good model.
             if run.history:
                 publish()
             raise
@@ -262,6 +284,8 @@ def _train(
                     notes = writer.score_clients(folder, weights, progress)
         finally:
             model = publish()
+        if delivers and not is_local:
+            notes += work.data.deliver(folder, work.scoring.scores, run.reached.rounds)
     if settings.dp_noise_multiplier:
         _log.warning("%s", privacy.Budget(settings).statement(len(run.history)))
     return Result(folder.path, run.history, model, [*writer.notes(run), *notes])

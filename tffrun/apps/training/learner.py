@@ -14,8 +14,8 @@ import tffrun
 from tffrun import errors
 from tffrun.apps.training import algorithms, privacy, processes
 from tffrun.apps.training.client_work import ClientWork
-from tffrun.apps.training.federation import Cohort
-from tffrun.modeling.metrics import Sums
+from tffrun.apps.training.federation import Cohort, Federation
+from tffrun.modeling.scores import Sums
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.tff_model import STATISTICS
 from tffrun.runs import migrations
@@ -40,7 +40,7 @@ class Learner(Protocol):
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         """The state after that round, and its metrics."""
 
-    def evaluate(self, state: Any) -> Sums:
+    def evaluate(self, state: Any, data: Federation) -> Sums:
         """On the held-out records, of which there must be some."""
 
     def weights(self, state: Any) -> Any:
@@ -57,6 +57,7 @@ class Federated:
         self._work, self._settings = work, work.settings
         private = self._settings.dp_noise_multiplier
         self._budget = privacy.Budget(self._settings) if private else None
+        self._scored: tuple[Federation | None, list] = None, []
         self._warn_once = functools.cache(_log.warning)
         self._process = processes.driving(
             work.process,
@@ -127,11 +128,18 @@ class Federated:
             )
         return settings.robust and bool(sums[RECORDS])
 
-    def evaluate(self, state: Any) -> Sums:
-        process, blank, datasets = self._evaluation
+    def evaluate(self, state: Any, data: Federation) -> Sums:
+        process, blank, sums = self._evaluation
+        if self._scored[0] is not data:
+            held_out = data.to_score(sums).for_evaluation(
+                size=self._work.evaluation_batch
+            )
+            self._scored = data, held_out.datasets
         start = blank._replace(global_model_weights=self.weights(state))
         with tffrun.seeded(Draw.EVALUATION.seed(self._settings.seed)):
-            metrics = process.next(start, datasets).metrics["client_work"]["eval"]
+            metrics = process.next(start, self._scored[1]).metrics["client_work"][
+                "eval"
+            ]
         return metrics["current_round_metrics"]
 
     def weights(self, state: Any) -> Any:
@@ -142,10 +150,17 @@ class Federated:
 
     @functools.cached_property
     def _evaluation(self) -> tuple[tff.learning.templates.LearningProcess, Any, list]:
-        work = self._work
-        process = tff.learning.algorithms.build_fed_eval(work.scoring_model_fn())
-        held_out = work.data.held_out.for_evaluation(size=work.evaluation_batch)
-        return process, process.initialize(), held_out.datasets
+        """Also returns its first state, and the name of each total that it adds up."""
+        model_fn = self._work.scoring_model_fn()
+        process = tff.learning.algorithms.build_fed_eval(model_fn)
+        metrics = process.next.type_signature.result.metrics.member
+        sums = metrics.client_work.eval.current_round_metrics
+        names = [
+            name
+            for name, kind in tff.structure.iter_elements(sums)
+            for _ in tff.structure.flatten(kind)
+        ]
+        return process, process.initialize(), names
 
 
 def is_finite(weights: Any) -> bool:

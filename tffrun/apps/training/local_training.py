@@ -9,10 +9,10 @@ import tensorflow as tf
 import tffrun
 from tffrun import errors
 from tffrun.apps.training.client_work import ClientWork
-from tffrun.apps.training.federation import Cohort, sample
+from tffrun.apps.training.federation import Cohort, Federation, sample
 from tffrun.apps.training.learner import Diverged, is_finite
 from tffrun.apps.training.personal import Personal
-from tffrun.modeling.metrics import Sums
+from tffrun.modeling.scores import Sums
 from tffrun.runs.checkpoints import Row
 from tffrun.runs.seeds import Draw
 
@@ -60,9 +60,9 @@ class LocalTraining:
             row["client_lr"] = rate
         return state | dict(zip(cohort.sizes, after, strict=True)), row
 
-    def evaluate(self, state: Any) -> Sums:
+    def evaluate(self, state: Any, data: Federation) -> Sums:
         work = self._work
-        clients = work.data.held_out_by_client
+        clients = data.held_out_by_client
         ids = sorted(sample(clients.ids, work.settings.eval_sample, self._seed))
         cohort = clients.for_evaluation(ids, work.evaluation_batch)
         weights = [state[id_] for id_ in cohort.sizes]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tffrun.modeling.ranges import Ranges
     from tffrun.modeling.survey import Survey
     from tffrun.runs.seen_clients import SeenClients
+    from tffrun.runs.seen_sites import SeenSites
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +45,6 @@ class Population(Protocol):
         clients: How many there are.
         digests: By setting, to tell whether a resumed run has the same data.
         withheld: See `Encoding`.
-        seen: Watches the clients, if `digests` cannot cover them all.
     """
 
     settings: Settings
@@ -53,7 +53,10 @@ class Population(Protocol):
     digests: dict[str, str]
     survey: "Survey"
     withheld: list[dict[str, list[str]]]
-    seen: "SeenClients | None"
+
+    @property
+    def seen(self) -> "SeenClients | SeenSites | None":
+        """Watches the clients, if `digests` cannot cover them all."""
 
     def federate(
         self, settings: Settings, encoding: "Encoding", ranges: "Ranges | None"

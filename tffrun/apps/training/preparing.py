@@ -7,11 +7,11 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training.at_driver import AtDriver
-from tffrun.apps.training.at_sites import AtSites
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import CLIENTS_PER_ROUND
 from tffrun.apps.training.population import Population
 from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.sites.at_sites import AtSites
 from tffrun.modeling import fitting, labels, loading, predictor
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.options import FeatureOptions, LabelOptions, ModelOptions
@@ -29,12 +29,16 @@ _DEFAULT_CLIP_NORM = 10.0
 
 
 def population_of(
-    data: Data | None, settings: Settings, cluster: Any = None
+    data: Data | None, settings: Settings, cluster: Any = None, offers: Any = None
 ) -> Population:
-    """No data means the workers', and no cluster means plain datasets."""
+    """No data means the sites', and no cluster means plain datasets.
+
+    `offers` are those of the sites to survey, if not all are.
+    """
     host = cluster.client_data if cluster else lambda clients: clients
     if data is None:
-        return AtSites(cluster.client_data(), settings, host)
+        holders = cluster.holders()
+        return AtSites(holders, offers or holders.everyone(), settings, host)
     return AtDriver(data, settings, host)
 
 
@@ -44,10 +48,14 @@ def encoding_for(clients: Population, begun: Record | None = None) -> Encoding:
         return restoring.encoding_of(begun)
     settings = clients.settings
     options = settings.config(LabelOptions), settings.config(FeatureOptions)
-    fitted = fitting.fit(clients.survey, *options)
-    return dataclasses.replace(
-        fitted, schema=dict(clients.schema), withheld=clients.withheld
+    fitted = dataclasses.replace(
+        fitting.fit(clients.survey, *options),
+        schema=dict(clients.schema),
+        withheld=clients.withheld,
     )
+    if isinstance(clients, AtSites):
+        clients.compare(fitted)
+    return fitted
 
 
 def prepare(
@@ -62,6 +70,8 @@ def prepare(
     A run that has `begun` in `folder` is refused if its settings, its data or its
     model have changed. `stored` are a search's digests, which has no such run.
     """
+    if folder and begun and isinstance(clients, AtSites):
+        clients.resume(folder, begun)
     settings = settled(clients, encoding)
     if folder and begun:
         described = settings.described()
@@ -74,7 +84,7 @@ def prepare(
             and migrations.have_moved(begun.encoding, clients.survey.train)
         ):
             raise folder.refusal("the content of --data has changed")
-        if clients.seen:
+        if isinstance(clients, AtDriver) and clients.seen:
             clients.seen.resume(folder.checkpoints)
     options = settings.config(ModelOptions, task=clients.settings.task)
     stored = begun.digests if begun else stored or {}

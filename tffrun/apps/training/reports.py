@@ -1,7 +1,6 @@
 """A run's metrics for people: a CSV file and TensorBoard events."""
 
 import contextlib
-import csv
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tffrun.apps.training.client_work import ClientWork
-from tffrun.runs.checkpoints import Row
-from tffrun.runs.csv_files import write_table
+from tffrun.runs.checkpoints import SITE_COLUMNS, Row
+from tffrun.runs.csv_files import add_row, write_table
 
 
 def metric_columns(work: ClientWork, history: list[Row]) -> list[str]:
@@ -21,6 +20,7 @@ def metric_columns(work: ClientWork, history: list[Row]) -> list[str]:
         columns += [f"train_{name}"] * (name in work.training.names) + [f"eval_{name}"]
     columns += ["epsilon"] * bool(settings.dp_noise_multiplier)
     columns += ["client_lr"] * settings.varies_rate
+    columns += work.data.columns
     return list(dict.fromkeys([*columns, *(name for row in history for name in row)]))
 
 
@@ -40,12 +40,11 @@ def live_metrics(
 
     def write_events(row: Row) -> None:
         with writer.as_default(step=row["round"]):
-            for name in row.keys() - {"round"}:
+            for name in row.keys() - {"round", *SITE_COLUMNS}:
                 tf.summary.scalar(name.replace("_", "/", 1), np.float64(row[name]))
 
     def add(row: Row) -> None:
-        with table.open("a", newline="") as file:
-            csv.DictWriter(file, columns, lineterminator="\n").writerow(row)
+        add_row(table, columns, row)
         write_events(row)
         writer.flush()
 

@@ -12,7 +12,7 @@ from tffrun.apps.training import client_scores, plots
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.rounds import Run
 from tffrun.modeling import export, loading, metric_names
-from tffrun.modeling.metrics import Sums
+from tffrun.modeling.scores import Sums
 from tffrun.runs import model_file, run_folder
 from tffrun.runs.csv_files import write_table
 
@@ -140,6 +140,16 @@ class Results:
         }:
             lines.append(
                 f"The positive class is {(target.classes or [])[scoring.positive]!r}."
+            )
+        if (
+            sums
+            and "confusion" in sums
+            and self._work.data.is_guarded
+            and not self._settings.eval_data
+        ):
+            lines.append(
+                "A site with a count below its --min_count rounds its part of "
+                "confusion.csv, and of any metric by class."
             )
         if self._saver is None:
             lines.append(

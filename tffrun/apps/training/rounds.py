@@ -1,6 +1,7 @@
 """Takes a run from its last checkpoint to its last round."""
 
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -12,16 +13,17 @@ import tensorflow as tf
 
 from tffrun.apps.training import prefetch, reports
 from tffrun.apps.training.client_work import ClientWork
-from tffrun.apps.training.federation import Cohort
+from tffrun.apps.training.federation import Cohort, Federation
 from tffrun.apps.training.learner import Diverged, Learner
 from tffrun.apps.training.monitoring import Monitor
 from tffrun.apps.training.profile import Profile
 from tffrun.launch import progress
 from tffrun.modeling import metric_names, user_code
-from tffrun.modeling.metrics import Sums
+from tffrun.modeling.scores import Sums
 from tffrun.runs import checkpoints, run_folder
 from tffrun.runs.checkpoints import Row
 from tffrun.runs.seen_clients import SeenClients
+from tffrun.runs.seen_sites import SeenSites
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Run:
     """Owns the state and the history.
 
     Args:
-        seen: What notes the clients that are read, if anything does.
+        seen: What notes the clients or the sites that take part, if anything does.
         timings: `Cluster.timings`, if the rounds are to be split up in `profile`.
     """
 
@@ -55,7 +57,7 @@ class Run:
         learner: Learner,
         folder: run_folder.RunFolder,
         profile: Profile,
-        seen: SeenClients | None,
+        seen: SeenClients | SeenSites | None,
         timings: Callable[[], list] = list,
     ) -> None:
         self._work, self._learner, self._settings = work, learner, work.settings
@@ -161,7 +163,9 @@ class Run:
         with self._profile.stage("waiting for clients' records"):
             cohort = next(cohorts)
         with self._profile.stage("rounds"):
-            state, row = self._learner.train(self.reached.state, round_, cohort)
+            train = functools.partial(self._learner.train, self.reached.state, round_)
+            (state, row), sites = self._work.data.train_round(round_, cohort, train)
+        row |= sites
         row["seconds"] = round(time.perf_counter() - start, 4)
         for timing in self._timings()[-1:]:
             self._profile.add_round(timing)
@@ -180,17 +184,24 @@ class Run:
 
     def _evaluate(self, state: Any, row: Row) -> Sums | None:
         """Adds the held-out metrics that `row` lacks, if anything is held out."""
-        if not self._work.data.held_out.ids:
+
+        def evaluate(data: Federation) -> Sums | None:
+            return self._learner.evaluate(state, data) if data.held_out.ids else None
+
+        if not (self._work.data.held_out.ids or self._work.data.is_guarded):
             return None
         again = self._profile.has("the first evaluation")
         with self._profile.stage("evaluating" if again else "the first evaluation"):
-            sums = self._learner.evaluate(state)
+            sums, sites = self._work.data.evaluate_round(row["round"], evaluate)
+        if sums is None:
+            return None
         if not (math.isfinite(sums["loss"]) or self._settings.robust):
             raise Diverged(
                 f"The held-out loss is NaN or infinite in round {row['round']}."
             )
         scores = self._work.scoring.report(sums, "eval")
-        row |= {n: v for n, v in scores.items() if n not in row and math.isfinite(v)}
+        scores = {name: value for name, value in scores.items() if math.isfinite(value)}
+        row |= {n: v for n, v in (scores | sites).items() if n not in row}
         return sums
 
     def _leaves(self, state: Any) -> list[np.ndarray]:
@@ -203,9 +214,10 @@ class Run:
         if reached.rounds > self._saved:
             leaves = tf.nest.flatten(reached.state)
             checkpoint = checkpoints.Checkpoint(leaves, self.history, reached.best)
-            self._checkpoints.save(checkpoint, self._learner.frozen(reached.state))
-            if self._seen:
+            if self._seen:  # First, so that no checkpoint has more than it knows of.
+                self._folder.checkpoints.mkdir(exist_ok=True)
                 self._seen.save(self._folder.checkpoints, is_first=not self._saved)
+            self._checkpoints.save(checkpoint, self._learner.frozen(reached.state))
             self._saved = reached.rounds
 
 

@@ -85,6 +85,12 @@ class Settings:
         rules.NAME,
         "Each record's weight in training. By default a column named sample_weight.",
     )
+    may_differ: Sequence[str] = _features(
+        (),
+        rules.NAMES,
+        "Columns in which sites truly differ, although it looks like another unit or "
+        "spelling.",
+    )
     text_columns: Sequence[str] = _features(
         (),
         rules.NAMES,

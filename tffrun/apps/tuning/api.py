@@ -70,7 +70,12 @@ class Tuner:
         Raises:
             tffrun.Error: If the search cannot go on, or every trial failed.
         """
-        workers = roles.Pool(cluster) if callable(cluster) else roles.Pool.of(cluster)
-        return roles.play(
-            self._search, lambda: contextlib.nullcontext(workers), timeout
-        )
+        if callable(cluster):
+            pool = roles.Pool(cluster)
+            return roles.play(
+                self._search, lambda: contextlib.nullcontext(pool), timeout
+            )
+        with roles.Pool.of(cluster) as pool:
+            return roles.play(
+                self._search, lambda: contextlib.nullcontext(pool), timeout
+            )

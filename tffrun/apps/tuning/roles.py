@@ -31,9 +31,12 @@ class Pool:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, cluster: tffrun.Cluster) -> "Pool":
+    @contextlib.contextmanager
+    def of(cls, cluster: tffrun.Cluster) -> Iterator["Pool"]:
         """Takes a cluster that this process keeps open."""
-        return cls(*connect.invitation(cluster))
+        refuse_quorum(cluster.settings.quorum)
+        with connect.invitation(cluster) as invitation:
+            yield cls(*invitation)
 
 
 OpenPool = Callable[[], contextlib.AbstractContextManager[Pool]]
@@ -71,6 +74,13 @@ def play(search: Search, open_pool: OpenPool, timeout: float) -> result.Result:
     else:
         record = _lead_other_tasks(search, chief, timeout)
     return result.of(search, record)
+
+
+def refuse_quorum(quorum: int | None) -> None:
+    if quorum:
+        raise errors.Error(
+            "A search takes no --quorum, as trials on other sites cannot be compared."
+        )
 
 
 def listening_host(chief: tf_config.Task) -> str:

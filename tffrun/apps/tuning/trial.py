@@ -57,7 +57,12 @@ def _train(
         settings = dataclasses.replace(settings, seed=seed)
     settings = folder.as_begun(settings).filled(out=out)
 
-    result = job.run(settings, lambda: contextlib.nullcontext(cluster), progress=False)
+    result = job.run(
+        settings,
+        lambda: contextlib.nullcontext(cluster),
+        progress=False,
+        delivers=False,
+    )
     whole, history = settings.with_defaults(), result.history
     monitor = Monitor(whole.monitored, whole.patience, whole.eval_every, history)
     best = monitor.best_with(history[-1])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import cachetools
 
+from tffrun.driver import claims
 from tffrun.driver.assignment import Assignment
 from tffrun.driver.scheduling.sharding import Shard
 from tffrun.plan import keys
@@ -54,6 +55,7 @@ class Requests:
         self.blobs = Blobs()
         self._common = passes.encode(assignment.pass_, options, self.blobs)
         self._common.key, self._common.driver = assignment.key, named.secret
+        self._common.claims.CopyFrom(claims.current())
         for value in assignment.shared:
             values.encode(value, self.blobs, self._common.shared.add())
         # What has changed since an earlier round is on no worker, so it goes unasked.

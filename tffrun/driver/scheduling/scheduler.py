@@ -36,6 +36,7 @@ class Scheduler:
     Attributes:
         timeout: Seconds to wait when no worker can take what is left.
         silence: Seconds without a heartbeat after which a worker is lost.
+        waits_for_sites: If not, a pass fails as soon as a site that it needs is lost.
         warned: The passes that have fallen back, and from what.
     """
 
@@ -43,6 +44,7 @@ class Scheduler:
     options: Options
     timeout: float
     silence: float
+    waits_for_sites: bool = True
     warned: set[tuple[object, str]] = dataclasses.field(default_factory=set)
     named: Named = dataclasses.field(default_factory=Named)
 
@@ -59,7 +61,7 @@ class _Dispatcher:
         self, scheduler: Scheduler, assignment: Assignment, timing: Timing
     ) -> None:
         self._scheduler, self._assignment, self._timing = scheduler, assignment, timing
-        links = scheduler.links
+        links = list(scheduler.links)  # A site may join meanwhile.
         with measure(timing, "sending"):
             ahead = outlook.of(assignment, len(links))
             options = dataclasses.replace(scheduler.options, outlook=ahead)
@@ -121,6 +123,8 @@ class _Dispatcher:
                 self._conclude(attempt, problem)
             self._watchdog.check(now)
             self._launch(board.races(now))
+        if not self._scheduler.waits_for_sites:
+            self._watchdog.check_sites()
         self._deal()
 
     def _deal(self) -> None:

@@ -55,6 +55,16 @@ class Watchdog:
             if now - self._stranded_since > self._timeout:
                 raise self._stranded(board.pending[0])
 
+    def check_sites(self) -> None:
+        """Raises if a waiting shard has its records on a worker that is down."""
+        owners = {task.shard.owner for task in self._board.pending}
+        for link in self._board.links:
+            if link.endpoint.address in owners and not link.connection:
+                raise errors.SiteLost(
+                    f"The site {link.endpoint} is not there: {link.problem}",
+                    link.endpoint.address,
+                )
+
     def _warn(self, waited: float, awaited: str) -> None:
         _log.warning(
             "No client has finished for %.0f s. Waiting for %s.", waited, awaited

@@ -1,4 +1,4 @@
-# Turns on TLS in workers.yaml, with the secret tffrun-tls. It is a JSON patch.
+# Gives the workers in workers.yaml the certificate in the secret tffrun-tls. It is a JSON patch.
 - op: add
   path: /spec/template/spec/containers/0/args/-
   value: --tls_cert=/etc/tffrun/tls/tls.crt

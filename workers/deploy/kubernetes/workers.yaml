@@ -64,7 +64,7 @@ spec:
           resources:
             requests: { cpu: "2", memory: 8Gi }
             limits: { nvidia.com/gpu: 1 }
-          # Kubernetes probes in plain text, so it gets a port that stays so under TLS.
+          # Kubernetes probes in plain text, and the token's port speaks TLS.
           startupProbe:
             grpc: { port: 8001 }
             periodSeconds: 5

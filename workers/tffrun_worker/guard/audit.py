@@ -16,10 +16,16 @@ from google.protobuf.message import Message
 
 from tffrun import errors
 from tffrun.transport import framing, service
-from tffrun_worker import access
+from tffrun.transport import protocol_pb2 as pb
+from tffrun_worker.access import Caller
 from tffrun_worker.guard.rules import Forbidden
 from tffrun_worker.stand_in import Aborted, Deferred
 
+_PURPOSES = {
+    service.KNOCK: "A caller whose credentials did not fit asks why.",
+    service.DESCRIBE: "Tells the devices, the columns, and the clients' ids and sizes.",
+    service.DELIVER: "Takes a finished model, and works out this site's own scores.",
+}
 _FAILURES = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
 _log = logging.getLogger(__name__)
@@ -39,13 +45,26 @@ class Entry:
 
     time: str
     caller: str
+    caller_name: str | None
     call: str
     digest: str | None = None
+    purpose: str | None = None
     clients: int = 0
     records: int = 0
     bytes: int = 0
     outcome: str = "ok"
     reason: str | None = None
+    claimed_name: str | None = None
+    claimed_run: str | None = None
+    claimed_round: int | None = None
+    claimed_purpose: str | None = None
+
+    def note(self, claims: pb.Claims) -> None:
+        self.claimed_name, self.claimed_run, self.claimed_purpose = (
+            errors.printable(text)[:200] or None
+            for text in (claims.name, claims.run, claims.purpose)
+        )
+        self.claimed_round = claims.round or None
 
 
 def entry_of(context: grpc.ServicerContext) -> Entry | None:
@@ -57,7 +76,7 @@ def refuse(context: grpc.ServicerContext, forbidden: Forbidden) -> None:
     """Ends a call that breaks a rule."""
     if entry := entry_of(context):
         entry.reason = forbidden.rule
-    _log.warning("Refused the driver at %s: %s", access.caller(context), forbidden)
+    _log.warning("Refused the driver at %s: %s", Caller.at(context), forbidden)
     context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(forbidden)[:4000])
 
 
@@ -81,11 +100,13 @@ class AuditLog:
         self,
         name: str,
         context: grpc.ServicerContext,
+        caller: Caller,
         answer: Callable[[Any], Generator[bytes, None, None]],
     ) -> Generator[bytes, None, None]:
         """Runs `answer` on a stand-in for the context, and yields what it does."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        entry = Entry(now, access.caller(context), name.rpartition("/")[2][:64])
+        entry = Entry(now, str(caller), caller.name, name.rpartition("/")[2][:64])
+        entry.purpose = _PURPOSES.get(name)
         if not self._begin(entry):
             self._turn_away(name, context)
         held: list[bytes] = []

@@ -1,5 +1,6 @@
 """What stands between a driver and one shard, on its way in and on its way out."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -10,15 +11,17 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun import errors
 from tffrun.execution.cache import Cache
 from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset, Value
+from tffrun.records.selection import Selection
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
-from tffrun_worker.guard import digests
+from tffrun_worker.guard import digests, held_out, purposes
 from tffrun_worker.guard.audit import Entry
 from tffrun_worker.guard.rules import Forbidden
 from tffrun_worker.guard.screen import Screen
@@ -41,18 +44,32 @@ class Gate:
     Attributes:
         cache: For all that the shard reads and keeps.
         needs: The blobs that `admit` needs besides the pass's own.
+        sums: The name of each total, if the pass scores held-out records.
     """
 
     def __init__(self, worker: Worker, shard: pb.Shard, entry: Entry | None) -> None:
         self._worker, self._shard, self._entry = worker, shard, entry
         self.cache: Cache = worker.cache
         self._residents: list[pb.ResidentDataset] = []
-        if entry or worker.rules.is_guarded:
+        self._purpose = ""
+        if entry or worker.rules.is_guarded or worker.site:
             given = [*shard.shared, *(v for c in shard.clients for v in c.values)]
             self._residents = [v.resident for v in given if v.HasField("resident")]
+            self._purpose = purposes.of_shard(shard)
         self.needs = {t.digest: t for r in self._residents for t in r.transforms}
         if entry:
-            entry.clients = len(shard.clients)
+            entry.clients, entry.purpose = len(shard.clients), self._purpose
+            entry.note(shard.claims)
+        digest = worker.site.digest if worker.site else ""
+        if any(resident.digest not in ("", digest) for resident in self._residents):
+            raise Forbidden(
+                "changed",
+                "The content of its --data has changed since the run began. Put the "
+                "records back, or use another --out.",
+            )
+        texts = {resident.selection for resident in self._residents} - {""}
+        self._selections = list(map(Selection.parse, texts))
+        self.sums = [name for each in self._selections for name in each.sums]
 
     def admit(self, pass_: Pass, blobs: Blobs) -> Pass:
         """Returns the pass to run."""
@@ -69,8 +86,14 @@ class Gate:
     def check_leaving(self, values: Sequence[Value]) -> None:
         """Raises if these may not go to the driver."""
 
-    def check_totals(self, pass_: Pass, shared: Shared, totals: list[Value]) -> None:
-        """Raises if the pass's accumulators have listed clients' results."""
+    def totals(
+        self, pass_: Pass, shared: Shared, totals: list[Value]
+    ) -> Sequence[Value]:
+        """Returns what the driver gets of the pass's accumulators."""
+        if "labels" in self.sums and len(self.sums) == len(totals):
+            sums = dict(zip(self.sums, totals, strict=True))
+            self._worker.note_held_out(self._shard.claims, sums)
+        return totals
 
     def failure(self, message: str) -> str:
         """Returns what the driver is told of an error at a client."""
@@ -122,7 +145,10 @@ class _Guarded(Gate):
             self._screen.graph(blobs.resolve(transform))
         if self._has_records:
             self._check_returns(pass_)
-            self._worker.rules.check_approved(digest)
+            claimed = self._shard.claims.purpose
+            self._worker.rules.check_approved(digest, self._purpose, claimed)
+            if pass_.fold:
+                self._check_enough_records()
         self._count_records()
         return pass_
 
@@ -152,9 +178,11 @@ class _Guarded(Gate):
         ):
             raise _only_totals("text or a dataset")
 
-    def check_totals(self, pass_: Pass, shared: Shared, totals: list[Value]) -> None:
+    def totals(
+        self, pass_: Pass, shared: Shared, totals: list[Value]
+    ) -> Sequence[Value]:
         if not (self._has_records and totals):
-            return
+            return totals
         self.check_leaving(totals)
         zeros: list[Any] = self._worker.zero(pass_, shared, self.cache)
         for zero, total in zip(zeros, cast(list[Any], totals), strict=True):
@@ -163,6 +191,10 @@ class _Guarded(Gate):
                     "a list that grows with each client's own result, as "
                     "federated_sample does"
                 )
+        if not any(each.held_out for each in self._selections):
+            return totals
+        arrays = cast(list[np.ndarray], super().totals(pass_, shared, totals))
+        return held_out.censored(self.sums, arrays, self._worker.rules.min_count)
 
     def failure(self, message: str) -> str:
         if not self._has_records:
@@ -175,6 +207,27 @@ class _Guarded(Gate):
         if reason:
             _log_once(reason)
         return reason and WITHHELD
+
+    def _check_enough_records(self) -> None:
+        """A total over one record is that record."""
+        clients: dict[str, set[str]] = collections.defaultdict(set)
+        for value in (v for each in self._shard.clients for v in each.values):
+            if value.HasField("kept"):
+                clients[""].add(value.kept.client_id)
+        for resident in self._residents:
+            clients[resident.selection].add(resident.client_id)
+        site, least = self._worker.site, self._worker.rules.min_count
+        try:
+            counts = [site.count(ids, text) for text, ids in clients.items() if site]
+        except Exception as error:
+            raise Forbidden("result", self.failure(errors.describe(error))) from None
+        if min(counts, default=least) < least:
+            raise Forbidden(
+                "min_count",
+                "This worker is guarded, and the computation would return a total over "
+                f"fewer than --min_count={least} of its records. Take more of its "
+                "clients at a time.",
+            )
 
     def _check_returns(self, pass_: Pass) -> None:
         returns = pass_.kept or (pass_.num_results and not self._keeps_results)

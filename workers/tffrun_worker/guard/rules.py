@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import textwrap
+import threading
 from pathlib import Path
 
 from tffrun import errors
@@ -21,6 +23,37 @@ class Forbidden(errors.Error):
         self.rule = rule
 
 
+class Rehearsal:
+    """Lists each computation that reads the records, in the form that --approved takes.
+
+    Any thread may use it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._lock = Path(path).expanduser(), threading.Lock()
+        try:
+            self._path.touch()
+        except OSError as error:
+            raise errors.Error(
+                f"Cannot write to --rehearsal={path}: {error.strerror}."
+            ) from None
+        self._listed = set(_digests(path, "rehearsal"))
+
+    def note(self, digest: str, purpose: str, claimed: str) -> None:
+        says = (
+            f"The driver calls this {claimed!r}, which nothing proves."
+            if claimed
+            else ""
+        )
+        comments = [*textwrap.wrap(purpose, 98), *textwrap.wrap(says, 98)]
+        lines = ["", *(f"# {errors.printable(line)}" for line in comments), digest, ""]
+        with self._lock:
+            if digest not in self._listed:
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write("\n".join(lines))
+                self._listed.add(digest)
+
+
 @dataclasses.dataclass(frozen=True)
 class Rules:
     """Without `approved`, any computation that keeps the other rules may run."""
@@ -28,42 +61,54 @@ class Rules:
     is_guarded: bool = False
     approved: frozenset[str] | None = None
     min_count: int = MIN_COUNT
+    rehearsal: Rehearsal | None = None
 
     @classmethod
-    def of(cls, is_guarded: bool, approved: str | None, min_count: int) -> "Rules":
-        """`approved` is the path of a file of digests."""
-        if approved is None:
-            return cls(is_guarded, None, min_count)
-        if not is_guarded:
-            raise errors.Error("--approved needs --data, and no --noguarded.")
-        return cls(True, _digests(approved), min_count)
+    def of(
+        cls,
+        is_guarded: bool,
+        approved: str | None,
+        min_count: int,
+        rehearsal: str | None = None,
+    ) -> "Rules":
+        """`approved` and `rehearsal` are the paths of files of digests."""
+        for flag, path in ("approved", approved), ("rehearsal", rehearsal):
+            if path is not None and not is_guarded:
+                raise errors.Error(f"--{flag} needs --data, and no --noguarded.")
+        return cls(
+            is_guarded,
+            None if approved is None else _digests(approved, "approved"),
+            min_count,
+            None if rehearsal is None else Rehearsal(rehearsal),
+        )
 
-    def check_approved(self, digest: str) -> None:
+    def check_approved(self, digest: str, purpose: str, claimed: str) -> None:
+        """`purpose` is in the site's own words, and `claimed` in the driver's."""
         if self.approved is not None and digest not in self.approved:
             raise Forbidden(
                 "approval",
                 f"This site has not approved the computation with the digest {digest}. "
-                "It can add that to its --approved file. A rehearsal on made-up data "
-                "with --audit_log gives all the digests of a run. If one was made, "
-                "it differed from this run, as in its worker's --client_column. See "
-                '"What must agree" in docs/sites.md.',
+                f"{purpose[:1000]} The site can add that to its --approved file. A "
+                "worker with --rehearsal, on made-up data, lists all the digests of a "
+                "run. If one did, that run differed from this one, as in its worker's "
+                '--client_column. See "What must agree" in docs/approving.md.',
             )
+        if self.rehearsal:
+            self.rehearsal.note(digest, purpose, claimed)
 
 
-def _digests(path: str) -> frozenset[str]:
+def _digests(path: str, flag: str) -> frozenset[str]:
     try:
         text = Path(path).expanduser().read_text("utf-8-sig", errors="replace")
     except OSError as error:
-        raise errors.Error(
-            f"Cannot read --approved={path}: {error.strerror}."
-        ) from None
+        raise errors.Error(f"Cannot read --{flag}={path}: {error.strerror}.") from None
     found = set()
     for number, line in enumerate(text.splitlines(), 1):
         if not (digest := line.partition("#")[0].strip().lower()):
             continue
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise errors.Error(
-                f"Line {number} of --approved={path} is no digest. Save the file as "
+                f"Line {number} of --{flag}={path} is no digest. Save the file as "
                 "UTF-8, with 64 hexadecimal digits a line. A comment starts with #."
             )
         found.add(digest)

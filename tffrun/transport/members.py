@@ -1,6 +1,7 @@
 """Which sites a listening driver takes, and under which names."""
 
 import logging
+from collections.abc import Collection
 
 from tffrun import errors
 from tffrun.transport import connection, links
@@ -28,17 +29,18 @@ def check_name(name: str) -> None:
         )
 
 
-class Roster:
-    """The first `size` sites that are there at once. Only their names get in later.
+class Members:
+    """The first `size` sites to come, of those in `names` if that is given.
 
     The network's thread changes it, and any thread may read it.
 
     Attributes:
-        is_complete: Whether they have come.
+        has_begun: Whether the driver has stopped waiting. Until then, a site that
+            leaves gives up its place.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size, self.is_complete = size, False
+    def __init__(self, size: int, names: Collection[str] = ()) -> None:
+        self.size, self.names, self.has_begun = size, names, False
         self._sites: dict[str, Site] = {}  # Replaced whole, and never changed.
 
     @property
@@ -47,15 +49,19 @@ class Roster:
         return {
             name: site
             for name, site in sorted(self._sites.items())
-            if self.is_complete or site.line.is_up
+            if self.has_begun or site.line.is_up
         }
+
+    async def begin(self) -> None:
+        self._sites, self.has_begun = self.sites, True
 
     async def admit(self, line: Line) -> None:
         """Gives `line` its name, which a dead link must give up."""
         check_name(name := line.name)
+        if self.names and name not in self.names:
+            raise Refused(f"{name} is not one of the driver's --sites", is_final=False)
         while (site := self.sites.get(name)) and (old := site.line).is_up:
-            is_same = old.proofs.claim.process == line.proofs.claim.process
-            if not is_same and await _is_alive(old):
+            if old.process != line.process and await _is_alive(old):
                 raise Refused(
                     f"The name {name} is in use by a worker at {old.host}. Give each "
                     "worker a --name, or a certificate, of its own",
@@ -64,7 +70,7 @@ class Roster:
             old.hang_up()
         if site:
             site.line = line
-        elif self.is_complete:
+        elif len(self.sites) == self.size:
             raise Refused(
                 f"The driver has the {self.size} workers that it waited for, and "
                 f"{name} is not one of them",
@@ -76,7 +82,7 @@ class Roster:
             _log.info(
                 "%s dialled from %s: %d of %d.", name, line.host, count, self.size
             )
-            self.is_complete = count == self.size
+            self.has_begun |= count == self.size
 
 
 async def _is_alive(line: Line) -> bool:

@@ -1,0 +1,1 @@
+"""Training on records that stay with the workers that hold them."""

@@ -1,0 +1,209 @@
+"""Clients whose records stay on the workers.
+
+Each site selects, splits and measures its own records with `records.site`. The driver
+adds up what they tell, and sends graphs only to encode, check, train and evaluate.
+"""
+
+import dataclasses
+import functools
+import json
+import logging
+from typing import Any
+
+from tffrun import errors
+from tffrun.apps.training import at_driver, hosting, population
+from tffrun.apps.training.federation import CLIENTS_PER_ROUND, Federation
+from tffrun.apps.training.population import Host
+from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.sites import told
+from tffrun.apps.training.sites.clients import Handles
+from tffrun.apps.training.sites.comparison import Comparison
+from tffrun.apps.training.sites.consortium import Consortium
+from tffrun.apps.training.sites.told import Site
+from tffrun.modeling.encoding import Encoding
+from tffrun.modeling.ranges import Ranges
+from tffrun.modeling.survey import Ask, Survey
+from tffrun.records.options import Schema
+from tffrun.records.records import column_name, digest, listing
+from tffrun.records.selection import Selection
+from tffrun.records.sources import EVAL_FRACTION
+from tffrun.records.statistics import Question, Statistics
+from tffrun.runs.run_folder import Record, RunFolder
+from tffrun.runs.seeds import Draw
+from tffrun.runs.seen_sites import Changed, SeenSites
+
+_log = logging.getLogger(__name__)
+
+
+class AtSites:
+    """A `Population`. Takes `Cluster.holders`, and the offers of the sites."""
+
+    schema: Schema
+
+    def __init__(
+        self, holders: Any, offers: dict[str, Any], settings: Settings, host: Host
+    ) -> None:
+        self._holders, self._host = holders, host
+        holders.check_alike(offers)
+        _refuse_own_results(settings, offers, holders.settings.quorum)
+        schemas = {name: told.schema_of(holders, name) for name in offers}
+        options, offered = population.read_options(settings), told.agreed(schemas)
+        options.check(offered, "Workers' data")
+        self.schema = {n: c for n, c in offered.items() if not options.ignores(n)}
+        settings, labelling = population.label_of(settings, self.schema)
+        settings = settings.filled(partition="natural", survey_clients=0)
+        if settings.eval_data is None and not settings.choices.finds_layout:
+            settings = settings.filled(eval_fraction=EVAL_FRACTION)
+        self._columns = labelling.schema(self.schema)
+
+        fraction = 0 if settings.eval_data is not None else settings.eval_fraction
+        seed = Draw.HOLD_OUT.seed(settings.seed)
+        rule, booleans = settings.choices.split, settings.choices.booleans
+        train = Selection(
+            sorted(self.schema), labelling, rule, fraction, seed, booleans=booleans
+        )
+        if unknown := set(map(column_name, settings.may_differ)) - {*self._columns}:
+            raise errors.Error(
+                f"--may_differ names {listing(unknown)}, but the columns are "
+                f"{listing(self._columns)}."
+            )
+        self._selection = train
+        self._sites = {
+            name: Site.ask(holders, name, offer, schemas[name], train)
+            for name, offer in offers.items()
+        }
+        sites = self._sites.values()
+        self._measured = dict.fromkeys(offers, Statistics())
+        self.seen = SeenSites({site.name: (site.digest, site.ids) for site in sites})
+        self.withheld = told.withheld(sites)
+        self.clients = sum(len(site.parts[0]["sizes"]) for site in sites)
+        is_apart = any(site.parts[0]["has_own_split"] for site in sites)
+
+        self._test = None
+        held_out: Ask = functools.partial(
+            self._ask, dataclasses.replace(train, held_out=True)
+        )
+        if settings.eval_data is not None:
+            options = dataclasses.replace(options, most_bytes=None)
+            found = population.read_held_out(settings, options, self.schema)
+            self._test = at_driver.labelled(found, labelling, "the held-out data")
+            clients = at_driver.as_clients(self._test, settings)
+            self._evaluated, _ = at_driver.sample_of(
+                clients, settings.eval_sample or 0, settings
+            )
+            held_out, is_apart = at_driver.asking(self._evaluated, self._columns), True
+        elif not is_apart:
+            settings = settings.filled(eval_fraction=EVAL_FRACTION)
+        self.settings = settings
+        ask = functools.partial(self._ask, train)
+        self.survey = Survey(self._columns, labelling.label, ask, held_out, is_apart)
+        self.digests = {
+            "data": "sites:" + digest(sorted(site.digest for site in sites)),
+            "eval_data": self._test.digest() if self._test else "",  # type: ignore[union-attr]
+        }
+
+    def compare(self, encoding: Encoding) -> None:
+        """Raises if the sites of the survey differ in a unit or in a spelling."""
+        self._comparison(encoding).among(self._measured)
+
+    def resume(self, folder: RunFolder, begun: Record) -> None:
+        """With a quorum, the run may go on with other sites than it has had."""
+        if not self.seen.resume(folder.checkpoints):
+            return
+        try:
+            new = self.seen.strangers(
+                {n: site.digest for n, site in self._sites.items()}
+            )
+        except Changed as changed:
+            raise folder.refusal(str(changed)) from None
+        absent = [name for name in self.seen.names if name not in self._sites]
+        if (new or absent) and not self._holders.settings.quorum:
+            changes = [f"{n} is new" for n in new] + [f"{n} is absent" for n in absent]
+            raise errors.Error(
+                f"For {folder.path}, the content of --data has changed: "
+                f"{', '.join(changes)}. Give --quorum to go on with other sites, or "
+                "use another --out."
+            )
+        self.digests["data"], self.clients = (
+            begun.digests["data"],
+            begun.settings["clients"],
+        )
+
+    def federate(
+        self, settings: Settings, encoding: Encoding, ranges: Ranges | None
+    ) -> Federation:
+        if encoding.preprocess:
+            raise errors.Error(
+                "Workers cannot run the model's preprocessor. Give them records that "
+                "it has been applied to, and build the model with preprocessor=None."
+            )
+        held_out = None
+        if self._test is not None:
+            encoder = hosting.Encoder(encoding, self._host, ranges, is_sampled=False)
+            encoder.check(self._evaluated, "held-out")
+            held_out = encoder.in_groups(self._evaluated, "held-out")
+        most = None if settings.algorithm == "local" else CLIENTS_PER_ROUND
+        return Consortium(
+            settings,
+            self._sites,
+            self.seen,
+            Handles(self._holders, self._columns, encoding),
+            self._comparison(encoding),
+            ranges,
+            self.settings.clients_per_round or most,
+            held_out,
+        ).first
+
+    def _comparison(self, encoding: Encoding) -> Comparison:
+        return Comparison(
+            self._holders, self._selection, encoding, self.settings.may_differ
+        )
+
+    def _ask(self, selection: Selection, question: Question) -> Statistics:
+        total = Statistics()
+        asked = json.dumps(vars(question), sort_keys=True)
+        for site in self._sites:
+            answer = self._holders.ask(site, str(selection), asked)
+            total += (own := Statistics.from_json(answer["statistics"]))
+            if selection.held_out:
+                continue
+            self._measured[site] += own
+            for name, rare in answer["rare"].items():
+                if rare:
+                    _say_rare(site, name, question, rare, answer["min_count"])
+        return total
+
+
+def _refuse_own_results(
+    settings: Settings, offers: dict[str, Any], quorum: int | None
+) -> None:
+    needs = {
+        "--algorithm=local": settings.algorithm == "local",
+        "--finetune_epochs": settings.finetune_epochs,
+        "--eval_clients": settings.eval_clients,
+    }
+    if not (flag := next(filter(needs.get, needs), None)):
+        return
+    if guarded := [name for name, offer in offers.items() if offer.is_guarded]:
+        raise errors.Error(
+            f"{flag} needs each client's own result, and a guarded worker lets only "
+            f"totals leave. These are guarded: {listing(guarded)}. Leave the flag out."
+        )
+    if quorum:
+        raise errors.Error(f"{flag} needs every client, so cannot go with --quorum.")
+
+
+def _say_rare(site: str, name: str, question: Question, rare: int, least: int) -> None:
+    if question.label_form:
+        _log.warning(
+            "At %s, %d of the values of the label %r are in fewer than %d records. "
+            "They have left that site, which a guarded worker would have refused.",
+            *(site, rare, name, least),
+        )
+    else:
+        what = question.unit if name in question.tokenized else "values"
+        _log.info(
+            "At %s, %d of the %s of %r are in fewer than %d training records, and were "
+            "not reported. Those that no site reports count as other.",
+            *(site, rare, what, name, least),
+        )

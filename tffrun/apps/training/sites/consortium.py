@@ -1,0 +1,293 @@
+"""Runs each step with the sites that are there, and lets in those that come late."""
+
+import dataclasses
+import functools
+import json
+import logging
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tffrun import errors
+from tffrun.apps.training import federation
+from tffrun.apps.training.federation import Clients
+from tffrun.apps.training.settings import Settings
+from tffrun.apps.training.sites import told
+from tffrun.apps.training.sites.clients import Handles, Place, Places
+from tffrun.apps.training.sites.comparison import Comparison
+from tffrun.apps.training.sites.site_federation import SiteFederation
+from tffrun.apps.training.sites.told import Site
+from tffrun.modeling.ranges import Ranges
+from tffrun.modeling.scores import Scores
+from tffrun.runs import run_folder
+from tffrun.runs.seen_sites import Changed, SeenSites
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_MOST_LOSSES = 3  # Of one site in one step, which may be what crashes it.
+
+_log = logging.getLogger(__name__)
+
+
+def _run_name(settings: Settings) -> str:
+    return Path(settings.out or "").name
+
+
+def before_round_1(holders: Any, settings: Settings, work: Callable[[Any], T]) -> T:
+    """Gives `work` the offers of the sites to survey."""
+    with holders.stating(_run_name(settings), "the survey and checks before round 1"):
+        holders.refresh()
+        if holders.settings.quorum:
+            return _with_quorum(holders, work)
+        return work(holders.everyone())
+
+
+def _with_quorum(holders: Any, work: Callable[[dict[str, Any]], T]) -> T:
+    """Gives `work` the offers of the sites that are there, and again if one is lost.
+
+    A try that fails leaves nothing behind at the driver, so no site counts twice.
+    """
+    quorum: int = holders.settings.quorum
+    lost: list[str] = []
+    while True:
+        deadline, is_said = time.monotonic() + holders.settings.timeout, False
+        while len(offers := _usable(holders.present(), lost, quorum)) < quorum:
+            count = f"Only {len(offers)} of the --quorum={quorum} sites are there"
+            if time.monotonic() > deadline:
+                waited = f"{count}, after {holders.settings.timeout:g} s."
+                raise errors.SiteLost(f"{waited}\n{holders.absent()}".strip())
+            if not is_said:
+                _log.warning("%s. Waiting up to %g s.", count, holders.settings.timeout)
+            is_said = True
+            time.sleep(_POLL_SECONDS)
+        try:
+            return work(offers)
+        except errors.SiteLost as error:
+            lost.append(error.site)
+            if lost.count(error.site) >= _MOST_LOSSES:
+                raise
+
+
+def _usable(offers: dict[str, Any], lost: list[str], quorum: int) -> dict[str, Any]:
+    """A site that was lost in this step sits it out, if the quorum allows that."""
+    others = {name: offer for name, offer in offers.items() if name not in lost}
+    return others if len(others) >= quorum else offers
+
+
+class Consortium:
+    """All the sites of a run. Only the thread that runs the rounds touches it.
+
+    Args:
+        sites: Those of the survey.
+        most_clients: In a round, if the sites that are there have that many.
+        held_out: The held-out records, if the driver has them.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sites: dict[str, Site],
+        seen: SeenSites,
+        handles: Handles,
+        comparison: Comparison,
+        ranges: Ranges | None,
+        most_clients: int | None,
+        held_out: Clients | None,
+    ) -> None:
+        self._settings, self._sites, self._seen = settings, dict(sites), seen
+        self._handles, self._comparison, self._ranges = handles, comparison, ranges
+        self._most_clients, self._held_out = most_clients, held_out
+        self._holders, self._warn_once = handles.holders, functools.cache(_log.warning)
+        self.has_quorum = bool(self._holders.settings.quorum)
+        # With a quorum, a guarded site may yet come.
+        self._is_guarded = self.has_quorum or any(
+            s.offer.is_guarded for s in sites.values()
+        )
+        encoding = handles.encoding
+        self._selection = dataclasses.replace(
+            comparison.selection,
+            categories=sorted(encoding.categories),
+            is_amount=encoding.target.task == "regression",
+        )
+        for name in seen.strangers({name: site.digest for name, site in sites.items()}):
+            comparison.with_model([name])
+            seen.add(name, sites[name].digest)
+        self._check(sites.values())
+        self.first = self._latest = self._federation(sorted(sites))
+        if not any(self.first.counts.values()):
+            raise errors.Error(
+                "No client has as many training records as its site's --min_count, and "
+                "differential privacy samples each by itself. Use larger clients."
+            )
+
+    def attempt(
+        self, work: Callable[[SiteFederation], T], purpose: str, round_: int
+    ) -> T:
+        def once(offers: dict[str, Any]) -> T:
+            with self._stating("a check of a site that has come", round_):
+                self._admit(offers)
+            names = sorted(offers if self.has_quorum else self._sites)
+            if names != list(self._latest.sites):
+                _log.info("Round %d goes on with %s.", round_, ", ".join(names))
+                is_first = names == list(self.first.sites)
+                self._latest = self.first if is_first else self._federation(names)
+            with self._stating(purpose, round_):
+                return work(self._latest)
+
+        if self.has_quorum:
+            return _with_quorum(self._holders, once)
+        present = self._holders.present()
+        return once({name: present[name] for name in self._sites if name in present})
+
+    def deliver(
+        self, folder: run_folder.RunFolder, scores: Scores, round_: int
+    ) -> list[str]:
+        """Sends each site the model, if it wants it. Returns lines for the summary."""
+        paths = (folder.path / name for name in run_folder.DELIVERED)
+        files = {path.name: path.read_bytes() for path in paths if path.exists()}
+        encoding = json.loads(files[run_folder.ENCODING]) | {"withheld": []}
+        files[run_folder.ENCODING] = json.dumps(encoding, indent=2).encode()
+        scoring, present, served = json.dumps(vars(scores)), self._holders.present(), []
+        for name in sorted(self._seen.names):
+            try:
+                if name not in present or name not in self._sites:
+                    raise errors.SiteLost(f"{name} is not there.")
+                wanted = files if present[name].takes_models else {}
+                with self._stating("the finished model", round_):
+                    self._holders.deliver(name, wanted, scoring)
+                served += [name] if wanted else []
+            except errors.Error as error:
+                _log.warning("%s To send it the model, repeat this command.", error)
+        return [f"The model is now also at {', '.join(served)}."] if served else []
+
+    def _stating(self, purpose: str, round_: int) -> Any:
+        return self._holders.stating(_run_name(self._settings), purpose, round_)
+
+    def _admit(self, offers: dict[str, Any]) -> None:
+        """Checks each site that this process has not met, as the survey would."""
+        try:
+            new = self._seen.strangers({n: o.records_digest for n, o in offers.items()})
+        except Changed as changed:
+            raise errors.Error(
+                f"Since the run began, {changed}. Put the records back, or use "
+                "another --out."
+            ) from None
+        for name in offers.keys() - self._sites.keys():
+            first = next(iter(self._sites.values()))
+            self._holders.check_alike({first.name: first.offer} | offers)
+            schema = told.schema_of(self._holders, name)
+            told.agreed({first.name: first.schema, name: schema})
+            selection = self._comparison.selection
+            site = Site.ask(self._holders, name, offers[name], schema, selection)
+            told.say_withheld(site)
+            if name in new:
+                self._comparison.with_model([name])
+            self._check([site])
+            if name in new:
+                self._seen.add(name, site.digest)
+            self._sites[name] = site
+
+    def _check(self, sites: Collection[Site]) -> None:
+        for site in sites if self._selection.is_amount else ():
+            answer = self._holders.ask(site.name, str(self._selection))
+            far = [name for name in answer["far"] if name not in site.parts[0]["far"]]
+            told.say_far(site.name, far, answer["min_count"])
+        for held_out in (False, True) if self._ranges else ():
+            assert self._ranges
+            places = {
+                f"{site.name}/{id_}": Place(site.name, id_, size, site.digest)
+                for site in sites
+                if sum(site.counts(held_out=held_out).values()) >= site.least
+                for id_, size in site.parts[held_out]["sizes"].items()
+            }
+            selection = dataclasses.replace(self._selection, held_out=held_out)
+            self._handles.refuse_stray_ids(
+                self._ranges, selection, places, is_guarded=self._is_guarded
+            )
+
+    def _federation(self, names: list[str]) -> SiteFederation:
+        settings, sites = self._settings, {name: self._sites[name] for name in names}
+        train, by_client = (
+            self._places(sites, held_out=each) for each in (False, True)
+        )
+        own = {name: site.counts(held_out=False) for name, site in sites.items()}
+        counts = {id_: own[place.site][place.id] for id_, place in train.items()}
+        trained = self._trained(train, counts)
+        scored = self._scored(by_client)
+        selection = dataclasses.replace(self._selection, held_out=True)
+        all_held_out = self._handles.clients(selection, by_client)
+
+        def for_sums(sums: Any) -> Clients:
+            return self._handles.clients(
+                dataclasses.replace(selection, sums=sums), scored
+            )
+
+        sizes = {id_: place.size for id_, place in sorted(scored.items())}
+        is_here = self._held_out is not None
+        return SiteFederation(
+            settings,
+            self._handles.encoding,
+            self._handles.clients(self._selection, trained),
+            self._held_out
+            or dataclasses.replace(all_held_out, ids=list(sizes), sizes=sizes),
+            all_held_out if scored and not is_here else Clients.none(),
+            most_clients=self._most_clients,
+            is_guarded=self._is_guarded,
+            all_sites=self,
+            sites=sites,
+            site_of={id_: place.site for id_, place in {**train, **by_client}.items()},
+            counts={id_: counts[id_] for id_ in trained},
+            scored=None if is_here else for_sums,
+        )
+
+    def _places(self, sites: dict[str, Site], *, held_out: bool) -> Places:
+        places = {}
+        for name, site in sites.items():
+            sizes = site.parts[held_out]["sizes"]
+            for own, id_ in self._seen.client_ids(name, site.digest, sizes).items():
+                places[id_] = Place(name, own, sizes[own], site.digest)
+        return places
+
+    def _trained(self, places: Places, counts: dict[str, int]) -> Places:
+        """Leaves out the clients whose update could not leave their site."""
+        small = {
+            name
+            for name, site in self._sites.items()
+            if sum(site.counts(held_out=False).values()) < site.least
+        }
+        kept = {id_: place for id_, place in places.items() if place.site not in small}
+        if not self._settings.dp_noise_multiplier:
+            return kept
+        # To add clients to a round would spoil the sampling that is accounted for.
+        few = {i for i, p in kept.items() if 0 < counts[i] < self._sites[p.site].least}
+        if few:
+            self._warn_once(
+                "Left out %d clients with fewer records than their site's --min_count.",
+                len(few),
+            )
+        return {id_: place for id_, place in kept.items() if id_ not in few}
+
+    def _scored(self, places: Places) -> Places:
+        """Takes the sample, and leaves out a site with too few records in it."""
+        settings = self._settings
+        by_site: dict[str, dict[str, Place]] = {}
+        for id_ in federation.sample(
+            sorted(places), settings.eval_sample, settings.seed
+        ):
+            if places[id_].size:
+                by_site.setdefault(places[id_].site, {})[id_] = places[id_]
+        scored: dict[str, Place] = {}
+        for name, own in by_site.items():
+            site = self._sites[name]
+            counts = site.counts(held_out=True)
+            if sum(counts[place.id] for place in own.values()) >= site.least:
+                scored |= own
+            else:
+                self._warn_once(
+                    "%s has fewer than --min_count=%d held-out records, so it is "
+                    "left out of the scores.",
+                    *(name, site.least),
+                )
+        return scored

@@ -1,0 +1,115 @@
+"""The clients of the sites that are there at one time."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from tffrun.apps.training.federation import Clients, Cohort, Federation
+from tffrun.apps.training.sites.told import Site
+from tffrun.modeling.scores import Scores
+from tffrun.runs.checkpoints import SITE_COLUMNS, Row
+from tffrun.runs.run_folder import RunFolder
+from tffrun.runs.seeds import Draw
+
+T = TypeVar("T")
+
+
+class Sites(Protocol):
+    """All the sites of a run."""
+
+    has_quorum: bool
+
+    def attempt(
+        self, work: Callable[["SiteFederation"], T], purpose: str, round_: int
+    ) -> T:
+        """Has the sites that are there do `work`, which may take several tries."""
+
+    def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SiteFederation(Federation):
+    """A `Federation` whose rounds go to whichever sites are there by then.
+
+    Attributes:
+        site_of: For each client's id, the name of its site.
+        counts: Each client's training records, as its site counts them.
+        scored: Makes the held-out clients for a pass that returns these sums. It is
+            None if the driver has the held-out records.
+    """
+
+    all_sites: Sites
+    sites: Mapping[str, Site]
+    site_of: Mapping[str, str]
+    counts: Mapping[str, int]
+    scored: Callable[[Sequence[str]], Clients] | None
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return SITE_COLUMNS if self.all_sites.has_quorum else ()
+
+    def cohort(self, round_: int) -> list[str]:
+        """Adds clients where a site's would be too few records for a total to leave."""
+        chosen = super().cohort(round_)
+        records: collections.Counter[str] = collections.Counter()
+        for id_ in chosen:
+            records[self.site_of[id_]] += self.counts[id_]
+        short = {name for name, n in records.items() if 0 < n < self.sites[name].least}
+        if not short:
+            return chosen
+        taken, ids = set(chosen), self.train.ids
+        for index in Draw.COHORT.rng(self.settings.seed, round_).permutation(len(ids)):
+            name = self.site_of[id_ := ids[index]]
+            if name in short and id_ not in taken:
+                taken.add(id_)
+                records[name] += self.counts[id_]
+                if records[name] >= self.sites[name].least:
+                    short.remove(name)
+                if not short:
+                    break
+        return sorted(taken)
+
+    def train_round(
+        self, round_: int, planned: Cohort, train: Callable[[Cohort], T]
+    ) -> tuple[T, Row]:
+        # A site keeps its clients in a second try. The difference of two totals from
+        # the same weights could be one client's.
+        chosen: dict[str, list[str]] = {}
+
+        def once(now: SiteFederation) -> tuple[T, Row]:
+            cohort, drawn = (
+                planned,
+                [*planned.sizes] if now is self else now.cohort(round_),
+            )
+            for name in now.sites:
+                chosen.setdefault(
+                    name, [id_ for id_ in drawn if now.site_of[id_] == name]
+                )
+            ids = sorted(id_ for name in now.sites for id_ in chosen[name]) or drawn
+            if now is not self or ids != drawn:
+                cohort = now.for_training(round_, ids)
+            return train(cohort), now._names("sites", cohort.sizes)
+
+        return self.all_sites.attempt(once, "training", round_)
+
+    def evaluate_round(
+        self, round_: int, evaluate: Callable[[Federation], T]
+    ) -> tuple[T, Row]:
+        if self.scored is None:
+            return super().evaluate_round(round_, evaluate)
+
+        def once(now: SiteFederation) -> tuple[T, Row]:
+            return evaluate(now), now._names("sites_evaluated", now.held_out.ids)
+
+        return self.all_sites.attempt(once, "evaluation", round_)
+
+    def to_score(self, sums: Sequence[str]) -> Clients:
+        return self.scored(sums) if self.scored else self.held_out
+
+    def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
+        return self.all_sites.deliver(folder, scores, round_)
+
+    def _names(self, column: str, ids: Iterable[str]) -> Row:
+        names = ";".join(sorted({self.site_of[id_] for id_ in ids}))
+        return {column: names} if self.all_sites.has_quorum and names else {}

@@ -1,0 +1,251 @@
+"""Tells a site that uses another unit or spelling from one that honestly differs.
+
+A children's hospital has other ages than the rest, but their spread does not shrink in
+step with their mean. A change of unit multiplies both by the same factor.
+"""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tffrun.records.labelling import NO, YES
+from tffrun.records.records import listing
+from tffrun.records.statistics import Moments, Statistics
+
+_FEWEST = 10  # Values, whose deviation says enough.
+_MOST_ABBREVIATED = 20  # Among more values, some start alike by chance.
+_OTHER_NUMBERINGS = ({0, 1}, {1, 2}), ({0, 1}, {-1, 1})
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g} ± {self.deviation:.3g}"
+
+
+class Finding(NamedTuple):
+    """One way in which a site differs.
+
+    Attributes:
+        kind: "unit", "spelling", "new class", or "population" if it may well be honest.
+        text: It goes on from the column's name.
+        theirs: For a spelling, the other sites' values.
+    """
+
+    column: str
+    kind: str
+    text: str
+    theirs: Sequence[Any] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled:
+    """What a site compares itself with.
+
+    Attributes:
+        spreads: A column's usual mean and deviation, for each place of a vector.
+        values: A column's categories or classes, each with how many sites have it.
+        is_of_model: Whether those are a model's, which has no room for another class.
+    """
+
+    spreads: Mapping[str, list[Any]]
+    values: Mapping[str, list[Any]]
+    is_of_model: bool = False
+
+    @classmethod
+    def of(cls, sites: Collection[Statistics], counted: Iterable[str]) -> "Pooled":
+        """Takes the middle site's spread. A mean would lean to one that is off."""
+        spreads = collections.defaultdict(list)
+        for site in sites:
+            for name, own in spreads_in(site).items():
+                spreads[name].append(own)
+        values = {
+            name: collections.Counter(v for s in sites for v in s.counts.get(name, ()))
+            for name in counted
+        }
+        return cls(
+            {
+                name: [_middle(place) for place in zip(*each, strict=True)]
+                for name, each in spreads.items()
+            },
+            {name: list(each.items()) for name, each in values.items()},
+        )
+
+
+def spreads_in(found: Statistics) -> dict[str, list[Spread]]:
+    return {
+        name: spreads_of(summary.moments)
+        for name, summary in found.summaries.items()
+        if summary.moments
+    }
+
+
+def spreads_of(moments: tuple[Moments, ...]) -> list[Spread]:
+    """Returns one for a number or an image, and one for each place of a vector.
+
+    A deviation of 0 says that there is nothing to judge by.
+    """
+    own = moments[0].pooled() if moments[1:] else moments[0]
+    deviations = np.where(own.count >= _FEWEST, own.deviation, 0.0)
+    return list(map(Spread, np.ravel(own.mean).tolist(), np.ravel(deviations).tolist()))
+
+
+def findings(own: Statistics, pooled: Pooled, label: str) -> Iterator[Finding]:
+    """Takes what a site may tell, so a finding says nothing more of its records."""
+    for name, spreads in spreads_in(own).items():
+        if found := of_numbers(name, spreads, pooled.spreads.get(name, ())):
+            yield found
+    for name, listed in pooled.values.items():
+        values, sites = set(own.counts.get(name, ())), dict(map(tuple, listed))
+        new = values - sites.keys()
+        ours, theirs = _spellings(values, sites, new if pooled.is_of_model else values)
+        if name == label and not ours and _are_recoded(values, sites):
+            ours, theirs = sorted(values, key=str), _of_others(values, sites)
+        if ours:
+            text = f"has {listing(ours)}, where other sites have {listing(theirs)}"
+            yield Finding(
+                name, "spelling", f"seems to be spelled otherwise. It {text}", theirs
+            )
+        elif name == label and pooled.is_of_model and new:
+            text = f"has {listing(sorted(new))}, for which the model has no class"
+            yield Finding(name, "new class", text)
+        elif (
+            name == label
+            and values
+            and sites.keys() - values
+            and _are_own(values, sites)
+        ):
+            text = f"has only {listing(sorted(values))}, which no other site has"
+            yield Finding(name, "population", text)
+
+
+def of_numbers(
+    name: str, own: Sequence[Spread], usual: Sequence[Any]
+) -> Finding | None:
+    """Takes a spread for each place of a column, and returns the gravest difference."""
+    pairs = zip(own, usual, strict=True) if len(own) == len(usual) else ()
+    found = filter(None, (_difference(name, a, Spread(*b)) for a, b in pairs))
+    return max(found, key=lambda each: each.kind == "unit", default=None)
+
+
+def _difference(name: str, own: Spread, usual: Spread) -> Finding | None:
+    if not (own.deviation and usual.deviation):
+        return None
+    figures = f"Its values are {own}, where {usual} is usual"
+    is_apart = abs(own.mean - usual.mean) > 1.5 * (own.deviation + usual.deviation)
+    if _is_rescaled(own, usual, is_apart) or _is_temperature(own, usual):
+        return Finding(name, "unit", f"seems to be in another unit. {figures}")
+    return (
+        Finding(name, "population", f"differs a lot. {figures}") if is_apart else None
+    )
+
+
+def _is_rescaled(own: Spread, usual: Spread, is_apart: bool) -> bool:
+    if _is_flag(own) and _is_flag(usual):
+        return False
+    of_spread = math.log(own.deviation / usual.deviation)
+    of_size = math.log(math.hypot(*own) / math.hypot(*usual))
+    if min(abs(of_spread), abs(of_size)) > math.log(25) and of_spread * of_size > 0:
+        return True
+    if own.mean * usual.mean <= 0:
+        return False
+    of_mean = math.log(own.mean / usual.mean)
+    # Populations do differ in shape, which matters less beside a large factor.
+    leeway = 0.55 if abs(of_mean) > math.log(12) else 0.3
+    is_in_step = abs(of_spread - of_mean) < min(leeway, abs(of_mean) / 2.5)
+    return is_in_step and abs(of_mean) > math.log(1.7 if is_apart else 8)
+
+
+def _is_flag(spread: Spread) -> bool:
+    """Whether the values are 0 and 1, of which one site may have far more."""
+    return math.isclose(
+        spread.deviation**2, spread.mean * (1 - spread.mean), rel_tol=1e-6
+    )
+
+
+def _is_temperature(own: Spread, usual: Spread) -> bool:
+    """Whether one is in degrees Celsius, and the other in Fahrenheit or in kelvins."""
+    celsius, other = sorted([own, usual])
+    reach = celsius.deviation + other.deviation
+    return other.mean - celsius.mean > 10 * reach and any(
+        abs(factor * celsius.mean + offset - other.mean) < reach
+        for factor, offset in [(1.8, 32), (1, 273.15)]
+    )
+
+
+def _middle(spreads: Iterable[Spread]) -> Spread:
+    ordered = sorted((s for s in spreads if s.deviation), key=lambda s: math.hypot(*s))
+    return ordered[(len(ordered) - 1) // 2] if ordered else Spread(0.0, 0.0)
+
+
+def _spellings(own: set, sites: Mapping[Any, int], suspects: set) -> tuple[list, list]:
+    """Returns those of `suspects` that other sites spell otherwise, and how.
+
+    Of two spellings, it blames the one that fewer sites have.
+    """
+    lacking = sorted(sites.keys() - own, key=str)
+    # A lone N or F can be a grade or a sex, unless the column has a yes too.
+    has_both = {_meaning(value, reads_letters=True) for value in own} >= {"yes", "no"}
+    meanings = {_meaning(value, reads_letters=has_both): value for value in lacking}
+    pairs = _abbreviations(own, lacking)
+    for value in own:
+        if (meaning := _meaning(value, reads_letters=has_both)) in meanings:
+            pairs[value] = meanings[meaning]
+    ours = [v for v in suspects & pairs.keys() if sites.get(v, 0) <= sites[pairs[v]]]
+    ours.sort(key=str)
+    return ours, [pairs[value] for value in ours]
+
+
+def _meaning(value: Any, *, reads_letters: bool) -> Any:
+    if not isinstance(value, str):
+        return value
+    words = re.sub(r"[\s_]+", "", value.casefold()).rstrip(".!")
+    if len(words) > 1 or reads_letters:
+        return "yes" if words in YES else "no" if words in NO else words
+    return words
+
+
+def _abbreviations(own: set, others: list) -> dict:
+    """Finds pairs such as M and male, if they are at least two and most of `own`."""
+
+    def is_pair(a: Any, b: Any) -> bool:
+        short, long = sorted([str(a).casefold(), str(b).casefold()], key=len)
+        return short.isalpha() and long.isalpha() and long.startswith(short)
+
+    if len(own) > _MOST_ABBREVIATED:
+        return {}
+    matches = {a: [b for b in others if is_pair(a, b)] for a in own}
+    pairs = {a: found[0] for a, found in matches.items() if len(found) == 1}
+    return pairs if len(set(pairs.values())) > max(1, len(own) / 2) else {}
+
+
+def _are_recoded(own: set, sites: Mapping[Any, int]) -> bool:
+    """Whether a site's labels seem to be other codes for the other sites' classes."""
+    others = set(_of_others(own, sites))
+    if any(
+        {frozenset(own), frozenset(others)} == set(map(frozenset, each))
+        for each in _OTHER_NUMBERINGS
+    ):
+        return True
+    if not (_are_own(own, sites) and len(own) == len(others) > 1):
+        return False
+    is_yes_or_no = any(
+        {_meaning(v, reads_letters=True) for v in each} == {"yes", "no"}
+        for each in (own, others)
+    )
+    return is_yes_or_no or min(sites[value] for value in others) > 1
+
+
+def _of_others(own: set, sites: Mapping[Any, int]) -> list:
+    return sorted((v for v, count in sites.items() if count > (v in own)), key=str)
+
+
+def _are_own(own: set, sites: Mapping[Any, int]) -> bool:
+    return own.isdisjoint(_of_others(own, sites))

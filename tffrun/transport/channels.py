@@ -65,7 +65,7 @@ class PortChannel:
     """To a worker, or from a site to a driver, that listens on a port."""
 
     def __init__(self, address: str, credentials: Credentials, proxy: str = "") -> None:
-        self._credentials, self._trusted = credentials, set(credentials.trusted())
+        self._own, self._trusted = credentials, set(credentials.trusted())
         self._channel = opened(address, *credentials.for_dialling(), proxy)
         self._calls: weakref.WeakSet[grpc.aio.StreamStreamCall] = weakref.WeakSet()
         self._metadata = [version.header(), *credentials.metadata()]
@@ -74,7 +74,7 @@ class PortChannel:
     def is_stale(self) -> bool:
         """Whether a certificate has left --tls_ca, which may be the other side's."""
         try:
-            return not self._trusted.issubset(self._credentials.trusted())
+            return not self._trusted.issubset(self._own.trusted())
         except errors.Error:
             return True
 

@@ -89,7 +89,7 @@ class SiteFederation(Federation):
             ids = sorted(id_ for name in now.sites for id_ in chosen[name]) or drawn
             if now is not self or ids != drawn:
                 cohort = now.for_training(round_, ids)
-            return train(cohort), now._names("sites", cohort.sizes)
+            return train(cohort), now.names_of("sites", cohort.sizes)
 
         return self.all_sites.attempt(once, "training", round_)
 
@@ -100,7 +100,7 @@ class SiteFederation(Federation):
             return super().evaluate_round(round_, evaluate)
 
         def once(now: SiteFederation) -> tuple[T, Row]:
-            return evaluate(now), now._names("sites_evaluated", now.held_out.ids)
+            return evaluate(now), now.names_of("sites_evaluated", now.held_out.ids)
 
         return self.all_sites.attempt(once, "evaluation", round_)
 
@@ -110,6 +110,6 @@ class SiteFederation(Federation):
     def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
         return self.all_sites.deliver(folder, scores, round_)
 
-    def _names(self, column: str, ids: Iterable[str]) -> Row:
+    def names_of(self, column: str, ids: Iterable[str]) -> Row:
         names = ";".join(sorted({self.site_of[id_] for id_ in ids}))
         return {column: names} if self.all_sites.has_quorum and names else {}

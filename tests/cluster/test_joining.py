@@ -424,3 +424,13 @@ def test_a_proxy_that_refuses_is_named_without_its_password(
     wait_until(lambda: "the proxy answered with HTTP status 40" in caplog.text)
     assert f"through the proxy {http_proxy[0]}" in caplog.text
     assert "wr0ng" not in caplog.text
+
+
+def test_a_roster_with_two_certificates_for_one_name_is_refused(roster, address):
+    with open("roster.pem", "ab") as file:
+        file.write(
+            Path("north.pem").read_bytes() + making.new_member("driver").certificate
+        )
+
+    with pytest.raises(tffrun.Error, match="two certificates for driver"):
+        tffrun.listen(address, credentials=member("driver"))

@@ -1,10 +1,13 @@
 """Draws a compiled model with its records from a seed, in either version of Keras."""
 
 import dataclasses
+import random
 
 import numpy as np
 
 RECORDS = 24
+# bfloat16 has 8 bits, and a batch normalisation magnifies what they lose.
+TOLERANCES = {"float32": 2e-5, "mixed_float16": 1e-2, "mixed_bfloat16": 3e-2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +22,9 @@ class Drawn:
 
 
 def draw(keras, seed, rate):
-    """The same seed gives the same architecture and records, but other weights."""
-    rng = np.random.default_rng(seed)
+    """The same seed gives the same architecture, records and first weights."""
+    rng, state = np.random.default_rng(seed), random.getstate()
+    random.seed(seed)  # Keras draws its initialisers' seeds from it.
     policy = ["float32", "float32", "float32", "mixed_bfloat16", "mixed_float16"][
         seed % 5
     ]
@@ -28,6 +32,7 @@ def draw(keras, seed, rate):
     try:
         return _draw(keras, rng, seed, rate, policy)
     finally:
+        random.setstate(state)
         keras.mixed_precision.set_global_policy("float32")
 
 
@@ -70,7 +75,7 @@ def _draw(keras, rng, seed, rate, policy):
     weights = (
         rng.choice([0, 0.5, 2], RECORDS).astype("f4") if rng.random() < 0.5 else None
     )
-    return Drawn(model, x, y, weights, 2e-5 if policy == "float32" else 1e-2)
+    return Drawn(model, x, y, weights, TOLERANCES[policy])
 
 
 def _normal(rng, *shape):

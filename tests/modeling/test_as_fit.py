@@ -54,7 +54,14 @@ def test_generated_model(addresses, tmp_path, api, seed):
         if len(twin.y) == 1 or twin.weights is None
         else [twin.weights] * len(y)
     )
-    twin.model.fit(twin.x, y, sample_weight=weights, epochs=ROUNDS * EPOCHS, **options)
+    twin.model.fit(
+        twin.x,
+        y,
+        sample_weight=weights,
+        shuffle=False,
+        epochs=ROUNDS * EPOCHS,
+        **options,
+    )
     saved = api.models.load_model(tmp_path / "model.keras")
     trained = network_in(saved, api).get_weights()
     for ours, theirs in zip(trained, twin.model.get_weights(), strict=True):

@@ -69,3 +69,49 @@ def test_a_run_that_began_with_lower_case_booleans_gets_them(tmp_path):
     found = site.records("a", selecting(site, booleans=("false", "true")))
 
     assert found["x"].tolist() == [b"true", b"false"]
+
+
+@pytest.mark.parametrize(
+    "usual, secrets, name",
+    [
+        (np.arange(99) % 2, (2.37, 3), "x"),
+        (np.arange(99) % 2, (3, 4), "y"),
+        (np.arange(99) % 9, (4.2, 4.37), "x"),
+        (np.arange(99) / 7, (900, 5e6), "x"),
+        (np.arange(99) / 7, (900.5, 5e6), "y"),
+    ],
+)
+def test_sums_do_not_depend_on_an_odd_or_far_value(tmp_path, usual, secrets, name):
+    def told(secret):
+        columns = {"x": np.arange(100), "y": np.arange(100) % 2}
+        np.savez(tmp_path / "a.npz", **columns | {name: np.r_[secret, 1.0 * usual]})
+        site = site_of(tmp_path / "a.npz")
+        answer = site.answer(selecting(site), json.dumps({"summarised": [name]}))
+        return answer["statistics"]["summaries"][name]["moments"]
+
+    assert told(secrets[0]) == told(secrets[1])
+
+
+@pytest.mark.parametrize("count", [8, 30, 300, 30_000])
+def test_ordinary_columns_are_left_as_they_are(tmp_path, count):
+    rng = np.random.default_rng(0)
+    columns = {"a": rng.normal(60, 10, count), "b": rng.lognormal(0, 0.5, count)}
+    columns |= {"c": rng.integers(18, 90, count), "y": np.arange(count) % 2}
+    np.savez(tmp_path / "a.npz", **columns)
+    site = site_of(tmp_path / "a.npz")
+
+    found = site.records("a", selecting(site))
+
+    for name, values in columns.items():
+        np.testing.assert_array_equal(found[name], values)
+
+
+def test_a_lone_amount_among_the_held_out_labels_is_cut(tmp_path):
+    rows = [f"{n},{n if n < 20 else 0},train" for n in range(100)]
+    rows += [f"{n},{13.5 * (n == 0)},test" for n in range(40)]
+    (tmp_path / "a.csv").write_text("\n".join(["x,y,split", *rows]))
+    site = site_of(tmp_path / "a.csv")
+
+    held_out = selecting(site, None, held_out=True, is_amount=True)
+
+    assert not site.records("a", held_out)["y"].any()

@@ -31,7 +31,9 @@ def blamed(*sites, label=""):
         else Statistics(counts={"x": dict.fromkeys(each, 9)})
         for each in sites
     ]
-    sent = json.dumps(vars(agreement.Pooled.of(told, [] if are_numbers else ["x"])))
+    sent = json.dumps(
+        vars(agreement.Pooled.of(told, [] if are_numbers else ["x"], label))
+    )
     pooled = agreement.Pooled(**json.loads(sent))
     found = (list(agreement.findings(own, pooled, label)) for own in told)
     return [
@@ -85,6 +87,9 @@ def test_an_honest_difference_in_numbers_stops_nothing(one, other):
     "usual, other, label",
     [
         (["yes", "no"], ["Y", "N"], ""),
+        (["yes", "no"], ["N"], ""),
+        (["male", "female"], ["M", "F", "U", "X"], ""),
+        (["home", "admitted"], ["in", "out"], "x"),
         (["yes", "no", "unknown"], ["True", "False", "unknown"], ""),
         (["male", "female", "other"], ["M", "F", "other"], ""),
         (["sent home", "admitted"], ["Sent_Home", "admitted"], ""),
@@ -96,7 +101,8 @@ def test_an_honest_difference_in_numbers_stops_nothing(one, other):
 )
 def test_another_spelling_is_blamed_on_the_site_that_has_it(usual, other, label):
     assert blamed(usual, other, usual, label=label) == [1]
-    assert blamed(usual, other, label=label)
+    assert blamed(usual, usual, usual, other, other, label=label) == [3, 4]
+    assert blamed(usual, usual, other, other, label=label)
 
 
 @pytest.mark.parametrize(

@@ -50,33 +50,59 @@ def test_the_scores_of_a_class_with_few_records_do_not_leave():
     for a, b in zip(
         told_of(labels, odds), told_of(labels, odds + 2 * labels), strict=True
     ):
-        np.testing.assert_array_equal(a, b)
+        assert not (a.any() or b.any())
 
 
-@pytest.mark.parametrize(
-    "matrix, expected",
-    [
-        ([[21, 7], [0, 13]], [[21, 7], [0, 13]]),
-        ([[21, 1], [4, 13]], [[20, 0], [5, 15]]),
-    ],
-)
-def test_counts_are_exact_unless_one_is_small(matrix, expected):
-    def totals(cells):
-        cells = np.array(cells, np.float32)
-        return [cells.ravel(), np.stack([cells.diagonal(), cells.sum(0), cells.sum(1)])]
-
-    told = held_out.censored(["confusion", "by_class"], totals(matrix), 5)
-
-    for found, wanted in zip(told, totals(expected), strict=True):
-        np.testing.assert_array_equal(found, wanted)
+def counts_of(cells):
+    cells = np.array(cells, np.float32)
+    return [cells.ravel(), np.stack([cells.diagonal(), cells.sum(0), cells.sum(1)])]
 
 
-def test_the_counts_in_a_keras_metric_move_in_steps_of_min_count():
-    totals = [np.float32([17, 16, 9, 1]), np.float32(17), np.float32([0.5, 3])]
+def test_counts_are_exact_unless_one_is_small():
+    totals = counts_of([[21, 7], [0, 13]])
 
-    told = held_out.censored(["own"] * 3, totals, 5)
+    told = held_out.censored(["confusion", "by_class"], totals, 5)
 
-    assert [each.tolist() for each in told] == [[15, 15, 10, 0], 17, [0.5, 3]]
+    np.testing.assert_equal(told, totals)
+
+
+def test_rounded_counts_are_near_and_right_on_average():
+    rng = np.random.default_rng(0)
+    sites = [counts_of(9 * np.eye(10) + rng.poisson(0.1, (10, 10))) for _ in range(200)]
+
+    told = [held_out.censored(["confusion", "by_class"], each, 5) for each in sites]
+
+    for (cells, by_class), (exact, _) in zip(told, sites, strict=True):
+        assert not (cells % 5).any() and not (by_class % 5).any()
+        assert np.abs(cells - exact).max() < 5 and not cells[exact == 0].any()
+    scores = Scores(["f1"], "classification")
+    rounded, true = (
+        scores.of(
+            {
+                "by_class": sum(site[1] for site in each),
+                "labels": 1,
+                "loss": 0,
+                "hits": 0,
+            }
+        )
+        for each in (told, sites)
+    )
+    assert rounded["f1"] == pytest.approx(true["f1"], abs=0.005)
+
+
+def test_the_curve_of_a_keras_metric_has_no_step_at_one_records_score():
+    scores = np.array([3, 20, 41, 42, 44, 120, 121, 150, 170, 189])
+    found = np.float32([(scores >= threshold).sum() for threshold in range(200)])
+    totals = [found, 10 - found, np.float32(17), np.float32([0.5, 3])]
+
+    hits, misses, *others = held_out.censored(["own"] * 4, totals, 5)
+
+    assert {at: step for at, step in enumerate(np.diff(hits)) if step} == {
+        30: -5,
+        150: -5,
+    }
+    np.testing.assert_array_equal(hits + misses, 10)
+    assert [each.tolist() for each in others] == [17, [0.5, 3]]
 
 
 @pytest.mark.parametrize(

@@ -184,10 +184,8 @@ def test_no_total_is_over_fewer_records_than_min_count(consortium, tmp_path, cap
     with consortium.listen(["north", "small"]) as cluster:
         assert not any("person" in id_ for id_ in cluster.client_data().client_ids)
         settings = {"model": "logreg", "rounds": 3, "clients_per_round": 2}
-        with pytest.raises(tffrun.Error, match="fewer than --min_count=5 records here"):
-            tffrun.train(cluster, data="workers", out=tmp_path / "refused", **settings)
-    with consortium.listen(["north"]) as cluster:
         tffrun.train(cluster, data="workers", out=tmp_path / "run", **settings)
 
     lines = pd.read_json(log, lines=True)
     assert lines[lines.claimed_purpose == "training"].records.tolist() == [5, 5, 5]
+    assert "small has fewer than --min_count=5 training records" in caplog.text

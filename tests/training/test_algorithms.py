@@ -234,7 +234,7 @@ def test_privacy_adds_fresh_noise_of_the_stated_size(train, tmp_path, caplog):
         assert weights.std() == pytest.approx(100 * 1e-4 * 9**0.5, rel=0.03)
         noise.append(weights)
     assert abs(np.corrcoef(noise)[0, 1]) < 0.05
-    assert any("train_loss" not in row for row in history)  # Nobody was sampled.
+    assert not any("train_loss" in row for row in history)
     assert 0 < history[0]["epsilon"] < history[-1]["epsilon"]
     assert "Poisson sampling at rate 0.5" in caplog.text
 

@@ -69,10 +69,13 @@ def test_evaluation_can_keep_to_a_sample_of_clients(federate, on_visits):
     assert sampled.encoding == whole.encoding
 
 
-def test_private_training_samples_each_client_independently(federate, on_visits):
+def test_private_training_samples_each_client_independently_and_not_by_the_seed(
+    federate, on_visits
+):
     data = federate(**on_visits, clients_per_round=2, dp_noise_multiplier=1)
-    sizes = np.bincount([len(data.cohort(n)) for n in range(1600)])
-    np.testing.assert_allclose(sizes, [100, 400, 600, 400, 100], rtol=0.25)
+    sizes = np.bincount([len(data.cohort(n)) for n in [1] * 16000])
+    # The same round of the same seed each time. The limit is six deviations or more.
+    np.testing.assert_allclose(sizes, [1000, 4000, 6000, 4000, 1000], rtol=0.2)
 
 
 @pytest.mark.parametrize(

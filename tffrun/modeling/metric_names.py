@@ -23,7 +23,7 @@ _BETTER_LOW = re.compile(
 def title(column: str) -> str:
     """A column's name in words: `eval_loss` is the held-out loss."""
     part, _, name = column.partition("_")
-    return f"{_PARTS.get(part, part)} {name}"
+    return f"{_PARTS.get(part, part)} {name}".strip()
 
 
 def column(name: str) -> str:

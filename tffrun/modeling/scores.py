@@ -35,7 +35,8 @@ class Scores:
 
     def of(self, sums: Sums) -> dict[str, float]:
         """Returns the metrics in the label's unit, but none that is undefined."""
-        sums = {n: np.asarray(x, np.float64) for n, x in sums.items() if n != OWN}
+        arrays = (n for n, x in sums.items() if not isinstance(x, Mapping | Sequence))
+        sums = {name: np.asarray(sums[name], np.float64) for name in arrays}
         if not sums["labels"]:
             return {}
         values = {"loss": sums["loss"] / sums["labels"]}

@@ -19,7 +19,7 @@ from tffrun.records.statistics import Moments, Statistics
 
 _FEWEST = 10  # Values, whose deviation says enough.
 _MOST_ABBREVIATED = 20  # Among more values, some start alike by chance.
-_OTHER_NUMBERINGS = ({0, 1}, {1, 2}), ({0, 1}, {-1, 1})
+_NUMBERINGS = {0, 1}, {1, 2}, {-1, 1}  # Of two classes.
 
 
 class Spread(NamedTuple):
@@ -52,15 +52,19 @@ class Pooled:
     Attributes:
         spreads: A column's usual mean and deviation, for each place of a vector.
         values: A column's categories or classes, each with how many sites have it.
+        label_sets: Each site's classes.
         is_of_model: Whether those are a model's, which has no room for another class.
     """
 
     spreads: Mapping[str, list[Any]]
     values: Mapping[str, list[Any]]
+    label_sets: Sequence[Sequence[Any]] = ()
     is_of_model: bool = False
 
     @classmethod
-    def of(cls, sites: Collection[Statistics], counted: Iterable[str]) -> "Pooled":
+    def of(
+        cls, sites: Collection[Statistics], counted: Iterable[str], label: str
+    ) -> "Pooled":
         """Takes the middle site's spread. A mean would lean to one that is off."""
         spreads = collections.defaultdict(list)
         for site in sites:
@@ -76,6 +80,7 @@ class Pooled:
                 for name, each in spreads.items()
             },
             {name: list(each.items()) for name, each in values.items()},
+            sorted(sorted(site.counts.get(label, ())) for site in sites),
         )
 
 
@@ -106,8 +111,12 @@ def findings(own: Statistics, pooled: Pooled, label: str) -> Iterator[Finding]:
         values, sites = set(own.counts.get(name, ())), dict(map(tuple, listed))
         new = values - sites.keys()
         ours, theirs = _spellings(values, sites, new if pooled.is_of_model else values)
-        if name == label and not ours and _are_recoded(values, sites):
-            ours, theirs = sorted(values, key=str), _of_others(values, sites)
+        if (
+            name == label
+            and not ours
+            and (theirs := _recoded(values, pooled.label_sets))
+        ):
+            ours = sorted(values)
         if ours:
             text = f"has {listing(ours)}, where other sites have {listing(theirs)}"
             yield Finding(
@@ -192,7 +201,7 @@ def _spellings(own: set, sites: Mapping[Any, int], suspects: set) -> tuple[list,
     """
     lacking = sorted(sites.keys() - own, key=str)
     # A lone N or F can be a grade or a sex, unless the column has a yes too.
-    has_both = {_meaning(value, reads_letters=True) for value in own} >= {"yes", "no"}
+    has_both = _has_yes_and_no(own) or _has_yes_and_no(lacking)
     meanings = {_meaning(value, reads_letters=has_both): value for value in lacking}
     pairs = _abbreviations(own, lacking)
     for value in own:
@@ -213,7 +222,7 @@ def _meaning(value: Any, *, reads_letters: bool) -> Any:
 
 
 def _abbreviations(own: set, others: list) -> dict:
-    """Finds pairs such as M and male, if they are at least two and most of `own`."""
+    """Finds pairs such as M and male, if there are two or more, and few others."""
 
     def is_pair(a: Any, b: Any) -> bool:
         short, long = sorted([str(a).casefold(), str(b).casefold()], key=len)
@@ -223,29 +232,35 @@ def _abbreviations(own: set, others: list) -> dict:
         return {}
     matches = {a: [b for b in others if is_pair(a, b)] for a in own}
     pairs = {a: found[0] for a, found in matches.items() if len(found) == 1}
-    return pairs if len(set(pairs.values())) > max(1, len(own) / 2) else {}
-
-
-def _are_recoded(own: set, sites: Mapping[Any, int]) -> bool:
-    """Whether a site's labels seem to be other codes for the other sites' classes."""
-    others = set(_of_others(own, sites))
-    if any(
-        {frozenset(own), frozenset(others)} == set(map(frozenset, each))
-        for each in _OTHER_NUMBERINGS
-    ):
-        return True
-    if not (_are_own(own, sites) and len(own) == len(others) > 1):
-        return False
-    is_yes_or_no = any(
-        {_meaning(v, reads_letters=True) for v in each} == {"yes", "no"}
-        for each in (own, others)
+    return (
+        pairs
+        if len(set(pairs.values())) > max(1, min(len(own), len(others)) / 2)
+        else {}
     )
-    return is_yes_or_no or min(sites[value] for value in others) > 1
 
 
-def _of_others(own: set, sites: Mapping[Any, int]) -> list:
-    return sorted((v for v, count in sites.items() if count > (v in own)), key=str)
+def _recoded(own: set, label_sets: Sequence[Sequence[Any]]) -> list:
+    """Returns other sites' classes, if this site's seem to be other codes for them."""
+    sites = collections.Counter(map(frozenset, label_sets))
+    # A site that only lacks some of another's classes says nothing either way.
+    whole = {
+        each for each in {*sites, frozenset(own)} if not any(each < b for b in sites)
+    }
+    others = [b for b in whole - {frozenset(own)} if sites[b] >= sites[frozenset(own)]]
+    if frozenset(own) not in whole or not others:
+        return []
+    usual = max(others, key=lambda each: (sites[each], sorted(each)))
+    if all(each in _NUMBERINGS for each in whole):
+        return sorted(usual)
+    is_yes_or_no = any(_has_yes_and_no(each) for each in (own, usual))
+    is_agreed = sites[usual] > 1 and len(whole) == 2
+    is_alike = own.isdisjoint(usual) and len(own) == len(usual) > 1
+    return sorted(usual) if is_alike and (is_yes_or_no or is_agreed) else []
+
+
+def _has_yes_and_no(values: Iterable[Any]) -> bool:
+    return {_meaning(value, reads_letters=True) for value in values} >= {"yes", "no"}
 
 
 def _are_own(own: set, sites: Mapping[Any, int]) -> bool:
-    return own.isdisjoint(_of_others(own, sites))
+    return all(sites.get(value, 0) <= 1 for value in own)

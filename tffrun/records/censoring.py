@@ -48,6 +48,10 @@ def measure(
         )
     for name, summary in found.summaries.items():
         marks: Any = {m: least for m in _MARKS if 0 < getattr(summary, m) < least}
+        if (
+            summary.equal_pairs > 10 * summary.count
+        ):  # It would give each value's count.
+            marks["equal_pairs"] = int(float(f"{summary.equal_pairs:.0e}"))
         found.summaries[name] = dataclasses.replace(summary, **marks)
     for name, highest in found.highest.items():
         if np.sum((records[name] == highest).reshape(len(records), -1).any(1)) < least:
@@ -151,11 +155,30 @@ def _far_numbers(values: np.ndarray, least: int) -> Cut | None:
         np.concatenate(ends).reshape(values.shape[1:])
         for ends in zip(*pieces, strict=True)
     )
-    if not np.any(
-        (values < low) | (values > high) | (np.isnan(low) & ~np.isnan(values))
-    ):
+    is_cut = (values < low) | (values > high) | (np.isnan(low) & ~np.isnan(values))
+    odd = _odd_numbers(np.clip(values, low, high), least) if values.ndim == 1 else None
+    if odd:
+        return lambda cells: odd(np.clip(cells, low, high))
+    # A bound of NaN empties a cell.
+    return (lambda cells: np.clip(cells, low, high)) if is_cut.any() else None
+
+
+def _odd_numbers(values: np.ndarray, least: int) -> Cut | None:
+    """Finds the few values that are near the others, and that sums would still show.
+
+    Such are a 2.37 among zeros and ones, and a fraction among whole numbers.
+    """
+    there = values[~np.isnan(values)]
+    if len(there) < 4 * least:  # Among so few, any value may seem odd.
         return None
-    return lambda cells: np.clip(cells, low, high)  # A bound of NaN empties a cell.
+    distinct, counts = np.unique(there, return_counts=True)
+    common = distinct[counts >= least]
+    if len(common) == 2 and 0 < counts[counts < least].sum() < least:
+        middle = common[0] / 2 + common[1] / 2
+        return lambda cells: np.where(
+            np.isnan(cells), cells, common[1 * (cells > middle)]
+        )
+    return np.round if 0 < np.count_nonzero(there % 1) < least else None
 
 
 def _range_of_the_many(rows: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarray]:

@@ -70,15 +70,16 @@ class Site:
         min_count: int,
         make_split: SplitMaker,
         *,
-        hides_ids: bool = False,
+        is_guarded: bool = False,
     ) -> None:
         """Data without clients of its own is one client, named after its file.
 
-        With `hides_ids`, a client of fewer than `min_count` records gets another id.
+        If it `is_guarded`, a client of fewer than `min_count` records gets another id,
+        and a site with fewer than that tells nothing of their values.
         """
         self._path, self._min_count, self._make_split = path, min_count, make_split
         self._options = dataclasses.replace(options, defers_doubts=True)
-        self._splits = _read(path, self._options)
+        self._splits, self._is_guarded = _read(path, self._options), is_guarded
         remembered = cachetools.cached(cachetools.LRUCache(16), lock=threading.Lock())
         self._selected = remembered(self._select)
 
@@ -96,7 +97,7 @@ class Site:
             id_ for s in self._splits for id_ in np.asarray(s.owners)
         )
         few = [id_ for id_, count in sorted(everyone.items()) if count < min_count]
-        hidden = few if hides_ids and len(everyone) > 1 else []
+        hidden = few if is_guarded and len(everyone) > 1 else []
         self._aliases = {id_: f"(client {n})" for n, id_ in enumerate(hidden, 1)}
         self._ids = {self._aliases.get(id_, id_): id_ for id_ in everyone}
         self.sizes = self._aliased(own)
@@ -159,6 +160,8 @@ class Site:
         found, rare = censoring.measure(
             asked, parts.train, parts.held_out, least, chosen.held_out
         )
+        if parts.is_small and self._is_guarded:  # It takes no part in the run.
+            found, rare = Statistics(), dict.fromkeys(rare, 0)
         found += Statistics(
             summaries=dict.fromkeys(
                 found.summaries.keys() & parts.far, Summary(hidden=1)
@@ -253,15 +256,13 @@ class Site:
         if selection.is_amount:
             label = selection.labelling.label
             train, held_out, far = _without_far_values(train, held_out, [label], least)
-            _, cuts = censoring.sparse(
-                _all(held_out),
-                {label: held_out.schema[label]},
-                selection.labelling,
-                least,
-            )
-            held_out = censoring.cut(
-                held_out, cuts if selection.labelling.parts[1:] else {}
-            )
+            # A regression's scores sum the held-out labels by themselves.
+            alone = {}
+            if sum(parts.counts[1].values()) >= least:
+                alone = censoring.far_values(
+                    _all(held_out), train.schema, [label], least
+                )
+            held_out, far = censoring.cut(held_out, alone), sorted({*far, *alone})
         records = _all(train)
         cuts = {
             n: censoring.rare_categories(records[n], least)

@@ -28,7 +28,17 @@ STRANGER_HOST = "stranger.tffrun.invalid"
 # They do not expire, so a wrong clock locks nobody out. A roster revokes them.
 _VALID = datetime.datetime(2020, 1, 1), datetime.datetime(9999, 1, 1)
 # Without this, gRPC lets any trusted certificate issue others, even with CA:false.
-_SIGNS_NO_CERTIFICATES = x509.KeyUsage(True, *[False] * 8)
+_SIGNS_NO_CERTIFICATES = x509.KeyUsage(
+    digital_signature=True,
+    key_cert_sign=False,
+    crl_sign=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 class KeyPair(NamedTuple):

@@ -5,6 +5,7 @@ from the token. It trusts --tls_ca, or else the token's authority. A caller that
 both a certificate and a token also sends the authority's certificate for the same key.
 """
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -75,9 +76,17 @@ class Credentials:
             return []
         if isinstance(self.ca, bytes):
             return parsed(self.ca)
+        listed = credential_files.certificates_in(self.ca)
+        members = set(filter(certificates.is_member, listed))
+        names = collections.Counter(map(certificates.name_in, members))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise errors.Error(
+                f"{self.ca} has two certificates for {twice[0]}, so one could pass for "
+                "the other. Keep only the right one."
+            )
         return [
             each
-            for each in credential_files.certificates_in(self.ca)
+            for each in listed
             if self.members is None
             or not certificates.is_member(each)
             or certificates.name_in(each) in self.members
@@ -91,8 +100,11 @@ class Credentials:
 
     def say_roster(self) -> None:
         """Logs what people can compare by telephone."""
-        for each in filter(certificates.is_member, self.trusted()):
-            if each != self.own:
+        for each in self.trusted() if self.roster() else ():
+            if not certificates.is_member(each):
+                name = each.subject.rfc4514_string()
+                _log.warning("%s in the roster can issue any member's name.", name)
+            elif each != self.own:
                 name, short = certificates.name_in(each), certificates.fingerprint(each)
                 _log.info("Trusting %s, whose fingerprint is %s.", name, short)
 

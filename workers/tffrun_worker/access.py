@@ -73,7 +73,9 @@ def trusting_drivers(own: Credentials, named: Sequence[str], host: str) -> Crede
             f"--drivers names {', '.join(unknown)}, but --tls_ca has the members "
             f"{', '.join(roster) or 'none'}."
         )
-    usual = [name for name in roster if name in (host, _DRIVER) or len(roster) == 1]
+    usual = [name for name in (_DRIVER, host) if name in roster][:1]
+    if len(roster) == 1:
+        usual = roster
     if not (named or usual):
         raise errors.Error(
             f"No certificate in the roster is named {_DRIVER}. Say with --drivers=NAME "

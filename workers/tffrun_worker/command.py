@@ -302,7 +302,7 @@ def _site(values: flags.FlagValues, is_guarded: bool = False) -> "Site":
             options,
             values.min_count,
             migrations.split_at_site,
-            hides_ids=is_guarded,
+            is_guarded=is_guarded,
         )
 
 

@@ -65,7 +65,7 @@ class ClientWork:
             [*metrics.asked, *unasked],
             is_full=True,
             own=own,
-            is_guarded=data.is_guarded,
+            is_censored=data.is_censored,
         )
 
         self.weights = Weights.of(
@@ -146,7 +146,7 @@ class ClientWork:
 
     def _in_training(self, metrics: Metrics) -> Metrics:
         """A guarded site tells counts by class only of held-out records."""
-        return metrics.without_counts() if self.data.is_guarded else metrics
+        return metrics.without_counts() if self.data.is_censored else metrics
 
     def _traced(
         self, predictor: Predictor, metrics: Metrics, descent: steps.Descent | None
@@ -219,10 +219,12 @@ class ClientWork:
             raise errors.Error(
                 f"Following {settings.monitored} needs held-out records."
             )
-        if (
-            settings.monitor
-            and settings.monitor.split("_", 1)[1] not in self.scoring.names
-        ):
+        part, _, name = str(settings.monitor).partition("_")
+        if part == "train" and name in {*self.scoring.names} - {*self.training.names}:
+            raise errors.Error(
+                f"Sites tell {name} only of held-out records. Follow eval_{name}."
+            )
+        if settings.monitor and name not in self.scoring.names:
             raise errors.Error(
                 f"This is {data.encoding.target.task}, which has no "
                 f"{settings.monitor}. --monitor can be {listing(self.scoring.names)}."

@@ -65,6 +65,10 @@ def refuse(settings: Any) -> None:
         for name in names if applies else ():
             if getattr(settings, name) not in (getattr(type(settings), name), []):
                 raise errors.Error(f"--{name} {reason}.")
+    if private and str(settings.monitor).startswith("train_"):
+        raise errors.Error(
+            "A private run has no training metrics for --monitor to follow."
+        )
     if settings.eval_data == "workers":
         raise errors.Error("--eval_data cannot be workers; use --eval_fraction.")
     if on_workers and settings.partition not in (None, "natural"):

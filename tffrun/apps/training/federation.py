@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tffrun.apps.training import privacy
 from tffrun.apps.training.settings import Settings
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.scores import Scores
@@ -106,7 +107,7 @@ class Federation:
         held_out_by_client: All held-out records that belong to a client.
         pooled: All training records as one client, for --algorithm=pooled.
         most_clients: In a round, if that is not --clients_per_round.
-        is_guarded: Whether any records are at a site that lets only totals leave.
+        is_censored: Whether any records are at a site that censors small counts.
     """
 
     settings: Settings
@@ -116,7 +117,7 @@ class Federation:
     held_out_by_client: Clients
     pooled: Clients | None = None
     most_clients: int | None = None
-    is_guarded: bool = False
+    is_censored: bool = False
 
     @property
     def batching(self) -> Batching:
@@ -134,21 +135,23 @@ class Federation:
     def cohort(self, round_: int) -> list[str]:
         ids, settings = self.train.ids, self.settings
         wanted = settings.clients_per_round or len(ids)
-        rng = Draw.COHORT.rng(settings.seed, round_)
-        if settings.dp_noise_multiplier:  # As the privacy accountant assumes.
+        if settings.dp_noise_multiplier:
             rate = wanted / (settings.clients or len(ids))
-            chosen = np.flatnonzero(rng.random(len(ids)) < rate)
+            chosen = privacy.poisson_sample(len(ids), rate)
         else:
+            rng = Draw.COHORT.rng(settings.seed, round_)
             wanted = min(self.most_clients or wanted, len(ids))
             chosen = np.sort(rng.choice(len(ids), wanted, replace=False))
         return [ids[index] for index in chosen.tolist()]
 
-    def for_training(self, round_: int, ids: Sequence[str] = ()) -> Cohort:
+    def for_training(self, round_: int, ids: Sequence[str] | None = None) -> Cohort:
         """That round's clients, or those in `ids`, with their records shuffled."""
         seed = Draw.SHUFFLE.seed(self.settings.seed, round_)
         if self.pooled:
             return self.pooled.fetch(self.pooled.ids, self.batching, seed)
-        cohort = self.train.fetch(ids or self.cohort(round_), self.batching, seed)
+        cohort = self.train.fetch(
+            self.cohort(round_) if ids is None else ids, self.batching, seed
+        )
         if cohort.datasets:
             return cohort
         # The round still has to add its noise.

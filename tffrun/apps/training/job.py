@@ -54,6 +54,7 @@ class Result:
         last = self.history[-1]
         part = "eval" if any(name.startswith("eval_") for name in last) else "train"
         columns = [name for name in last if name.startswith(f"{part}_")]
+        columns = columns or [name for name in last if name == "epsilon"]
         columns.sort(key=lambda name: name == f"{part}_loss")
         figures = [f"{metric_names.title(c)} {last[c]:.4g}" for c in columns]
         headline = (

@@ -86,10 +86,13 @@ class Federated:
         sums, weights = processes.sums_in(metrics), self.weights(state)
         if not (is_finite(weights) and self._is_sound(metrics, sums, cohort)):
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
-        scores = work.training.report(sums, "train") if sums else {}
-        row |= {name: value for name, value in scores.items() if math.isfinite(value)}
-        if self._budget:
+        if (
+            self._budget
+        ):  # Training metrics have no noise, and would show who took part.
             row["epsilon"] = self._budget.epsilon(round_)
+        elif sums:
+            scores = work.training.report(sums, "train")
+            row |= {name: v for name, v in scores.items() if math.isfinite(v)}
         if not (work.weights.moving or any(work.weights.constraints)):
             return state, row
         if work.weights.moving:

@@ -141,16 +141,8 @@ class Results:
             lines.append(
                 f"The positive class is {(target.classes or [])[scoring.positive]!r}."
             )
-        if (
-            sums
-            and "confusion" in sums
-            and self._work.data.is_guarded
-            and not self._settings.eval_data
-        ):
-            lines.append(
-                "A site with a count below its --min_count rounds its part of "
-                "confusion.csv, and of any metric by class."
-            )
+        if sums and self._work.data.is_censored and not self._settings.eval_data:
+            lines += _of_censoring(sums)
         if self._saver is None:
             lines.append(
                 "Each client has a model of its own, so there is no model.keras."
@@ -179,3 +171,26 @@ class Results:
             for label, row in zip(classes, table, strict=True)
         )
         write_table(folder.path / "confusion.csv", columns, rows)
+
+
+def _of_censoring(sums: Sums) -> list[str]:
+    lines = []
+    if "confusion" in sums:
+        lines.append(
+            "A site with a count below its --min_count rounds its part of "
+            "confusion.csv, and of any metric by class."
+        )
+    if "ranks" in sums and (left_out := _unranked(sums)):
+        lines.append(
+            f"The AUC leaves out {left_out} held-out records, as a site with fewer "
+            "than --min_count of a class tells no scores for it. A larger "
+            "--eval_fraction may mend that."
+        )
+    return lines
+
+
+def _unranked(sums: Sums) -> int:
+    """Returns the most that any class lacks. With tags, the labels are of all tags."""
+    ranked = np.sum(sums["ranks"], (1, 2))
+    tags = len(ranked) if np.shape(sums["by_class"])[1] == 2 * len(ranked) else 1
+    return max(round(float(sums["labels"]) / tags - ranked.min()), 0)

@@ -188,7 +188,7 @@ class Run:
         def evaluate(data: Federation) -> Sums | None:
             return self._learner.evaluate(state, data) if data.held_out.ids else None
 
-        if not (self._work.data.held_out.ids or self._work.data.is_guarded):
+        if not (self._work.data.held_out.ids or self._work.data.is_censored):
             return None
         again = self._profile.has("the first evaluation")
         with self._profile.stage("evaluating" if again else "the first evaluation"):

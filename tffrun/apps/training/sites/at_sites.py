@@ -19,7 +19,7 @@ from tffrun.apps.training.sites import told
 from tffrun.apps.training.sites.clients import Handles
 from tffrun.apps.training.sites.comparison import Comparison
 from tffrun.apps.training.sites.consortium import Consortium
-from tffrun.apps.training.sites.told import Site
+from tffrun.apps.training.sites.told import KnownSite
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.survey import Ask, Survey
@@ -69,7 +69,7 @@ class AtSites:
             )
         self._selection = train
         self._sites = {
-            name: Site.ask(holders, name, offer, schemas[name], train)
+            name: KnownSite.ask(holders, name, offer, schemas[name], train)
             for name, offer in offers.items()
         }
         sites = self._sites.values()

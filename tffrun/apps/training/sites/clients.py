@@ -56,7 +56,7 @@ class Handles:
         return Clients(data.client_ids, data.sizes, fetch)
 
     def refuse_stray_ids(
-        self, ranges: Ranges, selection: Selection, places: Places, *, is_guarded: bool
+        self, ranges: Ranges, selection: Selection, places: Places, *, is_censored: bool
     ) -> None:
         """Of guarded sites, it asks whether an id is out of range, and not which."""
         if not (ranges.lookups and any(place.size for place in places.values())):
@@ -79,7 +79,7 @@ class Handles:
                     total, ranges.stray_ids(batch["x"])
                 ),
             )
-            return tf.sign(found) if is_guarded else found
+            return tf.sign(found) if is_censored else found
 
         @tff.federated_computation(tff.FederatedType(dataset, tff.CLIENTS))
         def find(datasets: Any) -> Any:
@@ -90,7 +90,7 @@ class Handles:
         with tff.framework.get_context_stack().install(self.holders.new_context()):
             found = find(clients.for_evaluation().datasets)
         part = "held-out" if selection.held_out else "training"
-        ranges.refuse_ids(found, part, are_signs=is_guarded)
+        ranges.refuse_ids(found, part, are_signs=is_censored)
 
 
 def _batches(batching: Batching, largest: int, seed: int | None) -> federation.Pipeline:

@@ -31,7 +31,7 @@ class Comparison:
 
     def among(self, measured: Mapping[str, Statistics]) -> None:
         """Takes what each site has told in the survey."""
-        pooled = Pooled.of(measured.values(), self._values)
+        pooled = Pooled.of(measured.values(), self._values, self.encoding.target.label)
         self._run(list(measured), pooled, measured)
 
     def with_model(self, sites: Collection[str]) -> None:
@@ -44,7 +44,12 @@ class Comparison:
         values = {
             n: [(v, _ALL_SITES) for v in each] for n, each in self._values.items()
         }
-        self._run(sites, Pooled(spreads, values, is_of_model=True), {})
+        # The model's classes count as those of two sites that agree.
+        self._run(
+            sites,
+            Pooled(spreads, values, [target.classes or []] * 2, is_of_model=True),
+            {},
+        )
 
     @property
     def _values(self) -> dict[str, list]:

@@ -17,7 +17,7 @@ from tffrun.apps.training.sites import told
 from tffrun.apps.training.sites.clients import Handles, Place, Places
 from tffrun.apps.training.sites.comparison import Comparison
 from tffrun.apps.training.sites.site_federation import SiteFederation
-from tffrun.apps.training.sites.told import Site
+from tffrun.apps.training.sites.told import KnownSite
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.scores import Scores
 from tffrun.runs import run_folder
@@ -88,7 +88,7 @@ class Consortium:
     def __init__(
         self,
         settings: Settings,
-        sites: dict[str, Site],
+        sites: dict[str, KnownSite],
         seen: SeenSites,
         handles: Handles,
         comparison: Comparison,
@@ -101,10 +101,8 @@ class Consortium:
         self._most_clients, self._held_out = most_clients, held_out
         self._holders, self._warn_once = handles.holders, functools.cache(_log.warning)
         self.has_quorum = bool(self._holders.settings.quorum)
-        # With a quorum, a guarded site may yet come.
-        self._is_guarded = self.has_quorum or any(
-            s.offer.is_guarded for s in sites.values()
-        )
+        # With a quorum, such a site may yet come.
+        self._is_censored = self.has_quorum or any(s.least > 1 for s in sites.values())
         encoding = handles.encoding
         self._selection = dataclasses.replace(
             comparison.selection,
@@ -180,7 +178,7 @@ class Consortium:
             schema = told.schema_of(self._holders, name)
             told.agreed({first.name: first.schema, name: schema})
             selection = self._comparison.selection
-            site = Site.ask(self._holders, name, offers[name], schema, selection)
+            site = KnownSite.ask(self._holders, name, offers[name], schema, selection)
             told.say_withheld(site)
             if name in new:
                 self._comparison.with_model([name])
@@ -189,7 +187,7 @@ class Consortium:
                 self._seen.add(name, site.digest)
             self._sites[name] = site
 
-    def _check(self, sites: Collection[Site]) -> None:
+    def _check(self, sites: Collection[KnownSite]) -> None:
         for site in sites if self._selection.is_amount else ():
             answer = self._holders.ask(site.name, str(self._selection))
             far = [name for name in answer["far"] if name not in site.parts[0]["far"]]
@@ -199,12 +197,13 @@ class Consortium:
             places = {
                 f"{site.name}/{id_}": Place(site.name, id_, size, site.digest)
                 for site in sites
-                if sum(site.counts(held_out=held_out).values()) >= site.least
+                if site.takes_part
+                and sum(site.counts(held_out=held_out).values()) >= site.least
                 for id_, size in site.parts[held_out]["sizes"].items()
             }
             selection = dataclasses.replace(self._selection, held_out=held_out)
             self._handles.refuse_stray_ids(
-                self._ranges, selection, places, is_guarded=self._is_guarded
+                self._ranges, selection, places, is_censored=self._is_censored
             )
 
     def _federation(self, names: list[str]) -> SiteFederation:
@@ -234,7 +233,7 @@ class Consortium:
             or dataclasses.replace(all_held_out, ids=list(sizes), sizes=sizes),
             all_held_out if scored and not is_here else Clients.none(),
             most_clients=self._most_clients,
-            is_guarded=self._is_guarded,
+            is_censored=self._is_censored,
             all_sites=self,
             sites=sites,
             site_of={id_: place.site for id_, place in {**train, **by_client}.items()},
@@ -242,7 +241,7 @@ class Consortium:
             scored=None if is_here else for_sums,
         )
 
-    def _places(self, sites: dict[str, Site], *, held_out: bool) -> Places:
+    def _places(self, sites: dict[str, KnownSite], *, held_out: bool) -> Places:
         places = {}
         for name, site in sites.items():
             sizes = site.parts[held_out]["sizes"]
@@ -252,12 +251,7 @@ class Consortium:
 
     def _trained(self, places: Places, counts: dict[str, int]) -> Places:
         """Leaves out the clients whose update could not leave their site."""
-        small = {
-            name
-            for name, site in self._sites.items()
-            if sum(site.counts(held_out=False).values()) < site.least
-        }
-        kept = {id_: place for id_, place in places.items() if place.site not in small}
+        kept = {i: p for i, p in places.items() if self._sites[p.site].takes_part}
         if not self._settings.dp_noise_multiplier:
             return kept
         # To add clients to a round would spoil the sampling that is accounted for.
@@ -276,7 +270,7 @@ class Consortium:
         for id_ in federation.sample(
             sorted(places), settings.eval_sample, settings.seed
         ):
-            if places[id_].size:
+            if places[id_].size and self._sites[places[id_].site].takes_part:
                 by_site.setdefault(places[id_].site, {})[id_] = places[id_]
         scored: dict[str, Place] = {}
         for name, own in by_site.items():

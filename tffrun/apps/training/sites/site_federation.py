@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tffrun.apps.training.federation import Clients, Cohort, Federation
-from tffrun.apps.training.sites.told import Site
+from tffrun.apps.training.sites.told import KnownSite
 from tffrun.modeling.scores import Scores
 from tffrun.runs.checkpoints import SITE_COLUMNS, Row
 from tffrun.runs.run_folder import RunFolder
@@ -40,7 +40,7 @@ class SiteFederation(Federation):
     """
 
     all_sites: Sites
-    sites: Mapping[str, Site]
+    sites: Mapping[str, KnownSite]
     site_of: Mapping[str, str]
     counts: Mapping[str, int]
     scored: Callable[[Sequence[str]], Clients] | None
@@ -86,10 +86,14 @@ class SiteFederation(Federation):
                 chosen.setdefault(
                     name, [id_ for id_ in drawn if now.site_of[id_] == name]
                 )
-            ids = sorted(id_ for name in now.sites for id_ in chosen[name]) or drawn
+            ids = sorted(id_ for name in now.sites for id_ in chosen[name])
+            is_private = self.settings.dp_noise_multiplier
+            if not (ids or is_private):  # A second draw would not be accounted for.
+                ids = drawn
             if now is not self or ids != drawn:
                 cohort = now.for_training(round_, ids)
-            return train(cohort), now.names_of("sites", cohort.sizes)
+            shown = now.counts if is_private else cohort.sizes  # A sample is secret.
+            return train(cohort), now.names_of("sites", shown)
 
         return self.all_sites.attempt(once, "training", round_)
 

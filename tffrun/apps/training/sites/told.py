@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class KnownSite:
     """One site.
 
     Attributes:
@@ -31,7 +31,7 @@ class Site:
     @classmethod
     def ask(
         cls, holders: Any, name: str, offer: Any, schema: Schema, train: Selection
-    ) -> "Site":
+    ) -> "KnownSite":
         held_out = dataclasses.replace(train, held_out=True)
         parts = holders.ask(name, str(train)), holders.ask(name, str(held_out))
         return cls(name, offer, schema, parts)
@@ -40,6 +40,10 @@ class Site:
     def least(self) -> int:
         """The fewest records over which it lets a total leave."""
         return int(self.offer.min_count) if self.offer.is_guarded else 1
+
+    @property
+    def takes_part(self) -> bool:
+        return not (self.offer.is_guarded and self.parts[0]["is_small"])
 
     @property
     def digest(self) -> str:
@@ -67,7 +71,7 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
     return {name: _agreed(name, by_site) for name, by_site in told.items()}
 
 
-def withheld(sites: Collection[Site]) -> list[dict[str, list[str]]]:
+def withheld(sites: Collection[KnownSite]) -> list[dict[str, list[str]]]:
     """Returns the entry of encoding.json, and says what each site keeps back."""
     answers = [site.parts[0] for site in sites]
     if all(answer["is_small"] for answer in answers):
@@ -87,7 +91,7 @@ def withheld(sites: Collection[Site]) -> list[dict[str, list[str]]]:
     ]
 
 
-def say_withheld(site: Site) -> None:
+def say_withheld(site: KnownSite) -> None:
     answer = site.parts[0]
     name, least = site.name, answer["min_count"]
     if answer["sparse"]:
@@ -101,14 +105,18 @@ def say_withheld(site: Site) -> None:
         _log.warning(
             "%s has fewer than --min_count=%d training records. They are left out "
             "of %s.",
-            *(name, least, "the run" if site.least > 1 else "the means and deviations"),
+            *(
+                name,
+                least,
+                "the means and deviations" if site.takes_part else "the run",
+            ),
         )
 
 
 def say_far(site: str, columns: Collection[str], least: int) -> None:
     if columns:
         _log.warning(
-            "At %s, fewer than %d records have values in %s that stand far from all "
+            "At %s, fewer than %d records have values in %s that stand out from all "
             "the others. Sums would give those away, so each counts as the nearest of "
             "the others.",
             *(site, least, listing(columns)),

@@ -1,6 +1,6 @@
 """Times a round of the 2nn through four sites that dial out, with and without TLS.
 
-Usage: python -m benchmarks.channels [--repeats=5]
+Usage: python -m benchmarks.channels [--rounds=200]
 
 It also times one local worker on its Unix socket, beside one on a loopback port. It
 exits with 1 if a round with TLS takes over 1.2 times one in plain text.
@@ -14,6 +14,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from concurrent import futures
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,7 @@ from tffrun.transport import certificates
 
 LIMIT = 1.2
 SITES = "east", "north", "south", "west"
-RECORDS, ROUNDS, WARM_UP = 300, 40, 10
+RECORDS, WARM_UP = 300, 20
 
 
 def images(seed, count):
@@ -68,26 +71,39 @@ def open_sites(stack, folder, kind):
     return stack.enter_context(cluster)
 
 
-def seconds_a_round(cluster, data):
-    with tempfile.TemporaryDirectory() as out:
-        settings = {"rounds": ROUNDS, "eval_fraction": 0, "checkpoint_every": ROUNDS}
-        result = tffrun.train(cluster, data=data, out=out, progress=False, **settings)
-    return statistics.median(row["seconds"] for row in result.history[WARM_UP:])
+def compared(clusters, data, rounds):
+    """The kinds take turns, round by round, so a slow spell of the machine hits all."""
+    turns = [threading.Semaphore(at == 0) for at in range(len(clusters))]
 
+    def train(at, cluster):
+        following = turns[(at + 1) % len(turns)]
 
-def compared(clusters, data, repeats):
-    """The kinds take turns, so that a slow spell of the machine hits them all."""
-    runs = [
-        [seconds_a_round(c, data) for c in clusters.values()] for _ in range(repeats)
-    ]
-    seconds, ratios = np.median(runs, 0), np.median(runs / np.array(runs)[:, :1], 0)
-    return list(zip(clusters, seconds, ratios, strict=True))
+        def hand_over(row):
+            time.sleep(0.05)  # The next round's clients are prepared meanwhile.
+            following.release()
+            turns[at].acquire()
+
+        settings = {"rounds": rounds, "checkpoint_every": rounds, "eval_fraction": 0}
+        settings |= {"task": "classification", "progress": False, "on_round": hand_over}
+        turns[at].acquire()
+        try:
+            with tempfile.TemporaryDirectory() as out:
+                history = tffrun.train(cluster, data=data, out=out, **settings).history
+        finally:
+            following.release()
+        return statistics.median(row["seconds"] for row in history[WARM_UP:])
+
+    with futures.ThreadPoolExecutor(len(clusters)) as threads:
+        seconds = np.array(
+            list(threads.map(train, range(len(turns)), clusters.values()))
+        )
+    return list(zip(clusters, seconds, seconds / seconds[0], strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--rounds", type=int, default=200)
+    rounds = parser.parse_args().rounds
     os.environ.pop("TFFRUN_TOKEN", None)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,7 +111,7 @@ def main():
         with contextlib.ExitStack() as stack:
             kinds = "plain text", "token", "roster"
             clusters = {kind: open_sites(stack, folder, kind) for kind in kinds}
-            sites = compared(clusters, "workers", repeats)
+            sites = compared(clusters, "workers", rounds)
         with contextlib.ExitStack() as stack:
             port = portpicker.pick_unused_port()
             start_worker(stack, folder, f"--port={port}", "--host=127.0.0.1")
@@ -105,7 +121,7 @@ def main():
                 ),
                 "tffrun.local": stack.enter_context(tffrun.local(device="cpu")),
             }
-            local = compared(clusters, images(0, 4 * RECORDS), repeats)
+            local = compared(clusters, images(0, 4 * RECORDS), rounds)
 
     header = ["channel", "seconds a round", "ratio"]
     print(tabulate.tabulate([*sites, *local], header, floatfmt=".3f"))

@@ -1,5 +1,6 @@
 """Who may call a worker with a port."""
 
+import os
 import subprocess
 import threading
 from pathlib import Path
@@ -281,3 +282,25 @@ def test_a_roster_without_a_driver_must_be_told_which_it_is(roster, start_worker
     assert "--drivers=NAME which of east, south" in unsure.log()
     assert why_not(told, "roster.pem", "east.pem", "east.key") is None
     assert why_not(told, "roster.pem", "south.pem", "south.key")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "between", ["", "\r\n", "\r\n# From south, by e-mail\r\n\ufeff"]
+)
+def test_keys_and_rosters_read_the_same_however_they_were_saved(
+    roster, encoding, between
+):
+    files = tffrun.Certificates("driver.pem", "driver.key", "roster.pem")
+    expected = Credentials.of(None, files).trusted()
+    texts = {n: Path(n).read_text().strip().replace("\n", "\r\n") for n in os.listdir()}
+    texts["roster.pem"] = between.join(
+        texts[f"{n}.pem"] for n in ("driver", "north", "south")
+    )
+    for name, text in texts.items():
+        Path(name).write_bytes(text.encode(encoding))
+
+    own = Credentials.of(None, files)
+
+    assert own.trusted() == expected and own.own == expected[0]
+    assert own.pair.key.startswith(b"-----BEGIN")

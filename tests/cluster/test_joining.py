@@ -315,8 +315,8 @@ def test_a_site_leaves_a_driver_that_it_has_taken_out_of_its_roster(
     [
         ("east", "driver", "the worker east is not in the driver's roster"),
         ("new/north", "driver", "the worker north has the wrong key"),
-        ("north", "new/driver", "the driver driver has the wrong key"),
-        ("north", "south", "the driver driver is not in the worker's roster"),
+        ("north", "new/driver", "the driver has the wrong key"),
+        ("north", "south", "the driver is not in the worker's roster"),
     ],
 )
 def test_a_wrong_key_or_roster_is_named_on_both_sides(

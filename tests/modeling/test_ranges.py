@@ -146,15 +146,20 @@ def test_a_run_is_refused_before_it_has_a_folder(cluster, tmp_path):
     assert not settings["out"].exists()
 
 
-def test_records_on_a_worker_are_checked_there(prepare, start_worker, tmp_path):
+@pytest.mark.parametrize(
+    "flag, told", [("--guarded", "too high an id"), ("--noguarded", "id 11")]
+)
+def test_records_on_a_worker_are_checked_there(
+    prepare, start_worker, tmp_path, flag, told
+):
     sites = np.array(["a"] * 39 + ["b"])  # Site b has one record.
     np.savez(tmp_path / "held.npz", x=with_id(11), y=LABELS, site=sites)
-    worker = start_worker(f"--data={tmp_path}/held.npz", "--client_column=site")
+    worker = start_worker(f"--data={tmp_path}/held.npz", "--client_column=site", flag)
 
     def build():
         known = layers.IntegerLookup(vocabulary=list(range(1, 12)))
         return model(layers.Reshape([-1, 1]), known, words(11))
 
-    refusal = pytest.raises(tffrun.Error, match=r"held-out record .* id 11 .* 11 rows")
+    refusal = pytest.raises(tffrun.Error, match=f"held-out record .* {told} .* 11 rows")
     with tffrun.connect([worker.address]) as cluster, refusal:
         prepare(cluster, data="workers", eval_fraction=0.8, model=build)

@@ -115,3 +115,13 @@ def test_a_lone_amount_among_the_held_out_labels_is_cut(tmp_path):
     held_out = selecting(site, None, held_out=True, is_amount=True)
 
     assert not site.records("a", held_out)["y"].any()
+
+
+def test_no_name_is_told_even_if_one_patient_has_many_visits(tmp_path):
+    names = ["Erika"] * 12 + [f"person {n // 2}" for n in range(200)]
+    pd.DataFrame({"who": names, "y": 0}).to_csv(tmp_path / "a.csv", index=False)
+    site = site_of(tmp_path / "a.csv")
+
+    told = site.answer(selecting(site), json.dumps({"counted": ["who"]}))
+
+    assert told["statistics"]["counts"] == {"who": []}

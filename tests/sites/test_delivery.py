@@ -62,6 +62,9 @@ def test_a_site_gets_the_model_its_exact_scores_and_a_readable_log(
     training = lines[lines.claimed_purpose == "training"]
     assert training.claimed_round.tolist() == [1, 2, 3, 4, 5, 6]
     assert training.purpose.str.startswith("Runs a graph on the training records").all()
+    scoring = lines[lines.claimed_purpose == "evaluation"]
+    assert (set(training.records), set(scoring.records)) == ({160}, {40})
+    assert "Sites have rounded small counts" in str(result)
     assert lines.bytes[lines.claimed_purpose == "evaluation"].max() < 4096
     entries = [each.splitlines() for each in listed.read_text().strip().split("\n\n")]
     assert {entry[-1] for entry in entries} == set(lines.digest.dropna())

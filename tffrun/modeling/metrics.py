@@ -30,7 +30,7 @@ class Metrics:
     Attributes:
         is_full: Whether the sums also serve `baseline` and a confusion matrix.
         own: The model's own. They take the place of any of ours with the same name.
-        is_censored: Whether a site may put the scores of its records into groups.
+        is_censored: Whether a site may round its counts, and group its scores.
     """
 
     objective: Objective
@@ -113,7 +113,9 @@ class Metrics:
             sums["top5"] = tf.reduce_sum(counted * tf.cast(rank <= 5, tf.float32))
         if set(_RANKING).intersection(self._suited):
             sums["ranks"] = self._histogram(y, predictions, counted)
-        if "ranks" in sums and self.is_censored:  # Room for a site to fill in.
+        if "by_class" in sums and self.is_censored:  # Room for a site to fill in.
+            sums["rounding"] = tf.zeros([])
+        if "ranks" in sums and self.is_censored:
             sums["rank_variances"] = tf.zeros(sums["ranks"].shape)
             sums["pairs_lost"] = tf.zeros(sums["ranks"].shape[:1])
         return sums

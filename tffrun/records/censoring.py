@@ -67,7 +67,15 @@ def measure(
     for name, each in having.items():
         rare[name], counts = sum(n < least for n in each.values()), found.counts[name]
         if name != label or name in tokenized:
-            found.counts[name] = {v: n for v, n in counts.items() if each[v] >= least}
+            common = {value: n for value, n in counts.items() if each[value] >= least}
+            if name not in tokenized and 2 * sum(common.values()) < sum(
+                counts.values()
+            ):
+                common, rare[name] = (
+                    {},
+                    len(each),
+                )  # As with names, of which a few recur.
+            found.counts[name] = common
         elif is_few:  # All of the site's labels, and not those of these records.
             found.counts[name] = dict.fromkeys(each, 0)
         elif not rare[name] and (told := _raised(counts, least)) != counts:

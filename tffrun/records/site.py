@@ -120,13 +120,13 @@ class Site:
             f"This worker has no client {self._aliases.get(client, client)!r}."
         )
 
-    def count(self, clients: set[str], selection: str) -> int:
-        """Counts the records that `records` would read for these clients."""
+    def count(self, clients: set[str] | None, selection: str) -> int:
+        """Counts the records that `records` would read for these clients, or all."""
         counts = self.sizes
         if selection:
             chosen = Selection.parse(selection)
             counts = self._parts(chosen).counts[chosen.held_out]
-        return sum(counts.get(client, 0) for client in clients)
+        return sum(counts.get(client, 0) for client in clients or counts)
 
     def answer(self, selection: str, question: str, pooled: str = "") -> dict[str, Any]:
         """Returns what may be told, as JSON takes it.

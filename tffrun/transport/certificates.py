@@ -65,6 +65,7 @@ class Authority:
         self.pair = _pair(own, self.certify(own.public_key()))
         # Enough to tell that two tokens differ, and too little to confirm a guess.
         self.hint = hashlib.sha256(secret).digest()[:2]
+        self.has_issued = functools.lru_cache(1024)(self._has_issued)  # For each call.
 
     def certify(self, public_key: Any) -> x509.Certificate:
         """Says that whoever holds this key has the token."""
@@ -72,7 +73,7 @@ class Authority:
         builder = _builder(subject, issuer, public_key, x509.random_serial_number())
         return _for_hosts(builder, TOKEN_HOST).sign(self._key, hashes.SHA256())
 
-    def has_issued(self, certificate: x509.Certificate) -> bool:
+    def _has_issued(self, certificate: x509.Certificate) -> bool:
         try:
             certificate.verify_directly_issued_by(self.certificate)
         except (ValueError, TypeError, InvalidSignature):
@@ -100,10 +101,12 @@ def stranger() -> KeyPair:
     return _pair(key, builder.sign(key, hashes.SHA256(), ecdsa_deterministic=True))
 
 
+@functools.lru_cache(1024)
 def is_member(certificate: x509.Certificate) -> bool:
     return MEMBER_HOST in _hosts(certificate)
 
 
+@functools.lru_cache(1024)
 def name_in(certificate: x509.Certificate) -> str:
     """Returns its common name, or else its first alternative name."""
     common = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import os
-import ssl
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 
 from tffrun import errors
-from tffrun.transport.certificates import KeyPair
+from tffrun.transport.certificates import KeyPair, as_pem
 
 TOKEN_VARIABLE = "TFFRUN_TOKEN"
 MAKE_TOKEN = "python3 -c 'import secrets; print(secrets.token_hex(16))'"
@@ -59,15 +60,16 @@ def find_token(token: str | None = None, file: str | None = None) -> str | None:
 def key_pair(cert: Location | None, key: Location | None) -> KeyPair:
     if not (cert and key):
         raise errors.Error("TLS needs both --tls_cert and --tls_key.")
-    certificates_in(cert)
-    pair = KeyPair(_text(_read(key)).encode(), _text(_read(cert)).encode())
+    chain, private = certificates_in(cert), _text(_read(key)).encode()
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, lambda: "")
-    except ssl.SSLError as error:
+        public = serialization.load_pem_private_key(private, None).public_key()
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        public = None
+    if public != chain[0].public_key():
         raise errors.Error(
-            f"{key} is not an unencrypted key for the certificate {cert}: {error}"
-        ) from None
-    return pair
+            f"{key} is not an unencrypted key for the certificate {cert}."
+        )
+    return KeyPair(private, as_pem(*chain))
 
 
 def certificates_in(file: Location) -> list[x509.Certificate]:

@@ -99,21 +99,21 @@ def _unlisted(shown: pb.Card, who: str, card: pb.Card, whose: str) -> str | None
         )
     if shown.fingerprint in card.roster or {shown.issuer, _ANY} & {*card.authorities}:
         return None
+    named = f"the {who}" if shown.name == who else f"the {who} {shown.name}"
     if shown.name in card.roster.values():
         return (
-            f"the {who} {shown.name} has the wrong key. The {whose}'s roster has "
-            f"another certificate for {shown.name} than the one with the fingerprint "
-            f"{shown.fingerprint}"
+            f"{named} has the wrong key, or the {whose}'s roster is out of date. "
+            f"That has another certificate for {shown.name} than the one with the "
+            f"fingerprint {shown.fingerprint}"
         )
     if not card.authorities:
         return (
-            f"the {who} {shown.name} is not in the {whose}'s roster"
+            f"{named} is not in the {whose}'s roster"
             f"{', or is no driver there' if who == 'driver' else ''}. Add its "
             "certificate to the file of --tls_ca"
         )
     return (
-        f"the TLS certificate of the {who} {shown.name} is from no authority in the "
-        f"{whose}'s --tls_ca"
+        f"the TLS certificate of {named} is from no authority in the {whose}'s --tls_ca"
     )
 
 

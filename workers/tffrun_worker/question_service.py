@@ -58,7 +58,10 @@ def _replies(
         answer = thread.submit(_answer, worker, question)
         while concurrent.futures.wait([answer], service.HEARTBEAT_SECONDS).not_done:
             yield from audit.notice(pb.Answer())
-    yield from framing.chunks(answer.result())
+    told = answer.result()
+    if entry and worker.site and question.selection:
+        entry.records = worker.site.count(None, question.selection)
+    yield from framing.chunks(told)
 
 
 def _answer(worker: Worker, question: pb.Question) -> pb.Answer:

@@ -44,9 +44,12 @@ class Shifts:
         for name, moments in self._moments.items():
             own, trained = agreement.spreads_of((moments,)), self._scales[name].spreads
             count, far = int(moments.count.sum()), self._far[name]
-            if finding := agreement.of_numbers(name, own, trained):
+            finding = agreement.of_numbers(name, own, trained)
+            if (
+                finding and not 0 < far <= _SHARE * count
+            ):  # Or a few have moved the mean.
                 detail = f"It {finding.text}"
-            elif far > _SHARE * count:
+            elif finding or far > _SHARE * count:
                 detail = (
                     f"{far} of {count} values are over {_DEVIATIONS} deviations out"
                 )

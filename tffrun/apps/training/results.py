@@ -175,10 +175,11 @@ class Results:
 
 def _of_censoring(sums: Sums) -> list[str]:
     lines = []
-    if "confusion" in sums:
+    if off := int(sums.get("rounding", 0)):
         lines.append(
-            "A site with a count below its --min_count rounds its part of "
-            "confusion.csv, and of any metric by class."
+            f"Sites have rounded small counts, so each in confusion.csv can be off by "
+            f"up to {off}. Precision, recall, F1 and the score of guessing are then "
+            "rough too. Each site has its own unrounded ones."
         )
     if "ranks" in sums and (left_out := _unranked(sums)):
         lines.append(

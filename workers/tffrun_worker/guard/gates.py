@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun import errors
 from tffrun.execution.cache import Cache
 from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
@@ -90,6 +89,9 @@ class Gate:
         self, pass_: Pass, shared: Shared, totals: list[Value]
     ) -> Sequence[Value]:
         """Returns what the driver gets of the pass's accumulators."""
+        if self._entry and self._selections:
+            read = self._records_read()
+            self._entry.records = sum(count for text, count in read.items() if text)
         if "labels" in self.sums and len(self.sums) == len(totals):
             sums = dict(zip(self.sums, totals, strict=True))
             self._worker.note_held_out(self._shard.claims, sums)
@@ -112,7 +114,19 @@ class Gate:
             self._entry.digest = digest
         return digest
 
+    def _records_read(self) -> dict[str, int]:
+        """Counts them for each selection. A client's state stands for them all."""
+        clients: dict[str, set[str]] = collections.defaultdict(set)
+        for value in (v for each in self._shard.clients for v in each.values):
+            if value.HasField("kept"):
+                clients[""].add(value.kept.client_id)
+        for resident in self._residents:
+            clients[resident.selection].add(resident.client_id)
+        site = self._worker.site
+        return {text: site.count(ids, text) for text, ids in clients.items() if site}
+
     def _count_records(self) -> None:
+        """Notes all of the clients' records, until it is known which were selected."""
         if self._entry:
             given = (value for each in self._shard.clients for value in each.values)
             ids = {value.kept.client_id for value in given if value.HasField("kept")}
@@ -147,8 +161,6 @@ class _Guarded(Gate):
             self._check_returns(pass_)
             claimed = self._shard.claims.purpose
             self._worker.rules.check_approved(digest, self._purpose, claimed)
-            if pass_.fold:
-                self._check_enough_records()
         self._count_records()
         return pass_
 
@@ -184,6 +196,7 @@ class _Guarded(Gate):
         if not (self._has_records and totals):
             return totals
         self.check_leaving(totals)
+        self._check_enough_records()
         zeros: list[Any] = self._worker.zero(pass_, shared, self.cache)
         for zero, total in zip(zeros, cast(list[Any], totals), strict=True):
             if np.shape(zero) != total.shape:
@@ -191,9 +204,9 @@ class _Guarded(Gate):
                     "a list that grows with each client's own result, as "
                     "federated_sample does"
                 )
-        if not any(each.held_out for each in self._selections):
-            return totals
         arrays = cast(list[np.ndarray], super().totals(pass_, shared, totals))
+        if not any(each.held_out for each in self._selections):
+            return arrays
         return held_out.censored(self.sums, arrays, self._worker.rules.min_count)
 
     def failure(self, message: str) -> str:
@@ -210,18 +223,8 @@ class _Guarded(Gate):
 
     def _check_enough_records(self) -> None:
         """A total over one record is that record."""
-        clients: dict[str, set[str]] = collections.defaultdict(set)
-        for value in (v for each in self._shard.clients for v in each.values):
-            if value.HasField("kept"):
-                clients[""].add(value.kept.client_id)
-        for resident in self._residents:
-            clients[resident.selection].add(resident.client_id)
-        site, least = self._worker.site, self._worker.rules.min_count
-        try:
-            counts = [site.count(ids, text) for text, ids in clients.items() if site]
-        except Exception as error:
-            raise Forbidden("result", self.failure(errors.describe(error))) from None
-        if min(counts, default=least) < least:
+        least = self._worker.rules.min_count
+        if min(self._records_read().values(), default=least) < least:
             raise Forbidden(
                 "min_count",
                 "This worker is guarded, and the computation would return a total over "

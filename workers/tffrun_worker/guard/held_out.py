@@ -16,7 +16,9 @@ from tffrun_worker.guard.rules import Forbidden
 
 # By name, the ranks that a total may have. Those of rank 0 are over all the records.
 _RANKS = {
-    **dict.fromkeys(["loss", "labels", "hits", "top5", "num_examples"], (0,)),
+    **dict.fromkeys(
+        ["loss", "labels", "hits", "top5", "num_examples", "rounding"], (0,)
+    ),
     **dict.fromkeys(["errors", "off_mean", scores.OWN], range(8)),
     **dict.fromkeys(["by_class", "strays"], (2,)),
     **dict.fromkeys(["confusion", "pairs_lost"], (1,)),
@@ -81,6 +83,7 @@ def _counts(sums: dict[str, np.ndarray], rounding: _Rounding) -> dict[str, np.nd
     if not any(np.any((each > 0) & (each < rounding.least)) for each in cells.values()):
         return {}
     told = {name: rounding.of(each) for name, each in cells.items()}
+    told["rounding"] = np.asarray(rounding.least - 1)  # How far a count may be off.
     if "by_class" in told:
         told["by_class"][1:] += told["by_class"][0]
     return told

@@ -201,9 +201,11 @@ def _say_rare(site: str, name: str, question: Question, rare: int, least: int) -
             *(site, rare, name, least),
         )
     else:
-        what = question.unit if name in question.tokenized else "values"
+        what, fate = "values", "They count as empty cells there."
+        if name in question.tokenized:
+            what, fate = question.unit, "Those that no site reports count as unknown."
         _log.info(
             "At %s, %d of the %s of %r are in fewer than %d training records, and were "
-            "not reported. Those that no site reports count as other.",
-            *(site, rare, what, name, least),
+            "not reported. %s",
+            *(site, rare, what, name, least, fate),
         )

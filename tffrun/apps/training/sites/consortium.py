@@ -157,7 +157,9 @@ class Consortium:
                     self._holders.deliver(name, wanted, scoring)
                 served += [name] if wanted else []
             except errors.Error as error:
-                _log.warning("%s To send it the model, repeat this command.", error)
+                _log.warning(
+                    "%s It gets the model if you repeat this command with it.", error
+                )
         return [f"The model is now also at {', '.join(served)}."] if served else []
 
     def _stating(self, purpose: str, round_: int) -> Any:

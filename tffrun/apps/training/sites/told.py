@@ -117,8 +117,8 @@ def say_far(site: str, columns: Collection[str], least: int) -> None:
     if columns:
         _log.warning(
             "At %s, fewer than %d records have values in %s that stand out from all "
-            "the others. Sums would give those away, so each counts as the nearest of "
-            "the others.",
+            "the others. Sums would give those away, so a number counts as the "
+            "nearest of the others, and a date as empty.",
             *(site, least, listing(columns)),
         )
 

@@ -140,7 +140,7 @@ def test_the_notebook_trains_and_plots_in_a_real_kernel(tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path)
 
     outputs = {cell.id: cell.get("outputs") for cell in notebook.cells}
-    assert "<td>127.0.0.1:" in outputs["setup"][-1].data["text/html"]
+    assert "<td>unix:" in outputs["setup"][-1].data["text/html"]
     assert accuracy_in(outputs["train"][-1].text) > 0.8
     assert "image/png" in outputs["plot"][-1].data
 

@@ -190,16 +190,16 @@ def test_a_word_counts_once_for_each_record_and_a_rare_label_is_refused(site, pu
             ["label", "note"], Labelling([label]), "by_id", fraction, 0, held_out
         )
         answer = put(str(chosen), json.dumps(question))
-        ((name, counts),) = answer["statistics"]["counts"].items()
-        return dict(counts), answer["rare"][name]
+        ((name, rare),) = answer["rare"].items()
+        return dict(answer["statistics"]["counts"].get(name, ())), rare
 
     assert ask(counted=["note"]) == ({"common word": 5}, 1)
     assert ask(tokenized=["note"], unit="words") == ({"common": 5, "word": 6}, 1)
     assert ask(counted=["note"], fraction=0.5)[0] == {}  # Too few are left to train on.
     assert ask(counted=["label"]) == ({"yes": 6}, 0)
-    assert ask(counted=["label"], fraction=0.3, held_out=True) == ({"yes": 0}, 0)
+    assert ask(counted=["label"], held_out=True) == ({"yes": 0}, 0)
     with pytest.raises(tffrun.Error, match="fewer than --min_count=5") as raised:
-        ask("note", counted=["note"], fraction=0.3, held_out=True)
+        ask("note", counted=["note"], held_out=True)
     assert "private" not in str(raised.value) + site.log.read_text()
     assert site.lines()[-1]["reason"] == "rare_label"
 
@@ -238,7 +238,7 @@ def test_a_wrong_token_is_logged_and_no_token_is(site):
         "Knock",
         "refused",
     )
-    assert "token" not in site.log.read_text()
+    assert "guess" not in site.log.read_text() and TOKEN not in site.log.read_text()
 
 
 def test_no_call_is_answered_while_the_log_cannot_be_written(site, data):

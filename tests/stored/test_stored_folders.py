@@ -1,6 +1,7 @@
 """Folders that earlier code wrote on TensorFlow 2.14, against that code's results."""
 
 import importlib
+import itertools
 import json
 import re
 import shutil
@@ -13,9 +14,11 @@ import pytest
 from tensorflow import keras
 
 import tffrun
+from tffrun.apps.training import privacy
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.modeling import keras_file
 from tffrun.runs import run_folder
+from tffrun.runs.seeds import Draw
 
 HERE = Path(__file__).parent
 RUNS = sorted(path.stem for path in HERE.glob("run_*.zip"))
@@ -65,8 +68,17 @@ def test_best_model_predicts_as_it_did(keywords):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_run_resumes_to_the_same_weights_and_metrics(keywords, addresses, start_worker):
+def test_run_resumes_to_the_same_weights_and_metrics(
+    keywords, addresses, start_worker, monkeypatch
+):
     before = pd.read_csv("run/metrics.csv")
+    # A private run's sample is secret now. Here it is the one that was expected.
+    rngs = (Draw.COHORT.rng(0, round_) for round_ in itertools.count(len(before) + 1))
+    monkeypatch.setattr(
+        privacy,
+        "poisson_sample",
+        lambda count, rate: np.flatnonzero(next(rngs).random(count) < rate),
+    )
     if keywords["data"] == "workers":
         flags = f"--data={Path('visits.csv').absolute()}", "--client_column=site"
         addresses = start_worker(*flags).address

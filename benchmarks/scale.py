@@ -196,7 +196,7 @@ def _host(count: int, pipe: multiprocessing.connection.Connection) -> None:
     for each in workers:
         # TensorFlow's threads are sized for one set of slots, and a graph loads once.
         each.slots, each.open_shard = workers[0].slots, workers[0].open_shard
-        servers.append(server.Server("127.0.0.1", 0, access.Access(), None, 2**22))
+        servers.append(server.Server("127.0.0.1", 0, access.Access(), 2**22))
         servers[-1].serve(shard_service.methods(each))
     pipe.send([f"127.0.0.1:{each.port}" for each in servers])
     pipe.recv()

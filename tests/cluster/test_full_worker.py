@@ -4,6 +4,7 @@ import concurrent.futures
 
 import grpc
 import numpy as np
+import portpicker
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -14,6 +15,7 @@ from tests.gates import pass_gate
 from tests.workers import wait_until
 from tffrun.driver.scheduling import watchdog
 from tffrun.transport import channels, network, relay, service
+from tffrun.transport.credentials import Credentials
 
 ROWS = 600_000  # Of 8 bytes, so two clients do not fit in 8 MB.
 
@@ -82,15 +84,15 @@ def test_driver_waits_past_its_timeout_for_another_to_leave_room(
 @pytest.mark.parametrize("route", ["port", "relay"])
 def test_refusal_that_comes_while_the_driver_writes_keeps_its_reason(request, route):
     if route == "port":
-        address, token = request.getfixturevalue("addresses")[0], None
+        address = request.getfixturevalue("addresses")[0]
     else:
         cluster = request.getfixturevalue("sites").connect(["north"])
         request.addfinalizer(cluster.close)
-        token, site = "a-long-secret", cluster.endpoints[0].site
-        address = network.start(relay.start(site, token)).result()
+        address = f"127.0.0.1:{portpicker.pick_unused_port()}"
+        network.start(relay.start(cluster.endpoints[0].site, address)).result()
 
     async def refusal():
-        channel = channels.PortChannel(address, token, None)
+        channel = channels.PortChannel(address, Credentials())
         stream = await channel.open(service.RUN)
         for _ in range(20):  # The worker refuses the first, as too long a message.
             await stream.write(b"\xff" * 1000_000)

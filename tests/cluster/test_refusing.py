@@ -5,13 +5,14 @@ import pytest
 
 from tests.workers import health, wait_until
 from tffrun.transport import channels, network, service
+from tffrun.transport.credentials import Credentials
 from tffrun_worker import access, calls, server
 
 
 @pytest.fixture
 def serve():
     """Serves a function as `Run` in this process, and returns the address."""
-    port = server.Server("127.0.0.1", 0, access.Access(None, False), None, 2**24)
+    port = server.Server("127.0.0.1", 0, access.Access(), 2**24)
 
     def start(method):
         port.serve({service.RUN: method})
@@ -26,7 +27,7 @@ def test_an_unexpected_error_reaches_a_driver_that_is_still_writing(serve):
         raise RuntimeError("a bug in the worker")
 
     async def details(address):
-        channel = channels.PortChannel(address, None, None)
+        channel = channels.PortChannel(address, Credentials())
         stream = await channel.open(service.RUN)
         for _ in range(5):
             await stream.write(bytes(1000_000))
@@ -50,7 +51,7 @@ def test_refused_callers_that_stall_leave_threads_for_health_checks(serve):
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
 
     async def open_channel():
-        return channels.PortChannel(address, None, None)
+        return channels.PortChannel(address, Credentials())
 
     address = serve(full)
     channel = network.start(open_channel()).result()

@@ -1,13 +1,11 @@
 """The trainer's way to the workers that hold records, which it calls *sites*."""
 
-import collections
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-import tensorflow_federated as tff
 
 from tffrun.driver import asking, claims, resident_data
 from tffrun.driver.resident_data import WorkerClientData
@@ -17,7 +15,6 @@ from tffrun.plan.values import ResidentDataset
 from tffrun.transport import links, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
-from tffrun.transport.connection import Unreachable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +45,8 @@ class Holders:
         """Has each site describe itself anew, as it may have restarted unnoticed."""
         for link in self.links():
             if connection := link.connection:
-                try:
-                    connection.description = connection.describe(
-                        self.settings.heartbeat_timeout
-                    )
-                except Unreachable as problem:
-                    if not problem.is_full:
-                        link.lose(connection, problem)
+                fresh = link.describe(connection, self.settings.heartbeat_timeout)
+                connection.description = fresh or connection.description
 
     def everyone(self) -> dict[str, pb.Description]:
         """Like `present`, but first waits for any worker that is down."""
@@ -107,8 +99,7 @@ class Holders:
             )
             for name, (site, own, size, digest) in clients.items()
         }
-        columns = collections.OrderedDict(sorted(specs.items()))
-        return WorkerClientData(residents, tff.types.tensorflow_to_type(columns))
+        return WorkerClientData(residents, specs)
 
     def _call(
         self, site: str, method: str, request: Any, blobs: Sequence[Blob] = ()

@@ -30,12 +30,14 @@ class WorkerClientData:
     def __init__(
         self,
         clients: Mapping[str, ResidentDataset],
-        element_type: tff.Type,
+        columns: Mapping[str, tf.TensorSpec],
     ) -> None:
         self.client_ids = sorted(clients)
         self.sizes = {name: resident.records for name, resident in clients.items()}
         self._clients = clients
-        self._element_type = element_type
+        self._element_type = tff.types.tensorflow_to_type(
+            collections.OrderedDict(sorted(columns.items()))
+        )
         self._transforms: tuple[Blob, ...] = ()
         self._varies = self._is_made_once = False
 
@@ -84,10 +86,7 @@ def gather(descriptions: Mapping[str, pb.Description]) -> WorkerClientData:
         )
         for at, c in held
     }
-    columns = collections.OrderedDict(
-        sorted(_specs(next(iter(offers.values()))).items())
-    )
-    return WorkerClientData(clients, tff.types.tensorflow_to_type(columns))
+    return WorkerClientData(clients, _specs(next(iter(offers.values()))))
 
 
 def check_alike(offers: Mapping[str, pb.Description]) -> None:

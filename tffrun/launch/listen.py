@@ -138,11 +138,8 @@ def gather(
             f"{': ' if here else ''}{', '.join(here)}."
         ) + (f" Missing: {', '.join(awaited)}." if awaited else "")
 
-    arrivals, start, announced = (
-        links.Arrivals(quorum, timeout),
-        time.monotonic(),
-        False,
-    )
+    arrivals = links.Arrivals(quorum, timeout)
+    start, announced = time.monotonic(), False
     while not expected.has_begun:
         waited = time.monotonic() - start
         if arrivals.are_enough(len(expected.sites)):

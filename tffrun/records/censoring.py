@@ -48,9 +48,8 @@ def measure(
         )
     for name, summary in found.summaries.items():
         marks: Any = {m: least for m in _MARKS if 0 < getattr(summary, m) < least}
-        if (
-            summary.equal_pairs > 10 * summary.count
-        ):  # It would give each value's count.
+        # The exact number of equal pairs would give each value's count.
+        if summary.equal_pairs > 10 * summary.count:
             marks["equal_pairs"] = int(float(f"{summary.equal_pairs:.0e}"))
         found.summaries[name] = dataclasses.replace(summary, **marks)
     for name, highest in found.highest.items():

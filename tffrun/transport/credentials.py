@@ -144,10 +144,8 @@ class Credentials:
             anchors += certificates.as_pem(authority.certificate)
 
         def configuration() -> grpc.ServerCertificateConfiguration:
-            listed = b""
-            with contextlib.suppress(
-                errors.Error
-            ):  # Nobody gets in until it is mended.
+            listed = b""  # With a damaged roster, nobody gets in.
+            with contextlib.suppress(errors.Error):
                 listed = certificates.as_pem(*self.trusted())
             return grpc.ssl_server_certificate_configuration(
                 [*pairs, stranger], listed + anchors

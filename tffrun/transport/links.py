@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from tffrun import errors
+from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Connection, Unreachable
 from tffrun.transport.endpoint import Endpoint
 
@@ -50,15 +51,21 @@ class Link:
         _log.warning("Lost the worker %s: %s.%s", self.endpoint, problem, sequel)
         self._probe_in_background(connection)
 
+    def describe(self, connection: Connection, timeout: float) -> pb.Description | None:
+        """Returns None if the worker is full, or is silent and so counts as lost."""
+        try:
+            return connection.describe(timeout)
+        except Unreachable as problem:
+            if not problem.is_full:
+                self.lose(connection, problem)
+            return None
+
     def check(self, connection: Connection, timeout: float) -> None:
         """Asks in the background whether the worker is only slow, or is lost."""
 
         def ask() -> None:
             try:
-                connection.describe(timeout)
-            except Unreachable as problem:
-                if not problem.is_full:
-                    self.lose(connection, problem)
+                self.describe(connection, timeout)
             finally:
                 self._checking.release()
 

@@ -45,9 +45,8 @@ class Shifts:
             own, trained = agreement.spreads_of((moments,)), self._scales[name].spreads
             count, far = int(moments.count.sum()), self._far[name]
             finding = agreement.of_numbers(name, own, trained)
-            if (
-                finding and not 0 < far <= _SHARE * count
-            ):  # Or a few have moved the mean.
+            has_outliers = 0 < far <= _SHARE * count  # They alone may move the mean.
+            if finding and not has_outliers:
                 detail = f"It {finding.text}"
             elif finding or far > _SHARE * count:
                 detail = (

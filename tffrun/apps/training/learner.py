@@ -86,9 +86,8 @@ class Federated:
         sums, weights = processes.sums_in(metrics), self.weights(state)
         if not (is_finite(weights) and self._is_sound(metrics, sums, cohort)):
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
-        if (
-            self._budget
-        ):  # Training metrics have no noise, and would show who took part.
+        # Training metrics have no noise, and would show who took part in a private run.
+        if self._budget:
             row["epsilon"] = self._budget.epsilon(round_)
         elif sums:
             scores = work.training.report(sums, "train")
@@ -140,10 +139,8 @@ class Federated:
             self._scored = data, held_out.datasets
         start = blank._replace(global_model_weights=self.weights(state))
         with tffrun.seeded(Draw.EVALUATION.seed(self._settings.seed)):
-            metrics = process.next(start, self._scored[1]).metrics["client_work"][
-                "eval"
-            ]
-        return metrics["current_round_metrics"]
+            metrics = process.next(start, self._scored[1]).metrics
+        return metrics["client_work"]["eval"]["current_round_metrics"]
 
     def weights(self, state: Any) -> Any:
         return self._process.weights(state)

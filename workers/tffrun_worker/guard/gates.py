@@ -90,7 +90,7 @@ class Gate:
     ) -> Sequence[Value]:
         """Returns what the driver gets of the pass's accumulators."""
         if self._entry and self._selections:
-            read = self._records_read()
+            read = self._records_read
             self._entry.records = sum(count for text, count in read.items() if text)
         if "labels" in self.sums and len(self.sums) == len(totals):
             sums = dict(zip(self.sums, totals, strict=True))
@@ -114,23 +114,27 @@ class Gate:
             self._entry.digest = digest
         return digest
 
-    def _records_read(self) -> dict[str, int]:
-        """Counts them for each selection. A client's state stands for them all."""
+    @functools.cached_property
+    def _clients(self) -> dict[str, set[str]]:
+        """Their ids, by selection. A client's state stands for all of its records."""
         clients: dict[str, set[str]] = collections.defaultdict(set)
         for value in (v for each in self._shard.clients for v in each.values):
             if value.HasField("kept"):
                 clients[""].add(value.kept.client_id)
         for resident in self._residents:
             clients[resident.selection].add(resident.client_id)
-        site = self._worker.site
+        return clients
+
+    @functools.cached_property
+    def _records_read(self) -> dict[str, int]:
+        """How many they are, by selection."""
+        site, clients = self._worker.site, self._clients
         return {text: site.count(ids, text) for text, ids in clients.items() if site}
 
     def _count_records(self) -> None:
         """Notes all of the clients' records, until it is known which were selected."""
         if self._entry:
-            given = (value for each in self._shard.clients for value in each.values)
-            ids = {value.kept.client_id for value in given if value.HasField("kept")}
-            ids |= {resident.client_id for resident in self._residents}
+            ids = set().union(*self._clients.values())
             self._entry.records = sum(self._worker.sizes.get(each, 0) for each in ids)
 
 
@@ -224,7 +228,7 @@ class _Guarded(Gate):
     def _check_enough_records(self) -> None:
         """A total over one record is that record."""
         least = self._worker.rules.min_count
-        if min(self._records_read().values(), default=least) < least:
+        if min(self._records_read.values(), default=least) < least:
             raise Forbidden(
                 "min_count",
                 "This worker is guarded, and the computation would return a total over "

@@ -78,10 +78,7 @@ class SiteFederation(Federation):
         chosen: dict[str, list[str]] = {}
 
         def once(now: SiteFederation) -> tuple[T, Row]:
-            cohort, drawn = (
-                planned,
-                [*planned.sizes] if now is self else now.cohort(round_),
-            )
+            drawn = [*planned.sizes] if now is self else now.cohort(round_)
             for name in now.sites:
                 chosen.setdefault(
                     name, [id_ for id_ in drawn if now.site_of[id_] == name]
@@ -90,8 +87,8 @@ class SiteFederation(Federation):
             is_private = self.settings.dp_noise_multiplier
             if not (ids or is_private):  # A second draw would not be accounted for.
                 ids = drawn
-            if now is not self or ids != drawn:
-                cohort = now.for_training(round_, ids)
+            is_as_planned = now is self and ids == drawn
+            cohort = planned if is_as_planned else now.for_training(round_, ids)
             shown = now.counts if is_private else cohort.sizes  # A sample is secret.
             return train(cohort), now.names_of("sites", shown)
 

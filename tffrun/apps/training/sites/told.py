@@ -55,7 +55,7 @@ class KnownSite:
 
     def counts(self, *, held_out: bool) -> dict[str, int]:
         """Returns each client's records. A text that is cut into pieces counts once."""
-        return dict(self.parts[held_out]["sizes"] | self.parts[held_out]["counts"])
+        return self.parts[held_out]["sizes"] | self.parts[held_out]["counts"]
 
 
 def schema_of(holders: Any, name: str) -> Schema:

@@ -24,7 +24,7 @@ LAYERS = [
         "driver",
         "compiler",
     ),
-    *("engines", "execution", "graphs", "transport", "plan"),
+    *("engines", "execution", "privacy", "graphs", "transport", "plan"),
 ]
 
 
@@ -101,8 +101,9 @@ def test_no_modules_import_each_other_in_a_circle():
     assert order.index("tffrun/errors.py") < order.index("tffrun/commands/entry.py")
 
 
-def test_apps_reach_nothing_below_launching():
-    below = (f"tffrun.{layer}" for layer in LAYERS[LAYERS.index("launch") + 1 :])
+def test_apps_reach_nothing_below_launching_but_privacy():
+    lower = set(LAYERS[LAYERS.index("launch") + 1 :]) - {"privacy"}
+    below = (f"tffrun.{layer}" for layer in lower)
 
     assert not importers("tffrun/apps", *below)
 
@@ -116,8 +117,9 @@ def test_records_need_no_tensorflow():
     assert not importers("tffrun/records", "tensorflow", "tf_keras", "keras")
 
 
-def test_plan_needs_no_tensorflow():
-    assert not importers("tffrun/plan", "tensorflow")
+@pytest.mark.parametrize("folder", ["plan", "privacy"])
+def test_plan_and_privacy_need_no_tensorflow(folder):
+    assert not importers(f"tffrun/{folder}", "tensorflow")
 
 
 def test_translator_and_mapping_need_only_jax_and_numpy():

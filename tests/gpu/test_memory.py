@@ -7,6 +7,7 @@ import tensorflow_federated as tff
 
 import tffrun
 from tests.computations import at_clients, at_server
+from tests.gates import pass_gate
 from tests.gpu.mock_cuda import MEGABYTE
 
 MEGABYTES = 128
@@ -21,16 +22,21 @@ def small(mock_cuda, start_lasting_worker):
     )
 
 
-def test_fewer_clients_are_under_way_when_the_fold_does_not_fit(small):
+def test_fewer_clients_are_under_way_when_the_fold_does_not_fit(small, tmp_path):
     size = LIMIT // 4 * 2 // 9  # Four fit: the totals, their sum and two outputs.
-    spread = tff.tensorflow.computation(lambda x: tf.fill([size], x), np.float32)
 
-    @tff.federated_computation(at_clients(np.float32))
-    def add_up(values):
-        return tff.federated_sum(tff.federated_map(spread, values))
+    @tff.tensorflow.computation(np.str_, np.str_)
+    def spread(arrival, gate):
+        return tf.fill([size], tf.cast(pass_gate(arrival, gate), tf.float32))
 
+    @tff.federated_computation(at_clients((np.str_, np.str_)))
+    def add_up(paths):
+        return tff.federated_sum(tff.federated_map(spread, paths))
+
+    # The first client waits for the fourth, so the outputs of those between pile up.
+    paths = [(f"{tmp_path}/{n}", f"{tmp_path}/{n or 3}") for n in range(6)]
     with tffrun.connect(small.address):
-        assert add_up([1.0] * 6).shape == (size,)
+        assert add_up(paths).shape == (size,)
 
     assert "GPU:0 ran out of memory: now 1 at once." in small.log()
 

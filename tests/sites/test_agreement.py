@@ -31,9 +31,11 @@ def blamed(*sites, label=""):
         else Statistics(counts={"x": dict.fromkeys(each, 9)})
         for each in sites
     ]
-    sent = json.dumps(
-        vars(agreement.Pooled.of(told, [] if are_numbers else ["x"], label))
-    )
+    moments = agreement.moments_in(sum(told, Statistics()))
+    probe = agreement.Pooled({}, {}, moments=moments)
+    spreads = [agreement.standing_out(own, probe) for own in told]
+    pooled = agreement.Pooled.of(told, spreads, [] if are_numbers else ["x"], label)
+    sent = json.dumps(vars(pooled) | {"moments": moments})
     pooled = agreement.Pooled(**json.loads(sent))
     found = (list(agreement.findings(own, pooled, label)) for own in told)
     return [

@@ -11,7 +11,7 @@ from typing import Any
 import cachetools
 import tensorflow_federated as tff
 
-from tffrun.compiler import layering, means, structs, tff_private, tracing
+from tffrun.compiler import layering, means, secure_sums, structs, tff_private, tracing
 from tffrun.compiler.flow import CLIENTS, SERVER, Symbol
 from tffrun.compiler.plans import Plan
 
@@ -86,39 +86,52 @@ class Planner:
         key = datasets_stay, steady, *map(_identity, call.walk())
         with self._lock:
             if key not in self._plans:
-                parameters: list[Symbol] = []
-                leaves = structs.flatten(self._trace_call(call, parameters))
+                tracer = _Tracer(self._simulate_secure_sums, is_at_sites=datasets_stay)
+                leaves = structs.flatten(tracer.call(call))
                 results = [leaf for leaf in leaves if isinstance(leaf, Symbol)]
-                self._plans[key] = layering.layer(
-                    parameters, results, datasets_stay=datasets_stay, steady=steady
+                plan = layering.layer(
+                    tracer.parameters,
+                    results,
+                    datasets_stay=datasets_stay,
+                    steady=steady,
+                )
+                self._plans[key] = dataclasses.replace(
+                    plan, has_secure_sums=tracer.has_secure_sums
                 )
             return self._plans[key]
 
-    def _trace_call(
-        self, call: Application, parameters: list[Symbol]
-    ) -> tracing.Traced:
-        function = self._trace_function(call.function, parameters)
+
+class _Tracer:
+    """Traces one call, and notes its parameters."""
+
+    def __init__(self, simulates: bool, *, is_at_sites: bool) -> None:
+        self.parameters: list[Symbol] = []
+        self.has_secure_sums = False
+        self._simulates, self._is_at_sites = simulates, is_at_sites
+
+    def call(self, call: Application) -> tracing.Traced:
+        function = self._function(call.function)
         if (parameter := call.signature.parameter) is None:
             return function(None, SERVER)
         traced = []
         leaf_types = structs.leaf_types(parameter)
         for leaf, (leaf_type, per_client) in zip(call.leaves, leaf_types, strict=True):
             if isinstance(leaf, Function):
-                traced.append(self._trace_function(leaf, parameters))
+                traced.append(self._function(leaf))
             else:
                 scope = CLIENTS if per_client else SERVER
-                parameters.append(Symbol(structs.spec(leaf_type), scope))
-                traced.append(parameters[-1])
+                self.parameters.append(Symbol(structs.spec(leaf_type), scope))
+                traced.append(self.parameters[-1])
         return function(structs.pack(parameter, traced), SERVER)
 
-    def _trace_function(
-        self, function: Function, parameters: list[Symbol]
-    ) -> tracing.Traced:
+    def _function(self, function: Function) -> tracing.Traced:
         if isinstance(function, Returned):
-            result = self._trace_call(function.call, parameters)
-            return structs.flatten(result)[function.leaf]
+            return structs.flatten(self.call(function.call))[function.leaf]
         block = tff.framework.ComputationBuildingBlock.from_proto(function.proto)
-        if self._simulate_secure_sums:
+        if self._is_at_sites:
+            block, has_any = secure_sums.as_plain_sums(block)
+            self.has_secure_sums |= has_any and not self._simulates
+        if self._simulates:
             block, _ = tff_private.replace_secure_intrinsics(block)
         block, _ = tff_private.replace_intrinsics(means.count_with_a_scalar(block))
         return tracing.trace(block, {})

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 
-import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from tffrun.compiler.flow import Symbol
+from tffrun.compiler import flow, fusion
+from tffrun.compiler.flow import Aggregate, Symbol
 from tffrun.graphs import effects, sums
 from tffrun.plan.blob import Blob
 from tffrun.plan.passes import Pass, Routine
@@ -50,22 +50,36 @@ class ClientWork:
         return effects.Effect.READS in effects.of(graph).when_called
 
     @functools.cached_property
+    def sums(self) -> tuple[int, ...]:
+        """The places of the totals whose aggregate merges by adding numbers."""
+        aggregates = {total.producer for total in self.totals}
+        adding = {a for a in aggregates if isinstance(a, Aggregate) and _only_adds(a)}
+        return tuple(at for at, t in enumerate(self.totals) if t.producer in adding)
+
+    @property
     def is_in_any_order(self) -> bool:
         """Whether the order of the clients matters to nothing but rounding."""
-        if self.merge is None:
-            return True
-        graph = GraphDef.FromString(bytes(self.merge.graph.data))
-        if (pairs := sums.addends(graph)) is None:
-            return False
-        at_hand, count = self.merge.inputs, len(self.totals)
-        return all(each.spec.dtype != tf.string for each in self.totals) and all(
-            {at_hand[a], at_hand[b]} == {at, at + count}
-            for at, (a, b) in enumerate(pairs, len(self.shared))
-        )
+        return len(self.sums) == len(self.totals)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """`has_secure_sums` says that no site's sum may reach the driver unmasked."""
+
     parameters: tuple[Symbol, ...]
     phases: tuple[RecipeWork | ServerWork | ClientWork, ...]
     results: tuple[Symbol, ...]
+    has_secure_sums: bool = False
+
+
+def _only_adds(aggregate: Aggregate) -> bool:
+    merge = fusion.fuse(aggregate.merged, flow.is_local)
+    if (pairs := sums.addends(merge.graph)) is None:
+        return False
+    return all(
+        left.spec.dtype.is_numeric
+        and {merge.inputs[a], merge.inputs[b]} == {left, right}
+        for (a, b), left, right in zip(
+            pairs, aggregate.left, aggregate.right, strict=True
+        )
+    )

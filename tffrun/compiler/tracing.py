@@ -95,8 +95,9 @@ def _intrinsic(
             return _sum(argument, signature.result, scope)
     if "secure" in uri:
         raise errors.Error(
-            f"tffrun has no cryptography to run {uri} with. To compute the same "
-            "values in the clear, pass simulate_secure_sums=True."
+            f"tffrun cannot run {uri} here. It masks only sums, and only those over "
+            "records that sites hold. To compute the same values in the clear, pass "
+            "simulate_secure_sums=True."
         )
     raise errors.Error(f"tffrun cannot run the intrinsic {uri}.")
 

@@ -11,7 +11,12 @@ from tffrun.plan.values import Value
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    """A pass, the whole cohort to run it on, and the key of its draws."""
+    """A pass, the whole cohort to run it on, and the key of its draws.
+
+    Attributes:
+        sums: The accumulators that are only added up, so that sites can mask them.
+        is_secure: Whether they must.
+    """
 
     pass_: Pass
     shared: Sequence[Value]
@@ -20,3 +25,5 @@ class Assignment:
     cancel: Cancellation
     reads_datasets: bool
     is_in_any_order: bool = False
+    sums: tuple[int, ...] = ()
+    is_secure: bool = False

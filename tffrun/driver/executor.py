@@ -44,13 +44,7 @@ class ExecutorFactory(tff.framework.ExecutorFactory):
         self.interpreter = Interpreter(
             Planner(simulate_secure_sums=settings.simulate_secure_sums),
             Cache(_SERVER_GRAPH_BYTES),
-            Scheduler(
-                links,
-                settings.options,
-                settings.timeout,
-                settings.heartbeat_timeout,
-                waits_for_sites=not settings.quorum,
-            ),
+            Scheduler(links, settings.options, settings.patience),
         )
         self.record, self.keys, self.gaps = record, keys, gaps or Gaps()
         self.threads = concurrent.futures.ThreadPoolExecutor(

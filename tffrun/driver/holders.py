@@ -5,16 +5,19 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tffrun.driver import asking, claims, resident_data
+from tffrun.driver import asking, claims, masked_sums, resident_data
 from tffrun.driver.resident_data import WorkerClientData
 from tffrun.driver.settings import Settings
 from tffrun.plan.blob import Blob
 from tffrun.plan.values import ResidentDataset
+from tffrun.privacy.fixed_point import Layout
 from tffrun.transport import links, service
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
+from tffrun.transport.links import Link
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +29,12 @@ class Holders:
         new_context: Makes one for a check of the records, which cannot be compiled.
     """
 
-    links: Callable[[], Sequence[links.Link]]
+    links: Callable[[], Sequence[Link]]
     settings: Settings
     new_context: Callable[[], Any]
 
     stating = staticmethod(claims.stating)
+    one_round = staticmethod(masked_sums.one_round)
 
     def present(self) -> dict[str, pb.Description]:
         """Returns what each site that is up said of itself when it last connected."""
@@ -61,7 +65,13 @@ class Holders:
         resident_data.check_alike(offers)
 
     def ask(
-        self, site: str, selection: str = "", question: str = "", pooled: str = ""
+        self,
+        site: str,
+        selection: str = "",
+        question: str = "",
+        pooled: str = "",
+        *,
+        wants_outline: bool = False,
     ) -> Any:
         """Puts a `pb.Question`, and returns what the answer holds."""
         asked = pb.Question(
@@ -69,8 +79,35 @@ class Holders:
             question=question,
             pooled=pooled,
             claims=claims.current(),
+            wants_outline=wants_outline,
         )
         return json.loads(self._call(site, service.ASK, asked).content)
+
+    def add_up(
+        self,
+        sites: Sequence[str],
+        selection: str,
+        question: str,
+        outline: str,
+        like: np.ndarray,
+    ) -> np.ndarray:
+        """Returns the masked sum of the sites' numbers, which are an array `like` that."""
+
+        def in_round(name: bytes) -> np.ndarray:
+            offers = {}
+            for site in sites:
+                asked = pb.Question(
+                    selection=selection,
+                    question=question,
+                    claims=claims.current(),
+                    outline=outline,
+                    masking={"site": site, "round": name},
+                )
+                offers[self._link(site)] = self._call(site, service.ASK, asked).offer
+            total = masked_sums.MaskedSum(offers, self.settings.patience)
+            return total.add_up(Layout.of([like]))[0]
+
+        return masked_sums.in_one_round(in_round)
 
     def deliver(self, site: str, files: Mapping[str, bytes], scoring: str) -> None:
         blobs = {name: Blob(content) for name, content in sorted(files.items())}
@@ -104,5 +141,9 @@ class Holders:
     def _call(
         self, site: str, method: str, request: Any, blobs: Sequence[Blob] = ()
     ) -> pb.Answer:
+        link, patience = self._link(site), self.settings.patience
+        return asking.ask(link, method, request, blobs, patience).answer
+
+    def _link(self, site: str) -> Link:
         (link,) = (each for each in self.links() if each.endpoint.address == site)
-        return asking.ask(link, method, request, blobs, self.settings)
+        return link

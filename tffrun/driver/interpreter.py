@@ -105,6 +105,8 @@ class Interpreter:
                     cancel,
                     phase.reads_datasets,
                     phase.is_in_any_order,
+                    phase.sums if has_residents else (),
+                    plan.has_secure_sums,
                 )
                 values.update(self._clients(phase, assignment, caller, timing))
 

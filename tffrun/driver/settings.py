@@ -4,6 +4,7 @@ import dataclasses
 
 from tffrun import errors
 from tffrun.driver import seeds
+from tffrun.driver.asking import Patience
 from tffrun.plan.passes import Choice, Options
 from tffrun.transport import service
 
@@ -52,6 +53,10 @@ class Settings:
                 f"--quorum must be from 1 to the number of sites, which is {workers}, "
                 f"and not {quorum!r}."
             )
+
+    @property
+    def patience(self) -> Patience:
+        return Patience(self.timeout, self.heartbeat_timeout, not self.quorum)
 
     @property
     def options(self) -> Options:

@@ -44,7 +44,7 @@ class Detached:
     @classmethod
     def of(cls, network: Network, function: Callable, *specs: Any) -> "Detached":
         traceable = tf.function(lambda *given: function(*given), autograph=False)
-        with _without_seeds():
+        with without_seeds():
             traced = traceable.get_concrete_function(*specs)
         weights = set(map(key, [*network.trainable, *network.non_trainable]))
         others = (each for each in traced.captured_inputs if id(each) not in weights)
@@ -122,7 +122,7 @@ def blank(like: Any, *, trainable: bool = False) -> tf.Variable:
 
 
 @contextlib.contextmanager
-def _without_seeds() -> Iterator[None]:
+def without_seeds() -> Iterator[None]:
     """Leaves the random ops that this thread traces without a seed.
 
     A seeded op starts over in each call, so every client would get the same dropout

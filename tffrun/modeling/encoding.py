@@ -134,6 +134,7 @@ class Encoding:
             until the encoding is wired to a network.
         gives: The `outputs.Range` of the network's output when it predicts, and when it
             trains. It is empty until that is known.
+        survey_release: The `Release` of the noisy survey that it is fitted on, if any.
         preprocess: The network's own preprocessor, if it has one. It is not stored.
     """
 
@@ -152,6 +153,7 @@ class Encoding:
     outputs: int = 0
     inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
     gives: list[str] = dataclasses.field(default_factory=list)
+    survey_release: list[Any] = dataclasses.field(default_factory=list)
     preprocess: Callable[[tf.Tensor], Any] | None = None
 
     @functools.cached_property

@@ -32,7 +32,7 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     """Returns an encoding that is not yet wired to a network."""
     label, schema = survey.label, survey.schema
     predicts_tokens = of_label.task == "next_token"
-    names = [label] if predicts_tokens else _features(survey, options)
+    names = [label] if predicts_tokens else features(survey, options)
     # Pixels are divided by 255, whatever their values.
     measured = [
         n for n in names if not (schema[n].shape and schema[n].dtype == "uint8")
@@ -51,7 +51,7 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     for name in names:
         kinds[_kind(name, schema[name], known.get(name), options)].append(name)
     # Values are only asked for now, as those of a nearly unique column may be secret.
-    with_ids = [n for n in kinds["array"] if _holds_ids(schema[n], options)]
+    with_ids = [n for n in kinds["array"] if holds_ids(schema[n], options)]
     question = Question(
         counted=kinds["category"],
         tokenized=kinds["text"],
@@ -112,7 +112,7 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     return encoding
 
 
-def _features(survey: Survey, options: FeatureOptions) -> list[str]:
+def features(survey: Survey, options: FeatureOptions) -> list[str]:
     """They are sorted, so that the order of a table's columns changes nothing."""
     others = sorted(survey.schema.keys() - {survey.label, options.weight_column})
     for flag in ("feature_columns", "tokenize", "number_columns"):
@@ -225,7 +225,7 @@ def _commonest(
     return kept
 
 
-def _holds_ids(column: Column, options: FeatureOptions) -> bool:
+def holds_ids(column: Column, options: FeatureOptions) -> bool:
     return (
         options.model == "lstm"
         and "int" in str(column.dtype)

@@ -53,6 +53,15 @@ class Network(abc.ABC):
         model = getattr(self.model, "_functional", None) or self.model
         return model.input if getattr(model, "inputs", None) else None
 
+    @property
+    def seeds(self) -> list[Any]:
+        """The states of the generators that `drawing_from` stands in for."""
+        return []
+
+    def drawing_from(self, seeds: list[tf.Tensor]) -> contextlib.AbstractContextManager:
+        """In the block, its layers draw from these states and leave their own alone."""
+        return contextlib.nullcontext()
+
     @abc.abstractmethod
     def variables(self, weights: list[Any]) -> list[tf.Variable]:
         """Takes a list of Keras's, and leaves out what is no weight."""
@@ -91,6 +100,19 @@ class _Keras2(Network):
 
 class _Keras3(Network):
     version = 3
+
+    @property
+    def seeds(self) -> list[Any]:
+        return [
+            each for each in self.model.non_trainable_variables if is_seed(each.value)
+        ]
+
+    def drawing_from(self, seeds: list[tf.Tensor]) -> contextlib.AbstractContextManager:
+        if not seeds:
+            return contextlib.nullcontext()
+        pairs = zip(self.seeds, seeds, strict=True)
+        states = [(own, tf.cast(seed, own.dtype)) for own, seed in pairs]
+        return self.keras.StatelessScope(states, collect_losses=True)
 
     def variables(self, weights: list[Any]) -> list[tf.Variable]:
         return [weight.value for weight in weights]

@@ -20,14 +20,17 @@ from tffrun.records.records import listing, plain
 class Ranges:
     """`part` says whether records are for "training" or are "held-out"."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, *, checks_labels: bool = True) -> None:
+        """A private run leaves out a record whose label is too rare to be a class."""
+        self._checks_labels = checks_labels
         self._predictor, self._encoding = predictor, predictor.encoding
         self.lookups = predictor.lookups.found
 
     def check(self, batch: Batch, encoded: Any, part: str) -> None:
         """Takes some raw records, and the same once they are encoded."""
         target = self._encoding.target
-        if target.task in ("classification", "tags") and not target.one_hot:
+        has_classes = target.task in ("classification", "tags") and not target.one_hot
+        if has_classes and self._checks_labels:
             strays = np.asarray((encoded["y"] < 0) & target.is_labelled(batch))
             if strays.any():
                 label = plain(np.asarray(batch[target.label])[strays][0])

@@ -3,6 +3,7 @@
 It is traced here, once. In a graph of TFF's, Keras would act as in TensorFlow 1.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.modeling import poisson, record_gradients
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.metrics import Metrics
 from tffrun.modeling.networks import Network
@@ -34,11 +36,13 @@ class Descent:
         adjust: Takes them and the weights, and has the last word.
         is_damped: Whether they are first scaled by `_damping`.
         loss_scale: See `loss_scale_for`.
+        record_clip: The norm to which each record's gradient is clipped, for DP-SGD.
     """
 
     adjust: Callable[[Gradients, Sequence[tf.Variable]], Gradients]
     is_damped: bool = False
     loss_scale: tf.Variable | None = None
+    record_clip: float | None = None
 
 
 def trace(predictor: Predictor, metrics: Metrics, descent: Descent | None) -> Detached:
@@ -46,6 +50,8 @@ def trace(predictor: Predictor, metrics: Metrics, descent: Descent | None) -> De
 
     Without `descent`, the step only evaluates, and has no gradients.
     """
+    if descent and descent.record_clip:
+        return _trace_private(predictor, metrics, descent, descent.record_clip)
     wired, encoding = predictor.wired, predictor.encoding
 
     def step(batch: Any) -> tuple[tf.Tensor, Any, tf.Tensor, Gradients]:
@@ -65,6 +71,41 @@ def trace(predictor: Predictor, metrics: Metrics, descent: Descent | None) -> De
         return loss, sums, output, descent.adjust(gradients, weights)
 
     return Detached.of(wired.network, step, encoding.batch_spec)
+
+
+def _trace_private(
+    predictor: Predictor, metrics: Metrics, descent: Descent, clip: float
+) -> Detached:
+    """Traces a step of DP-SGD, from Abadi et al. (2016), on a batch of `poisson`'s.
+
+    Only the noisy gradients depend on the records. The loss and the sums are 0, and the
+    number of records is the one that was expected.
+    """
+    network, spec = predictor.wired.network, predictor.encoding.batch_spec
+    own = dataclasses.replace(predictor.own, metric_owners=())
+    predictor = dataclasses.replace(predictor, own=own)
+
+    def loss_of(record: Any) -> tf.Tensor:
+        return predictor.measure(Metrics(metrics.objective), record, training=True)[0]
+
+    def step(batch: Any) -> tuple[tf.Tensor, Any, tf.Tensor, Gradients]:
+        records = collections.OrderedDict((name, batch[name]) for name in spec)
+        totals = record_gradients.clipped_sum(
+            network, loss_of, records, batch[poisson.DRAWN] > 0, clip
+        )
+        expected = tf.reduce_max(batch[poisson.EXPECTED])
+        deviation = clip * tf.reduce_max(batch[poisson.NOISE])
+        gradients = [
+            (total + tf.cast(deviation * tf.random.normal(total.shape), total.dtype))
+            / tf.cast(expected, total.dtype)
+            for total in totals
+        ]
+        zero = tf.zeros([])
+        sums = collections.OrderedDict(loss=zero, labels=zero)
+        sums[RECORDS] = tf.cast(expected, tf.int64)
+        return zero, sums, zero, descent.adjust(gradients, network.trainable)
+
+    return Detached.of(network, step, poisson.spec(spec))
 
 
 def loss_scale_for(network: Network) -> tf.Variable | None:

@@ -63,8 +63,10 @@ def positions(values: tf.Tensor, vocabulary: list) -> tf.Tensor:
     flat = tf.reshape(values, [-1])
     if flat.dtype != tf.string:
         flat = tf.cast(flat, tf.float64)
-    size = given(len(vocabulary), tf.int32)
     known = tf.convert_to_tensor(given(vocabulary, flat.dtype), flat.dtype)
+    # Whatever vocabulary a site is given, no value's place may depend on another value.
+    known = tf.unique(known).y
+    size = tf.size(known)
     places = tf.unique(tf.concat([known, flat], 0)).idx[size:]
     return tf.reshape(tf.where(places < size, places + 1, 0), [-1, *values.shape[1:]])
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class ShardOutput:
         fallbacks: Why the shard did without one of the ways to speed it up.
         compiled: How many of its clients ran on the compiled engine.
         why: Why the others did not.
+        offer: The link to a site that has kept sums back, and its `pb.Offer` of them.
         position: Among the pass's shards, in the order of their clients.
         count: Of the pass's shards.
     """
@@ -65,5 +66,6 @@ class ShardOutput:
     compiled: int = 0
     why: str = ""
     spent: Spent = dataclasses.field(default_factory=Spent)
+    offer: tuple[Any, Any] | None = None
     position: int = 0
     count: int = 1

@@ -15,7 +15,7 @@ import numpy as np
 
 from tffrun.records.labelling import NO, YES
 from tffrun.records.records import listing
-from tffrun.records.statistics import Moments, Statistics
+from tffrun.records.statistics import Moments, Statistics, Summary
 
 _FEWEST = 10  # Values, whose deviation says enough.
 _MOST_ABBREVIATED = 20  # Among more values, some start alike by chance.
@@ -28,6 +28,14 @@ class Spread(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.mean:.4g} ± {self.deviation:.3g}"
+
+    @property
+    def rough(self) -> "Spread":
+        """With just enough digits to tell a unit by."""
+        if not self.deviation:
+            return Spread(0.0, 0.0)
+        digits = -math.floor(math.log10(self.deviation / 3))
+        return Spread(round(self.mean, digits), float(f"{self.deviation:.2g}"))
 
 
 class Finding(NamedTuple):
@@ -54,29 +62,44 @@ class Pooled:
         values: A column's categories or classes, each with how many sites have it.
         label_sets: Each site's classes.
         is_of_model: Whether those are a model's, which has no room for another class.
+        moments: The count, mean and squares of a masked sum over all the sites. Without
+            `spreads`, a site that stands out from those compares itself with the rest.
+        asks_for_spreads: Whether a site is only to say where it stands out.
     """
 
     spreads: Mapping[str, list[Any]]
     values: Mapping[str, list[Any]]
     label_sets: Sequence[Sequence[Any]] = ()
     is_of_model: bool = False
+    moments: Mapping[str, list[Any]] = dataclasses.field(default_factory=dict)
+    asks_for_spreads: bool = False
 
     @classmethod
     def of(
-        cls, sites: Collection[Statistics], counted: Iterable[str], label: str
+        cls,
+        sites: Collection[Statistics],
+        told: Iterable[Mapping[str, Sequence[Spread]]],
+        counted: Iterable[str],
+        label: str,
     ) -> "Pooled":
-        """Takes the middle site's spread. A mean would lean to one that is off."""
+        """Takes the middle one of a column's spreads, if most sites have `told` theirs.
+
+        A mean would lean to a site that is off.
+        """
         spreads = collections.defaultdict(list)
-        for site in sites:
-            for name, own in spreads_in(site).items():
+        for site in told:
+            for name, own in site.items():
                 spreads[name].append(own)
         values = {
             name: collections.Counter(v for s in sites for v in s.counts.get(name, ()))
             for name in counted
         }
+        having = collections.Counter(name for site in sites for name in site.summaries)
         return cls(
             {
-                name: [_middle(place) for place in zip(*each, strict=True)]
+                name: [
+                    _middle(place, having[name]) for place in zip(*each, strict=True)
+                ]
                 for name, each in spreads.items()
             },
             {name: list(each.items()) for name, each in values.items()},
@@ -97,16 +120,68 @@ def spreads_of(moments: tuple[Moments, ...]) -> list[Spread]:
 
     A deviation of 0 says that there is nothing to judge by.
     """
-    own = moments[0].pooled() if moments[1:] else moments[0]
+    own = _by_place(moments)
     deviations = np.where(own.count >= _FEWEST, own.deviation, 0.0)
     return list(map(Spread, np.ravel(own.mean).tolist(), np.ravel(deviations).tolist()))
 
 
-def findings(own: Statistics, pooled: Pooled, label: str) -> Iterator[Finding]:
-    """Takes what a site may tell, so a finding says nothing more of its records."""
+def moments_in(found: Statistics) -> dict[str, list[Any]]:
+    """Returns what `Pooled.moments` takes."""
+    return {
+        name: [np.ravel(each).tolist() for each in vars(_by_place(s.moments)).values()]
+        for name, s in found.summaries.items()
+        if s.moments
+    }
+
+
+def standing_out(own: Statistics, pooled: Pooled) -> dict[str, list[Spread]]:
+    """Returns rough spreads of the columns in which a site is unlike all together."""
+
+    def is_unlike(ours: Spread, of_all: Spread) -> bool:
+        is_near = abs(ours.mean - of_all.mean) < ours.deviation
+        is_as_wide = ours.deviation / 2 < of_all.deviation < 2 * ours.deviation
+        return bool(ours.deviation) and not (is_near and is_as_wide)
+
+    found = {}
     for name, spreads in spreads_in(own).items():
-        if found := of_numbers(name, spreads, pooled.spreads.get(name, ())):
-            yield found
+        if name in pooled.moments:
+            of_all = spreads_of((Moments(*map(np.array, pooled.moments[name])),))
+            marks = list(map(is_unlike, spreads, of_all))
+            if any(marks):
+                pairs = zip(spreads, marks, strict=True)
+                found[name] = [s.rough if mark else Spread(0, 0) for s, mark in pairs]
+    return found
+
+
+def _by_place(moments: tuple[Moments, ...]) -> Moments:
+    return moments[0].pooled() if moments[1:] else moments[0]
+
+
+def _of_the_rest(own: Summary, of_all: list[Any]) -> list[Spread]:
+    ours = _by_place(own.moments)
+    less = Moments(-ours.count, ours.mean, -ours.squares, -ours.nonzero)
+    rest = Moments(*map(np.array, of_all)) + less
+    return spreads_of((dataclasses.replace(rest, squares=np.maximum(rest.squares, 0)),))
+
+
+def findings(
+    own: Statistics, pooled: Pooled, label: str, *, tells_spreads: bool = True
+) -> Iterator[Finding]:
+    """Takes what a site may tell, so a finding says nothing more of its records."""
+    unusual = standing_out(own, pooled)
+    for name, spreads in spreads_in(own).items():
+        usual = pooled.spreads.get(name, ())
+        if name in unusual:
+            rest = _of_the_rest(own.summaries[name], pooled.moments[name])
+            usual = [
+                told if told[1] or not ours.deviation else others
+                for told, ours, others in zip(
+                    usual or [(0, 0)] * len(rest), unusual[name], rest, strict=True
+                )
+            ]
+        if found := of_numbers(name, spreads, usual, is_rough=True):
+            text = found.text if tells_spreads else found.text.partition(". ")[0]
+            yield found._replace(text=text)
     for name, listed in pooled.values.items():
         values, sites = set(own.counts.get(name, ())), dict(map(tuple, listed))
         new = values - sites.keys()
@@ -136,18 +211,21 @@ def findings(own: Statistics, pooled: Pooled, label: str) -> Iterator[Finding]:
 
 
 def of_numbers(
-    name: str, own: Sequence[Spread], usual: Sequence[Any]
+    name: str, own: Sequence[Spread], usual: Sequence[Any], *, is_rough: bool = False
 ) -> Finding | None:
     """Takes a spread for each place of a column, and returns the gravest difference."""
     pairs = zip(own, usual, strict=True) if len(own) == len(usual) else ()
-    found = filter(None, (_difference(name, a, Spread(*b)) for a, b in pairs))
+    found = filter(None, (_difference(name, a, Spread(*b), is_rough) for a, b in pairs))
     return max(found, key=lambda each: each.kind == "unit", default=None)
 
 
-def _difference(name: str, own: Spread, usual: Spread) -> Finding | None:
+def _difference(
+    name: str, own: Spread, usual: Spread, is_rough: bool
+) -> Finding | None:
     if not (own.deviation and usual.deviation):
         return None
-    figures = f"Its values are {own}, where {usual} is usual"
+    shown = (own.rough, usual.rough) if is_rough else (own, usual)
+    figures = "Its values are {}, where {} is usual".format(*shown)
     is_apart = abs(own.mean - usual.mean) > 1.5 * (own.deviation + usual.deviation)
     if _is_rescaled(own, usual, is_apart) or _is_temperature(own, usual):
         return Finding(name, "unit", f"seems to be in another unit. {figures}")
@@ -189,9 +267,13 @@ def _is_temperature(own: Spread, usual: Spread) -> bool:
     )
 
 
-def _middle(spreads: Iterable[Spread]) -> Spread:
+def _middle(spreads: Iterable[Spread], sites: int) -> Spread:
     ordered = sorted((s for s in spreads if s.deviation), key=lambda s: math.hypot(*s))
-    return ordered[(len(ordered) - 1) // 2] if ordered else Spread(0.0, 0.0)
+    return (
+        ordered[(len(ordered) - 1) // 2]
+        if 2 * len(ordered) > sites
+        else Spread(0.0, 0.0)
+    )
 
 
 def _spellings(own: set, sites: Mapping[Any, int], suspects: set) -> tuple[list, list]:

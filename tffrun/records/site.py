@@ -17,15 +17,24 @@ import cachetools
 import numpy as np
 
 from tffrun import errors
-from tffrun.records import agreement, censoring, files, folders, stores
+from tffrun.records import (
+    agreement,
+    censoring,
+    files,
+    folders,
+    private_statistics,
+    stores,
+)
 from tffrun.records.formats import excel, file_bytes
 from tffrun.records.labelling import ORIGIN
-from tffrun.records.options import Column, ReadOptions
+from tffrun.records.options import Column, ReadOptions, Schema
 from tffrun.records.records import Columns, Records, digest, joined
-from tffrun.records.selection import Selection
+from tffrun.records.selection import NOISE_COLUMN, Selection
 from tffrun.records.sources import EVAL_FRACTION, ClientSource, Split
 from tffrun.records.statistics import Question, Statistics, Summary
 from tffrun.records.stores import Rows
+
+_SURVEYS_KEPT = 64
 
 # Takes the name of a rule, the share to hold out and the seed.
 SplitMaker = Callable[[str, float, int], Split]
@@ -71,17 +80,24 @@ class Site:
         make_split: SplitMaker,
         *,
         is_guarded: bool = False,
+        salt: str = "",
     ) -> None:
         """Data without clients of its own is one client, named after its file.
 
         If it `is_guarded`, a client of fewer than `min_count` records gets another id,
-        and a site with fewer than that tells nothing of their values.
+        and a site with fewer than that tells nothing of their values. A secret `salt`
+        keeps a driver from testing guesses against the digest.
         """
         self._path, self._min_count, self._make_split = path, min_count, make_split
         self._options = dataclasses.replace(options, defers_doubts=True)
         self._splits, self._is_guarded = _read(path, self._options), is_guarded
         remembered = cachetools.cached(cachetools.LRUCache(16), lock=threading.Lock())
         self._selected = remembered(self._select)
+        self._surveys: cachetools.FIFOCache[tuple[str, str], Statistics]
+        self._surveys, self._surveying = (
+            cachetools.FIFOCache(_SURVEYS_KEPT),
+            threading.Lock(),
+        )
 
         train = self._splits[0]
         self.schema = dict(train.schema)
@@ -91,7 +107,7 @@ class Site:
         own = dict(zip(ids.tolist(), sizes.tolist(), strict=True))
         # The digest of so few records would let a driver test guesses at them.
         contents = [each.digest() for each in self._splits if each.count >= min_count]
-        self.digest = digest([own, contents]) if contents else ""
+        self.digest = digest([own, contents, *filter(None, [salt])]) if contents else ""
 
         everyone = collections.Counter(
             id_ for s in self._splits for id_ in np.asarray(s.owners)
@@ -110,7 +126,8 @@ class Site:
             source = self._parts(chosen).part(chosen)
             at = bisect.bisect_left(source.ids, client)
             if client in source.ids[at : at + 1]:
-                return source.read([client])[0].columns(source.schema)
+                records = source.read([client])[0]
+                return _for_privacy(records, source.schema, chosen, self._min_count)
         elif client in self.sizes:
             records, start = self._splits[0].read(None, None), self._starts[client]
             return {
@@ -120,6 +137,10 @@ class Site:
             f"This worker has no client {self._aliases.get(client, client)!r}."
         )
 
+    def own_id(self, client: str) -> str:
+        """Returns the id that the site's data has for a client which a driver names."""
+        return self._ids.get(client, client)
+
     def count(self, clients: set[str] | None, selection: str) -> int:
         """Counts the records that `records` would read for these clients, or all."""
         counts = self.sizes
@@ -128,13 +149,21 @@ class Site:
             counts = self._parts(chosen).counts[chosen.held_out]
         return sum(counts.get(client, 0) for client in clients or counts)
 
-    def answer(self, selection: str, question: str, pooled: str = "") -> dict[str, Any]:
-        """Returns what may be told, as JSON takes it.
+    def answer(
+        self,
+        selection: str,
+        question: str,
+        pooled: str = "",
+        *,
+        tells_spreads: bool = True,
+    ) -> dict[str, Any]:
+        """Returns what may be told. JSON takes all of it but the `statistics`.
 
         Without a selection that is the schema, and without a question the clients'
         sizes. `rare` counts the values that were too rare, of each column. Those of
         the label are told all the same, and `rare_label` asks the caller to object.
-        With `pooled`, the statistics are compared with that, and only `findings` told.
+        With `pooled`, the statistics are compared with that, and only `findings` told, or
+        the rough `spreads` of the columns that stand out.
         """
         if not selection:
             return {"schema": {name: vars(self._told(name)) for name in self.schema}}
@@ -157,25 +186,55 @@ class Site:
             }
         label = chosen.labelling.label
         asked = Question(**json.loads(question) | {"label": label})
-        found, rare = censoring.measure(
-            asked, parts.train, parts.held_out, least, chosen.held_out
-        )
-        if parts.is_small and self._is_guarded:  # It takes no part in the run.
-            found, rare = Statistics(), dict.fromkeys(rare, 0)
-        found += Statistics(
-            summaries=dict.fromkeys(
-                found.summaries.keys() & parts.far, Summary(hidden=1)
+        if asked.privacy:
+            found, rare = (
+                self._surveys[selection, question],
+                dict.fromkeys(asked.counted, 0),
             )
-        )
+        else:
+            found, rare = self._measured(parts, asked, chosen)
         told = {
             "min_count": least,
             "rare": rare,
             "rare_label": label if label in asked.counted and rare[label] else None,
         }
         if not pooled:
-            return told | {"statistics": found.to_json()}
+            return told | {"statistics": found}
         others = agreement.Pooled(**json.loads(pooled))
-        return told | {"findings": list(agreement.findings(found, others, label))}
+        if others.asks_for_spreads:
+            unusual = agreement.standing_out(found, others) if tells_spreads else {}
+            return told | {"spreads": unusual}
+        findings = agreement.findings(found, others, label, tells_spreads=tells_spreads)
+        return told | {"findings": list(findings)}
+
+    def survey(self, selection: str, question: str, charge: Callable[[], None]) -> None:
+        """Makes a private survey for `answer`, unless it has. It first calls `charge`."""
+        chosen = Selection.parse(selection)
+        asked = Question(**json.loads(question) | {"label": chosen.labelling.label})
+        with self._surveying:
+            if (selection, question) in self._surveys:
+                return
+            charge()
+            parts, found = self._parts(chosen), Statistics()
+            if not parts.is_small:
+                records, sizes = parts.train.read(parts.train.ids)
+                found = private_statistics.measure(
+                    records, sizes, parts.train.schema, asked, self._min_count
+                )
+            self._surveys[selection, question] = found
+
+    def _measured(
+        self, parts: _Selected, asked: Question, chosen: Selection
+    ) -> tuple[Statistics, dict[str, int]]:
+        if chosen.dp_unit:
+            raise errors.Error("A private run's records have only a noisy survey.")
+        found, rare = censoring.measure(
+            asked, parts.train, parts.held_out, self._min_count, chosen.held_out
+        )
+        if parts.is_small and self._is_guarded:  # It takes no part in the run.
+            found, rare = Statistics(), dict.fromkeys(rare, 0)
+        hidden = dict.fromkeys(found.summaries.keys() & parts.far, Summary(hidden=1))
+        return found + Statistics(summaries=hidden), rare
 
     def _aliased(self, by_id: dict[str, int]) -> dict[str, int]:
         return {self._aliases.get(id_, id_): value for id_, value in by_id.items()}
@@ -191,7 +250,7 @@ class Site:
 
     def _parts(self, selection: Selection) -> _Selected:
         return self._selected(
-            str(dataclasses.replace(selection, held_out=False, sums=()))
+            str(dataclasses.replace(selection, held_out=False, sums=(), dp_sgd=None))
         )
 
     def _select(self, text: str) -> _Selected:
@@ -231,7 +290,12 @@ class Site:
         records, is_small = _all(train), sum(counts[0].values()) < least
         sparse: list[str] = []
         far: list[str] = []
-        if not is_small:
+        if (
+            selection.dp_unit and not is_small
+        ):  # Only held-out records are told exactly.
+            features = [name for name in train.schema if name != labelling.label]
+            held_out = _without_far_values(train, held_out, features, least)[1]
+        elif not is_small:
             sparse, cuts = censoring.sparse(records, train.schema, labelling, least)
             train, held_out = censoring.cut(train, cuts), censoring.cut(held_out, cuts)
             features = [name for name in train.schema if name != labelling.label]
@@ -268,12 +332,31 @@ class Site:
             n: censoring.rare_categories(records[n], least)
             for n in selection.categories
         }
+        if selection.dp_unit:
+            return dataclasses.replace(parts, held_out=held_out)
         return dataclasses.replace(
             parts,
             train=censoring.cut(train, cuts),
             held_out=held_out,
             far=parts.far + far,
         )
+
+
+def _for_privacy(
+    records: Records, schema: Schema, chosen: Selection, least: int
+) -> Columns:
+    """Returns one client's columns, as a private run is to train on them."""
+    columns = records.columns(schema)
+    if chosen.dp_sgd:
+        return columns | {
+            NOISE_COLUMN: np.full(len(records), chosen.dp_sgd.noise, float)
+        }
+    if chosen.dp_unit == "client" and not chosen.held_out:
+        # Its update has no noise yet, so far values are cut, among its own records.
+        names = [n for n in schema if chosen.is_amount or n != chosen.labelling.label]
+        cuts = censoring.far_values(records, schema, names, least)
+        return columns | {name: cut(records[name]) for name, cut in cuts.items()}
+    return columns
 
 
 def _all(source: ClientSource) -> Records:

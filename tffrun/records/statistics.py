@@ -39,6 +39,7 @@ class Question:
         label_form: If its values are counted, whether they are "classes", "one_hot"
             rows or "tags". A tag's value is twice its place, plus 1 if it is set.
         padded_by: An array whose steps of zeros have no label.
+        privacy: If it is set, `private_statistics` answers, with this as its `Privacy`.
     """
 
     summarised: Sequence[str] = ()
@@ -49,6 +50,7 @@ class Question:
     label: str = ""
     label_form: str = ""
     padded_by: str = ""
+    privacy: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Choices:
         clips_by_default: Whether a built-in model's gradients may be clipped unasked.
         averages_statistics: Whether batch normalisation's statistics are averaged.
         guards_statistics: Whether --robust covers them too.
+        covers_encoding: Whether a private run's epsilon covers its encoding.
     """
 
     split: str = "by_id"
@@ -58,6 +59,7 @@ class Choices:
     clips_by_default: bool = True
     averages_statistics: bool = True
     guards_statistics: bool = True
+    covers_encoding: bool = True
 
     def __post_init__(self) -> None:
         for name in ("booleans", "no_label", "raw_columns"):  # JSON gives lists.

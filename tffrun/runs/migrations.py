@@ -1,6 +1,6 @@
 """Opens what earlier releases stored. No other file knows an older format.
 
-A run's files are brought to format 5 in memory when they are read, and are written as
+A run's files are brought to format 6 in memory when they are read, and are written as
 that when the run goes on. What those releases did differently becomes `Choices`.
 
 | Format | What it added |
@@ -9,6 +9,7 @@ that when the run goes on. What those releases did differently becomes `Choices`
 | 3 | Dates, text, several inputs, and encoding.json from the first round on |
 | 4 | The choices, the schema, the wiring, and frozen weights in a file of their own |
 | 5 | Keras 3, the model's own loss, digests of the user's code, and clients' states |
+| 6 | The ledger of a private run, whose epsilon covers its encoding |
 """
 
 import contextlib
@@ -30,7 +31,13 @@ from tffrun.runs.seeds import Draw
 
 Json = dict[str, Any]
 
-_IN_FORMAT_4: Json = {"keras": 2, "as_in_fit": False, "guards_statistics": False}
+_IN_FORMAT_5: Json = {"covers_encoding": False}
+_IN_FORMAT_4: Json = _IN_FORMAT_5 | {
+    "keras": 2,
+    "as_in_fit": False,
+    "guards_statistics": False,
+}
+_LEAVES_OF_TFFS_PRIVATE_AGGREGATOR = 7
 _IN_FORMAT_3 = Choices(
     **_IN_FORMAT_4,
     split="by_route",
@@ -64,8 +71,10 @@ _LATER_DEFAULTS = [
 
 def run_record(content: Json) -> Json:
     """Migrates a run's settings.json."""
+    if content["settings"].get("dp_noise_multiplier"):
+        content = content | {"settings": {"dp_unit": "client"} | content["settings"]}
     if (version := content["format_version"]) >= 4:
-        return content if version > 4 else _from_format_4(content)
+        return _with_todays_choices(content)
     settings = dict(content["settings"])
     if version == 1:  # It read all records.
         settings.setdefault("survey_clients", 0)
@@ -85,7 +94,7 @@ def run_record(content: Json) -> Json:
 def search_record(content: Json) -> Json:
     """Migrates a search.json, whose later trials must train as its first ones did."""
     if (version := content["format_version"]) >= 4:
-        return content if version > 4 else _from_format_4(content)
+        return _with_todays_choices(content)
     content = content | ({"survey_clients": 0} if version == 1 else {})
     # Runs got their format 3 after searches did, and this field came with it.
     is_older = content.pop("predates_format_3", True)
@@ -93,7 +102,11 @@ def search_record(content: Json) -> Json:
     return content | {"choices": vars(choices), "is_migrated": True}
 
 
-def _from_format_4(content: Json) -> Json:
+def _with_todays_choices(content: Json) -> Json:
+    if content["format_version"] > 5:
+        return content
+    if content["format_version"] == 5:
+        return content | {"choices": content["choices"] | _IN_FORMAT_5}
     choices = content["choices"] | _IN_FORMAT_4
     choices["scales_by_first_layer"] = not choices.pop("probes_scaling")
     return content | {"choices": choices}
@@ -253,6 +266,9 @@ def learning_state(first: Any, leaves: list[np.ndarray]) -> Any:
     """Packs a checkpoint's leaves as the `first` state of TFF's learning process."""
     import tensorflow as tf
 
+    if len(leaves) > len(tf.nest.flatten(first)):  # Before format 6, in a private run.
+        end = len(leaves) - len(tf.nest.flatten(first.finalizer))
+        leaves = leaves[: end - _LEAVES_OF_TFFS_PRIVATE_AGGREGATOR] + leaves[end:]
     if len(leaves) == len(tf.nest.flatten(first)):
         return tf.nest.pack_sequence_as(first, leaves)
     # Before format 3, FedProx's state did not have the clients' learning rate.

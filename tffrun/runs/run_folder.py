@@ -14,6 +14,7 @@ from tffrun.runs.folder import Folder
 SETTINGS = "settings.json"
 ENCODING = "encoding.json"
 UNFINISHED = "unfinished.txt"
+LEDGER = "privacy.jsonl"
 # What a site gets of a finished run, as far as the run has it.
 DELIVERED = (
     *(f"{name}.{end}" for name in ("model", "best") for end in ("keras", "weights.h5")),
@@ -51,13 +52,17 @@ class RunFolder(Folder):
     """`defaults` are those of the settings, for any that a run's release lacked."""
 
     RECORD = SETTINGS
-    FORMAT_VERSION = 5
+    FORMAT_VERSION = 6
 
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / LEDGER
 
     @property
     def model(self) -> Path:

@@ -118,6 +118,25 @@ def fingerprint(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256())[:16].hex(" ", 2)
 
 
+def sign(pair: KeyPair, message: bytes) -> bytes:
+    """Takes a member's pair."""
+    return bytes(_private_key(pair.key).sign(message, ec.ECDSA(hashes.SHA256())))
+
+
+def has_signed(member: x509.Certificate, message: bytes, signature: bytes) -> bool:
+    key: Any = member.public_key()
+    try:
+        key.verify(signature, message, ec.ECDSA(hashes.SHA256()))
+    except InvalidSignature:
+        return False
+    return True
+
+
+@functools.lru_cache(8)
+def _private_key(pem: bytes) -> Any:
+    return serialization.load_pem_private_key(pem, None)
+
+
 def as_pem(*certificates: x509.Certificate) -> bytes:
     return b"".join(c.public_bytes(serialization.Encoding.PEM) for c in certificates)
 

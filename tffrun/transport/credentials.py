@@ -98,6 +98,14 @@ class Credentials:
         own = self.own and certificates.name_in(self.own)
         return sorted(set(map(certificates.name_in, members)) - {own})
 
+    def sites(self) -> dict[str, x509.Certificate]:
+        """Returns, for a worker, the members of its roster that are no drivers."""
+        listed = dataclasses.replace(self, members=None).trusted()
+        named = {
+            certificates.name_in(c): c for c in listed if certificates.is_member(c)
+        }
+        return {n: c for n, c in named.items() if n not in (self.members or ())}
+
     def say_roster(self) -> None:
         """Logs what people can compare by telephone."""
         for each in self.trusted() if self.roster() else ():

@@ -28,13 +28,14 @@ class Link:
         connection: None while the worker is down.
         problem: What last went wrong.
         has_gpu: Whether it had one, or a stand-in for one, when it was last up.
+        is_guarded: Likewise.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.connection: Connection | None = None
         self.problem = Unreachable("no answer yet")
-        self.has_gpu = False
+        self.has_gpu = self.is_guarded = False
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._checking = threading.Lock()
@@ -101,6 +102,7 @@ class Link:
                 continue
             devices = connection.description.devices
             self.has_gpu = any(not name.startswith("CPU") for name in devices)
+            self.is_guarded = connection.description.is_guarded
             with self._lock:
                 self.connection = connection
             if self.closed.is_set():

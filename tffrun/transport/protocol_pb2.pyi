@@ -51,6 +51,42 @@ class Claims(_message.Message):
     purpose: str
     def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., round: _Optional[int] = ..., purpose: _Optional[str] = ...) -> None: ...
 
+class Masking(_message.Message):
+    __slots__ = ("site", "round", "totals")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    round: bytes
+    totals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, site: _Optional[str] = ..., round: _Optional[bytes] = ..., totals: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("site", "key", "task", "inputs", "signature")
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    site: str
+    key: bytes
+    task: bytes
+    inputs: bytes
+    signature: bytes
+    def __init__(self, site: _Optional[str] = ..., key: _Optional[bytes] = ..., task: _Optional[bytes] = ..., inputs: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ("offers", "steps", "unseals", "claims")
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    UNSEALS_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    offers: _containers.RepeatedCompositeFieldContainer[Offer]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    unseals: bool
+    claims: Claims
+    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., steps: _Optional[_Iterable[int]] = ..., unseals: bool = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
+
 class Recipe(_message.Message):
     __slots__ = ("graph", "constants")
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -142,7 +178,7 @@ class Outlook(_message.Message):
     def __init__(self, clients: _Optional[int] = ..., steps: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "driver", "claims")
+    __slots__ = ("work", "zero", "fold", "num_results", "shared", "clients", "rewrites", "one_at_a_time", "key", "kept", "engine", "outlook", "enclosed", "driver", "claims", "masking")
     class Engine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TENSORFLOW: _ClassVar[Shard.Engine]
@@ -168,6 +204,7 @@ class Shard(_message.Message):
     ENCLOSED_FIELD_NUMBER: _ClassVar[int]
     DRIVER_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    MASKING_FIELD_NUMBER: _ClassVar[int]
     work: Routine
     zero: Routine
     fold: Routine
@@ -183,7 +220,8 @@ class Shard(_message.Message):
     enclosed: _containers.RepeatedScalarFieldContainer[bytes]
     driver: bytes
     claims: Claims
-    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., driver: _Optional[bytes] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
+    masking: Masking
+    def __init__(self, work: _Optional[_Union[Routine, _Mapping]] = ..., zero: _Optional[_Union[Routine, _Mapping]] = ..., fold: _Optional[_Union[Routine, _Mapping]] = ..., num_results: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[Client, _Mapping]]] = ..., rewrites: bool = ..., one_at_a_time: bool = ..., key: _Optional[bytes] = ..., kept: _Optional[_Iterable[int]] = ..., engine: _Optional[_Union[Shard.Engine, str]] = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., enclosed: _Optional[_Iterable[bytes]] = ..., driver: _Optional[bytes] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("need", "progress", "results", "done", "failure")
@@ -207,20 +245,22 @@ class Reply(_message.Message):
         computing: float
         def __init__(self, data: _Optional[float] = ..., compiling: _Optional[float] = ..., computing: _Optional[float] = ...) -> None: ...
     class Values(_message.Message):
-        __slots__ = ("values", "blobs", "fallbacks", "compiled", "why", "spent")
+        __slots__ = ("values", "blobs", "fallbacks", "compiled", "why", "spent", "offer")
         VALUES_FIELD_NUMBER: _ClassVar[int]
         BLOBS_FIELD_NUMBER: _ClassVar[int]
         FALLBACKS_FIELD_NUMBER: _ClassVar[int]
         COMPILED_FIELD_NUMBER: _ClassVar[int]
         WHY_FIELD_NUMBER: _ClassVar[int]
         SPENT_FIELD_NUMBER: _ClassVar[int]
+        OFFER_FIELD_NUMBER: _ClassVar[int]
         values: _containers.RepeatedCompositeFieldContainer[Value]
         blobs: _containers.RepeatedCompositeFieldContainer[BlobRef]
         fallbacks: _containers.RepeatedScalarFieldContainer[str]
         compiled: int
         why: str
         spent: Reply.Spent
-        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., compiled: _Optional[int] = ..., why: _Optional[str] = ..., spent: _Optional[_Union[Reply.Spent, _Mapping]] = ...) -> None: ...
+        offer: Offer
+        def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ..., blobs: _Optional[_Iterable[_Union[BlobRef, _Mapping]]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., compiled: _Optional[int] = ..., why: _Optional[str] = ..., spent: _Optional[_Union[Reply.Spent, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
     class Failure(_message.Message):
         __slots__ = ("client", "message")
         CLIENT_FIELD_NUMBER: _ClassVar[int]
@@ -241,7 +281,7 @@ class Reply(_message.Message):
     def __init__(self, need: _Optional[_Union[Reply.Need, _Mapping]] = ..., progress: _Optional[_Union[Reply.Progress, _Mapping]] = ..., results: _Optional[_Union[Reply.Values, _Mapping]] = ..., done: _Optional[_Union[Reply.Values, _Mapping]] = ..., failure: _Optional[_Union[Reply.Failure, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded", "records_digest", "min_count", "takes_models")
+    __slots__ = ("tffrun_version", "tensorflow_version", "python_version", "devices", "slots", "running_shards", "running_clients", "finished_clients", "cache_bytes", "cache_budget", "columns", "resident_clients", "engine", "why", "is_guarded", "records_digest", "min_count", "takes_models", "min_sites", "has_budget")
     class Column(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -276,6 +316,8 @@ class Description(_message.Message):
     RECORDS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
     TAKES_MODELS_FIELD_NUMBER: _ClassVar[int]
+    MIN_SITES_FIELD_NUMBER: _ClassVar[int]
+    HAS_BUDGET_FIELD_NUMBER: _ClassVar[int]
     tffrun_version: str
     tensorflow_version: str
     python_version: str
@@ -294,19 +336,27 @@ class Description(_message.Message):
     records_digest: str
     min_count: int
     takes_models: bool
-    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ..., records_digest: _Optional[str] = ..., min_count: _Optional[int] = ..., takes_models: bool = ...) -> None: ...
+    min_sites: int
+    has_budget: bool
+    def __init__(self, tffrun_version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., python_version: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., slots: _Optional[int] = ..., running_shards: _Optional[int] = ..., running_clients: _Optional[int] = ..., finished_clients: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_budget: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Description.Column, _Mapping]]] = ..., resident_clients: _Optional[_Iterable[_Union[Description.ResidentClient, _Mapping]]] = ..., engine: _Optional[str] = ..., why: _Optional[str] = ..., is_guarded: bool = ..., records_digest: _Optional[str] = ..., min_count: _Optional[int] = ..., takes_models: bool = ..., min_sites: _Optional[int] = ..., has_budget: bool = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("selection", "question", "pooled", "claims")
+    __slots__ = ("selection", "question", "pooled", "claims", "wants_outline", "outline", "masking")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    MASKING_FIELD_NUMBER: _ClassVar[int]
     selection: str
     question: str
     pooled: str
     claims: Claims
-    def __init__(self, selection: _Optional[str] = ..., question: _Optional[str] = ..., pooled: _Optional[str] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
+    wants_outline: bool
+    outline: str
+    masking: Masking
+    def __init__(self, selection: _Optional[str] = ..., question: _Optional[str] = ..., pooled: _Optional[str] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ..., wants_outline: bool = ..., outline: _Optional[str] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ...) -> None: ...
 
 class Delivery(_message.Message):
     __slots__ = ("files", "scoring", "claims")
@@ -326,10 +376,16 @@ class Delivery(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, BlobRef]] = ..., scoring: _Optional[str] = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("content",)
+    __slots__ = ("content", "offer", "share", "seal_parts")
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    SEAL_PARTS_FIELD_NUMBER: _ClassVar[int]
     content: str
-    def __init__(self, content: _Optional[str] = ...) -> None: ...
+    offer: Offer
+    share: BlobRef
+    seal_parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, content: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., share: _Optional[_Union[BlobRef, _Mapping]] = ..., seal_parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "process")

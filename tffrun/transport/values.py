@@ -85,6 +85,12 @@ def encode_sparse(array: np.ndarray, blobs: Blobs, message: pb.Value) -> None:
     )
 
 
+def encode_zeros(like: np.ndarray, message: pb.Value) -> None:
+    """Fills in `message` with only the dtype and the shape of an array."""
+    entries = encode_tensor(np.zeros(0, like.dtype), Blobs())
+    message.sparse.CopyFrom(pb.SparseTensor(shape=like.shape, entries=entries))
+
+
 def _decode_sparse(message: pb.SparseTensor, blobs: Blobs) -> np.ndarray:
     entries = decode_tensor(message.entries, blobs)
     try:

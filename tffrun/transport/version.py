@@ -9,7 +9,7 @@ from typing import Literal
 
 import grpc
 
-CURRENT = 5
+CURRENT = 6
 HEADER = "tffrun-protocol"
 
 # Version 1 ends its refusals with this. They do not say which side to upgrade.

@@ -32,10 +32,11 @@ from tffrun.transport.credential_files import Certificates, find_token
 from tffrun.transport.credentials import Credentials
 from tffrun_worker import access, calls, dialler, hardware, server, visits
 from tffrun_worker.guard.audit import AuditLog
-from tffrun_worker.guard.rules import MIN_COUNT, Rules
+from tffrun_worker.guard.rules import MIN_COUNT, Rules, state_folder_for
 
 if TYPE_CHECKING:
     from tffrun.records.site import Site
+    from tffrun_worker.guard.site_budget import SiteBudget
     from tffrun_worker.model_folder import ModelFolder
     from tffrun_worker.worker import Worker
 
@@ -105,7 +106,7 @@ def define_flags() -> flags.FlagValues:
     text(
         "state_dir",
         None,
-        "Where clients of --data keep state. By default, ~/.local/state/tffrun.",
+        "For clients' states and the privacy ledger. By default, ~/.local/state/tffrun.",
     )
     text("model_dir", None, "Keep a finished run's model and this site's scores here.")
     about = (
@@ -115,6 +116,22 @@ def define_flags() -> flags.FlagValues:
     text("approved", None, "A file of the digests that may read --data.")
     text("rehearsal", None, "List here, for --approved, each digest that reads --data.")
     number("min_count", MIN_COUNT, "Report no value that fewer records have.", 1)
+    number(
+        "min_sites",
+        None,
+        "Let totals leave only in masked sums over this many sites.",
+        2,
+    )
+    for name, default, most, about in [
+        (
+            "dp_epsilon",
+            None,
+            1e3,
+            "The privacy that each record may lose, over all runs.",
+        ),
+        ("dp_delta", 1e-5, 0.1, "The delta of --dp_epsilon."),
+    ]:
+        flags.DEFINE_float(name, default, about, 1e-300, most, flag_values=values)
     text("audit_log", None, "Add a line of JSON to this file for each call.")
     number(
         "max_concurrent_computation_calls",
@@ -167,7 +184,13 @@ def _run(values: flags.FlagValues) -> int:
     host = (values.host or "").strip("[]")
     own = _credentials(values)
     is_guarded = bool(values.data) if values.guarded is None else values.guarded
-    rules = Rules.of(is_guarded, values.approved, values.min_count, values.rehearsal)
+    rules = Rules.of(
+        is_guarded,
+        values.approved,
+        values.min_count,
+        values.rehearsal,
+        values.min_sites,
+    )
     listener = (
         _listen(values, host, own, audit)
         if values.connect is None
@@ -176,7 +199,7 @@ def _run(values: flags.FlagValues) -> int:
     try:
         if values.health_port:
             listener.open_port(host, values.health_port)
-        worker, methods = _start(values, request, host, rules)
+        worker, methods = _start(values, request, host, rules, own)
         if values.data and not is_guarded:
             _log.warning("--noguarded: a driver can read every record of --data.")
         own.say_roster()
@@ -245,11 +268,20 @@ def _dial(
 
 
 def _start(
-    values: flags.FlagValues, request: hardware.Request, host: str, rules: Rules
+    values: flags.FlagValues,
+    request: hardware.Request,
+    host: str,
+    rules: Rules,
+    own: Credentials,
 ) -> tuple["Worker", dict[str, calls.Method]]:
     """Loads the data, and then TensorFlow, so that bad data fails at once."""
     model_folder = _model_folder(values) if values.model_dir else None
-    site = _site(values, rules.is_guarded) if values.data else None
+    budget = _budget(values) if values.dp_epsilon else None
+    site = (
+        _site(values, rules.is_guarded, budget.salt if budget else "")
+        if values.data
+        else None
+    )
     devices = hardware.claim(request)
     from tffrun_worker import executor_service, shard_service
     from tffrun_worker.worker import Worker
@@ -266,6 +298,8 @@ def _start(
         rules,
         values.state_dir,
         model_folder,
+        own,
+        budget,
     )
     if values.metrics_port:
         from tffrun_worker import metrics
@@ -286,7 +320,19 @@ def _model_folder(values: flags.FlagValues) -> "ModelFolder":
     return ModelFolder(values.model_dir, {n: v for n, v in reading.items() if v})
 
 
-def _site(values: flags.FlagValues, is_guarded: bool = False) -> "Site":
+def _budget(values: flags.FlagValues) -> "SiteBudget":
+    from tffrun_worker.guard.site_budget import SiteBudget
+
+    if not (values.data and (values.approved or values.rehearsal)):
+        raise errors.Error(
+            "--dp_epsilon needs --data and --approved, as only approval shows that a "
+            "graph adds the noise that it is charged for. See docs/privacy.md."
+        )
+    folder, data = state_folder_for(values.state_dir), Path(values.data).expanduser()
+    return SiteBudget(folder, data, values.dp_epsilon, values.dp_delta)
+
+
+def _site(values: flags.FlagValues, is_guarded: bool = False, salt: str = "") -> "Site":
     from tffrun.records.options import ReadOptions
     from tffrun.records.site import Site
     from tffrun.runs import migrations
@@ -303,6 +349,7 @@ def _site(values: flags.FlagValues, is_guarded: bool = False) -> "Site":
             values.min_count,
             migrations.split_at_site,
             is_guarded=is_guarded,
+            salt=salt,
         )
 
 

@@ -1,6 +1,6 @@
 """Answers `Ask` with the worker's own code, and keeps rare values back."""
 
-import concurrent.futures
+import functools
 import json
 import logging
 from collections.abc import Iterator
@@ -8,10 +8,22 @@ from collections.abc import Iterator
 import grpc
 
 from tffrun import errors
+from tffrun.privacy.masks import fingerprint
+from tffrun.records import summing
+from tffrun.records.private_statistics import Privacy
+from tffrun.records.statistics import Statistics
 from tffrun.transport import framing, service
 from tffrun.transport import protocol_pb2 as pb
+from tffrun_worker import heartbeats
 from tffrun_worker.calls import Method
-from tffrun_worker.guard import audit, digests, gates, purposes
+from tffrun_worker.guard import (
+    audit,
+    digests,
+    gates,
+    held_totals,
+    purposes,
+    site_budget,
+)
 from tffrun_worker.guard.rules import Forbidden, Rules
 from tffrun_worker.worker import Worker
 
@@ -46,31 +58,46 @@ def _replies(
     if entry:
         entry.note(question.claims)
     is_comparison = bool(question.pooled)
-    digest = digests.of_json([question.selection, question.question, is_comparison])
-    purpose = purposes.of_question(question)
+    purpose, privacy = purposes.of_question(question), purposes.privacy_of(question)
+    digest = digests.of_question(question.selection, question.question, is_comparison)
     if entry:
         entry.digest, entry.purpose, entry.clients = digest, purpose, len(worker.sizes)
     worker.rules.check_approved(digest, purpose, question.claims.purpose)
+    if worker.budget and question.question and (not privacy or privacy.by_client):
+        raise site_budget.not_private()
     if entry:
         entry.records = sum(worker.sizes.values())
 
-    with concurrent.futures.ThreadPoolExecutor(1, "tffrun-question") as thread:
-        answer = thread.submit(_answer, worker, question)
-        while concurrent.futures.wait([answer], service.HEARTBEAT_SECONDS).not_done:
-            yield from audit.notice(pb.Answer())
-    told = answer.result()
+    told = yield from heartbeats.during(
+        functools.partial(_answer, worker, question, privacy)
+    )
     if entry and worker.site and question.selection:
         entry.records = worker.site.count(None, question.selection)
+        entry.masked = told.HasField("offer")
     yield from framing.chunks(told)
 
 
-def _answer(worker: Worker, question: pb.Question) -> pb.Answer:
+def _answer(
+    worker: Worker, question: pb.Question, privacy: Privacy | None
+) -> pb.Answer:
     if worker.site is None:
         raise errors.Error("This worker holds no records.")
     try:
+        if privacy:
+            charge = functools.partial(_charge, worker, question, privacy)
+            worker.site.survey(question.selection, question.question, charge)
         told = worker.site.answer(
-            question.selection, question.question, question.pooled
+            question.selection,
+            question.question,
+            question.pooled,
+            tells_spreads=worker.rules.min_sites == 1,
         )
+        found, numbers = told.pop("statistics", None), None
+        if found and question.outline:
+            common = Statistics.from_json(json.loads(question.outline))
+            numbers = summing.digits(found, common)
+    except Forbidden:
+        raise
     except Exception as error:
         _log.warning("A question on the records failed: %s", errors.describe(error))
         reason = gates.WITHHELD if worker.rules.is_guarded else errors.describe(error)
@@ -79,7 +106,29 @@ def _answer(worker: Worker, question: pb.Question) -> pb.Answer:
         _object_to_labels(name, told["rare"][name], worker.rules)
     for column, _, text, _ in told.get("findings", ()):
         _log.warning("Beside the other sites, column %r %s.", column, text)
+    if numbers is not None and found.records:
+        parts = question.selection, question.question, question.outline
+        task = fingerprint(*(part.encode() for part in parts))
+        offer = worker.held_totals.offer([numbers], question.masking, task)
+        return pb.Answer(content="{}", offer=offer)
+    if found:
+        outline = summing.outline(found)
+        is_outline = question.wants_outline or question.outline
+        if found.records and not is_outline and worker.rules.min_sites > 1:
+            raise held_totals.too_few_sites(worker.rules.min_sites)
+        told["statistics"] = (outline if is_outline else found).to_json()
+        told["has_numbers"] = bool(found.records)
     return pb.Answer(content=json.dumps(told))
+
+
+def _charge(worker: Worker, question: pb.Question, privacy: Privacy) -> None:
+    if question.outline or question.pooled:  # Other noise would be a second release.
+        raise Forbidden(
+            "survey",
+            "This site no longer has its answer to the survey. Start the run again.",
+        )
+    if worker.budget:
+        worker.budget.spend([(None, privacy.release)])
 
 
 def _object_to_labels(name: str, rare: int, rules: Rules) -> None:

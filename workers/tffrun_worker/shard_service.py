@@ -17,7 +17,7 @@ from tffrun.plan.values import KeptTensor, Value
 from tffrun.transport import framing, passes, service, values
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs, ChecksummedBlobs
-from tffrun_worker import deliveries, delivery_service, question_service
+from tffrun_worker import deliveries, delivery_service, question_service, sum_service
 from tffrun_worker.calls import Method
 from tffrun_worker.client_keys import ClientKeys
 from tffrun_worker.deliveries import Delivery
@@ -47,6 +47,7 @@ def methods(worker: Worker) -> dict[str, Method]:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
     ours: dict[str, Method] = {service.DESCRIBE: describe, service.RUN: run}
+    ours |= sum_service.methods(worker.held_totals)
     return ours | question_service.methods(worker) | delivery_service.methods(worker)
 
 
@@ -82,7 +83,7 @@ class _Call:
         shared = worker.shared(shard.shared, blobs, gate.cache, gate.value)
         loop = worker.open_shard(pass_, options, shared, len(shard.clients), gate.cache)
         self._resources.callback(loop.close)
-        keys = ClientKeys(shard.key, pass_, shared, gate.cache)
+        keys = ClientKeys(gate.key, pass_, shared, gate.cache)
         try:
             added, at_work = 0, 0
             for delivery in planned:
@@ -93,13 +94,15 @@ class _Call:
                 added, at_work = added + len(delivery.clients), delivery.nbytes
             yield from self._wait(loop, added)
             totals = gate.totals(pass_, shared, loop.totals)
-            why = gate.remark(loop.why)
+            offer, why = gate.offer(totals), gate.remark(loop.why)
             if options.outlook.steps:
                 worker.note_engine(loop, options, why)
             warnings = (each.partition(": ") for each in loop.fallbacks)
             yield from self._send(
                 "done",
                 totals,
+                kept_back=shard.masking.totals,
+                offer=offer,
                 fallbacks=[f"{a}: {gate.remark(b)}" for a, _, b in warnings],
                 compiled=loop.compiled,
                 why=why,
@@ -184,14 +187,22 @@ class _Call:
         self._spoke = time.monotonic()
         return _notice(progress={"finished": loop.finished})
 
-    def _send(self, kind: str, sent: Sequence[Value], **fields: Any) -> Iterator[bytes]:
+    def _send(
+        self,
+        kind: str,
+        sent: Sequence[Value],
+        kept_back: Sequence[int] = (),
+        **fields: Any,
+    ) -> Iterator[bytes]:
         self._gate.check_leaving(sent)
         blobs = ChecksummedBlobs()
         reply = pb.Reply(**{kind: fields})
         message = getattr(reply, kind)
         message.SetInParent()
-        for value in sent:
-            if self._gate.sums and _is_mostly_zeros(value):  # As a histogram is.
+        for place, value in enumerate(sent):
+            if place in kept_back:
+                values.encode_zeros(cast(np.ndarray, value), message.values.add())
+            elif self._gate.sums and _is_mostly_zeros(value):  # As a histogram is.
                 values.encode_sparse(
                     cast(np.ndarray, value), blobs, message.values.add()
                 )

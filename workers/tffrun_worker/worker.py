@@ -2,11 +2,9 @@
 
 import contextlib
 import hashlib
-import os
 import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import cachetools
@@ -32,8 +30,11 @@ from tffrun.plan.values import Value
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport import values
 from tffrun.transport.blobs import Blobs
+from tffrun.transport.credentials import Credentials
 from tffrun_worker.broadcasts import Broadcasts
-from tffrun_worker.guard.rules import Rules
+from tffrun_worker.guard.held_totals import HeldTotals
+from tffrun_worker.guard.rules import Rules, state_folder_for
+from tffrun_worker.guard.site_budget import SiteBudget
 
 if TYPE_CHECKING:
     from tffrun.records.site import Site
@@ -59,6 +60,8 @@ class Worker:
         rules: The site's own.
         state_folder: Where its clients keep state between rounds.
         model_folder: Where a finished run's model goes, if anywhere.
+        credentials: By which it signs its keys for masked sums, and checks others'.
+        budget: If it holds drivers to one.
 
     Attributes:
         held_out_sums: Those of the latest evaluations, uncensored, by run and round.
@@ -74,13 +77,17 @@ class Worker:
         rules: Rules | None = None,
         state_folder: str | None = None,
         model_folder: "ModelFolder | None" = None,
+        credentials: Credentials | None = None,
+        budget: SiteBudget | None = None,
     ) -> None:
-        self.model_folder = model_folder
+        self.model_folder, self.budget = model_folder, budget
         self.held_out_sums: cachetools.FIFOCache[tuple[str, int], Sums]
         self.held_out_sums = cachetools.FIFOCache(_EVALUATIONS_KEPT)
         self.site, self.rules = site, rules or Rules()
-        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        self.state_folder = Path(state_folder or f"{home}/tffrun").expanduser()
+        self.held_totals = HeldTotals(
+            credentials or Credentials(), self.rules.min_sites
+        )
+        self.state_folder = state_folder_for(state_folder)
         self.sizes = site.sizes if site else {}
         self.cache = Cache(cache_bytes)
         self.broadcasts = Broadcasts(self.cache)
@@ -197,6 +204,8 @@ class Worker:
             why=self._last_ran[1],
             is_guarded=self.rules.is_guarded,
             min_count=self.rules.min_count,
+            has_budget=self.budget is not None,
+            min_sites=self.rules.min_sites,
             takes_models=self.model_folder is not None,
         )
         for client, size in self.sizes.items():

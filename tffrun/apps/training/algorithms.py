@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun import errors
+from tffrun.apps.training.private.noisy_mean import NoisyMean
 from tffrun.apps.training.settings import Settings
 from tffrun.modeling import user_code
 
@@ -142,9 +143,14 @@ def aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory
     robust = settings.robust
     if settings.aggregator:
         return _own_aggregator(settings.aggregator)
-    if settings.dp_noise_multiplier:
-        private = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(
-            settings.dp_noise_multiplier, settings.clients_per_round, settings.dp_clip
+    if settings.samples_in_secret:
+        assert (
+            settings.dp_clip
+            and settings.dp_noise_multiplier
+            and settings.clients_per_round
+        )
+        private = NoisyMean(
+            settings.dp_clip, settings.dp_noise_multiplier, settings.clients_per_round
         )
         return tff.aggregators.as_weighted_aggregator(private)
     if settings.compression:

@@ -20,11 +20,11 @@ from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.options import LabelOptions
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.survey import Ask, Survey
-from tffrun.records import partitions, statistics, stores
+from tffrun.records import partitions, private_statistics, statistics, stores
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import Notes, Schema
 from tffrun.records.records import Records, digest, is_missing, plain
-from tffrun.records.sources import EVAL_FRACTION, ClientSource
+from tffrun.records.sources import ClientSource
 from tffrun.records.stores import Data, Rows, Store
 from tffrun.runs import migrations
 from tffrun.runs.seeds import Draw
@@ -56,7 +56,9 @@ class AtDriver:
 
         self._test = data.test and labelled(data.test, labelling, "the held-out data")
         if self._test is None:
-            settings = settings.filled(eval_fraction=EVAL_FRACTION)
+            settings = settings.filled(
+                eval_fraction=population.usual_eval_fraction(settings)
+            )
             fraction, rule = settings.eval_fraction or 0, settings.choices.split
             split = migrations.split_at_driver(
                 rule, fraction, settings.seed, clients, is_sampled=self._is_sampled
@@ -68,6 +70,10 @@ class AtDriver:
 
         self.settings = settings = self._read_samples(settings)
 
+        self.units_together: float = len(
+            self._surveyed if settings.dp_sgd else self.sizes
+        )
+
         # Held-out labels outside --eval_sample still count, if they are in memory.
         whole = self._evaluated
         if not self._is_sampled and settings.eval_sample:
@@ -75,7 +81,7 @@ class AtDriver:
         self.survey = Survey(
             store.schema,
             self._label,
-            asking(self._surveyed, store.schema),
+            self._ask,
             asking(whole, store.schema),
             is_apart=self._test is not None,
             other_labels=self._all_labels() if self._is_sampled else [],
@@ -93,7 +99,7 @@ class AtDriver:
         encoder = hosting.Encoder(encoding, self._host, ranges, self._is_sampled)
         encoder.check(self._surveyed, "training")
         encoder.check(self._evaluated, "held-out")
-        sizes = None if self._is_sampled else dict(sorted(self._sizes.items()))
+        sizes = None if self._is_sampled else dict(sorted(self.sizes.items()))
         pooled = None
         if settings.algorithm == "pooled":
             everyone = self._train.read(self._train.ids)[0]
@@ -107,14 +113,21 @@ class AtDriver:
             pooled,
         )
 
+    def _ask(self, question: statistics.Question) -> statistics.Statistics:
+        records, schema = self._surveyed, self._store.schema
+        if not question.privacy:
+            return statistics.measure(records, schema, question)
+        sizes = np.array(list(self.sizes.values()))
+        return private_statistics.measure(records, sizes, schema, question)
+
     def _read_samples(self, settings: Settings) -> Settings:
         """Reads the clients to survey and to evaluate, and settles their numbers."""
         if not self._is_sampled:
             settings = settings.filled(survey_clients=0)
-        self._surveyed, self._sizes = sample_of(
+        self._surveyed, self.sizes = sample_of(
             self._train, settings.survey_clients, settings
         )
-        settings = settings.filled(survey_clients=len(self._sizes))
+        settings = settings.filled(survey_clients=len(self.sizes))
         if settings.eval_fraction == 0:
             self._evaluated = self._surveyed.take(np.arange(0))
         elif not self._is_sampled:
@@ -123,7 +136,7 @@ class AtDriver:
             )
         else:
             if self._test is None:  # The same clients then serve for both.
-                settings = settings.filled(eval_sample=len(self._sizes))
+                settings = settings.filled(eval_sample=len(self.sizes))
             self._evaluated, sizes = sample_of(
                 self._held_out, settings.eval_sample, settings
             )

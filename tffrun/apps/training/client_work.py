@@ -74,7 +74,11 @@ class ClientWork:
         if not settings.choices.averages_statistics:
             self.weights = dataclasses.replace(self.weights, moving=[])
         self._check()
-        if loss_scale is not None and not settings.dp_noise_multiplier:
+        if settings.dp_sgd:  # The plain step has shown what the model uses and writes.
+            self._counters, self.training = [], Metrics(metrics.objective)
+            self._descent = steps.Descent(adjust, record_clip=settings.dp_clip)
+            self._step = self._traced(predictor, self.training, self._descent)
+        if loss_scale is not None and not settings.is_private:
             self.weights = self.weights.adding(loss_scale)
         if (
             settings.robust
@@ -163,7 +167,8 @@ class ClientWork:
         reported: Metrics,
         extras: tff_model.Extras | None,
     ) -> ModelFn:
-        spec = self.data.encoding.batch_spec
+        (spec,), _ = step.traced.structured_input_signature
+        spec = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape, s.dtype), spec)
         return functools.partial(
             tff_model.Model,
             step,
@@ -217,7 +222,8 @@ class ClientWork:
             own_algorithm.check_flags(settings)
         if str(settings.monitored).startswith("eval_") and not data.held_out.ids:
             raise errors.Error(
-                f"Following {settings.monitored} needs held-out records."
+                f"Following {settings.monitored} needs held-out records. See --eval_data "
+                "and --eval_fraction."
             )
         part, _, name = str(settings.monitor).partition("_")
         if part == "train" and name in {*self.scoring.names} - {*self.training.names}:
@@ -241,7 +247,7 @@ class ClientWork:
             if settings.finetune_epochs or settings.algorithm == "local":
                 raise errors.Error(cause)
             _log.warning("clients.csv will have no held-out scores. %s", cause)
-        if self.weights.moving and settings.dp_noise_multiplier:
+        if self.weights.moving and settings.is_private:
             name = self.weights.fixed[self.weights.moving[0]].name.removesuffix(":0")
             raise errors.Error(
                 f"The model keeps statistics of its records, such as {name!r}, which "

@@ -9,38 +9,45 @@ _OF_A_CLIENTS_STEPS = [
     *("epochs", "client_optimizer", "client_momentum", "client_lr_schedule"),
     "warmup_rounds",
 ]
-_OF_AGGREGATION = ["compression", "robust", "dp_noise_multiplier", "aggregator"]
+_OF_AGGREGATION = ["compression", "robust", "aggregator"]
+_OF_PRIVACY = ["dp_epsilon", "dp_noise_multiplier"]
 
 
 def refuse(settings: Any) -> None:
     """Takes `Settings`."""
     algorithm, on_workers = settings.algorithm, settings.data == "workers"
-    private = settings.dp_noise_multiplier is not None
+    private, of_clients = settings.is_private, settings.samples_in_secret
     is_own = settings.has_own_algorithm
     conflicts = [
         (algorithm != "fedprox" and not is_own, "needs --algorithm=fedprox",
          ["proximal_strength"]),
         (is_own, "does not apply to scaffold, or to an algorithm of your own",
-         ["client_lr_schedule", "warmup_rounds", "dp_noise_multiplier"]),
+         ["client_lr_schedule", "warmup_rounds", *_OF_PRIVACY]),
         (algorithm == "scaffold", "does not apply to scaffold, which takes plain steps",
          ["client_optimizer", "client_momentum", "proximal_strength"]),
         (settings.aggregator is not None, "cannot be combined with --aggregator",
-         ["compression", "robust", "dp_noise_multiplier"]),
+         ["compression", "robust", *(_OF_PRIVACY if of_clients else ())]),
         (algorithm == "fedsgd", "does not apply to fedsgd, which is one step",
          _OF_A_CLIENTS_STEPS),
         (algorithm in ("local", "pooled"), f"does not apply to {algorithm} training",
-         _OF_AGGREGATION),
+         [*_OF_AGGREGATION, *(_OF_PRIVACY if of_clients else ())]),
         (algorithm == "local", "does not apply to local training, which has no server",
-         ["server_optimizer", "server_momentum", "finetune_epochs"]),
+         ["server_optimizer", "server_momentum", "finetune_epochs", *_OF_PRIVACY]),
         (algorithm == "mime_lite", "does not cover the gradients that mime_lite sends",
-         ["dp_noise_multiplier"]),
+         _OF_PRIVACY),
         (settings.server_optimizer != "sgd", "needs --server_optimizer=sgd",
          ["server_momentum"]),
         (settings.client_optimizer != "sgd", "needs --client_optimizer=sgd",
          ["client_momentum"]),
-        (not private, "needs --dp_noise_multiplier", ["dp_clip", "dp_delta"]),
-        (private, "cannot be combined with differential privacy",
+        (not private, "needs --dp_noise_multiplier or --dp_epsilon",
+         ["dp_clip", "dp_delta", "dp_unit", "public_data"]),
+        (of_clients, "cannot be combined with differential privacy for clients",
          ["compression", "robust"]),
+        (settings.dp_sgd, "would show each client's records without noise",
+         ["eval_clients", "finetune_epochs"]),
+        (settings.dp_sgd and settings.survey_clients != 0,
+         "does not apply to --dp_unit=record, which reads all records",
+         ["survey_clients"]),
         (settings.eval_data is not None, "cannot be combined with --eval_data",
          ["eval_fraction"]),
         (on_workers, "goes to the workers that hold the data",
@@ -68,6 +75,11 @@ def refuse(settings: Any) -> None:
     if private and str(settings.monitor).startswith("train_"):
         raise errors.Error(
             "A private run has no training metrics for --monitor to follow."
+        )
+    if settings.dp_sgd and settings.task == "next_token":
+        raise errors.Error(
+            "To predict the next token, a text is cut into several records, so "
+            "--dp_unit=record would not protect it whole. Use --dp_unit=client."
         )
     if settings.eval_data == "workers":
         raise errors.Error("--eval_data cannot be workers; use --eval_fraction.")

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tffrun.apps.training import privacy
 from tffrun.apps.training.settings import Settings
+from tffrun.modeling import poisson
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.scores import Scores
+from tffrun.privacy import randomness
+from tffrun.privacy.releases import DpSgd
 from tffrun.runs.checkpoints import Row
 from tffrun.runs.run_folder import RunFolder
 from tffrun.runs.seeds import Draw
@@ -24,16 +26,19 @@ _LARGE_BATCH = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """How a client's records become batches."""
+    """How a client's records become batches. With `dp_sgd`, they are drawn."""
 
     size: int
     epochs: int = 1
     is_shuffled: bool = False
     is_empty: bool = False
     most_steps: int | None = None
+    dp_sgd: DpSgd | None = None
 
     def seen(self, records: int) -> int:
         """How many records a client of that size goes through, repeats included."""
+        if self.dp_sgd:
+            return self.dp_sgd.release(records).steps * min(self.size, records)
         steps = -(-records // self.size)
         epochs, rest = divmod(self.most_steps or steps * self.epochs, steps)
         return min(epochs * records + rest * self.size, records * self.epochs)
@@ -46,6 +51,11 @@ class Batching:
         def batches(data: tf.data.Dataset) -> tf.data.Dataset:
             if self.is_empty:
                 data = data.take(0)
+            if plan := self.dp_sgd:
+                whole = data.batch(largest)
+                return whole.flat_map(
+                    lambda all_: poisson.batches(all_, plan, plan.noise)
+                )
             if self.is_shuffled:
                 data = data.shuffle(varying(largest), seed=seed)
             # TensorFlow sets aside room for a whole batch.
@@ -124,7 +134,11 @@ class Federation:
         """That of training."""
         settings = self.settings
         return Batching(
-            settings.batch_size, settings.epochs, True, most_steps=settings.max_steps
+            settings.batch_size,
+            settings.epochs,
+            True,
+            most_steps=settings.max_steps,
+            dp_sgd=settings.dp_sgd,
         )
 
     @property
@@ -135,13 +149,12 @@ class Federation:
     def cohort(self, round_: int) -> list[str]:
         ids, settings = self.train.ids, self.settings
         wanted = settings.clients_per_round or len(ids)
-        if settings.dp_noise_multiplier:
+        if settings.samples_in_secret:
             rate = wanted / (settings.clients or len(ids))
-            chosen = privacy.poisson_sample(len(ids), rate)
+            chosen = randomness.poisson_sample(len(ids), rate)
         else:
-            rng = Draw.COHORT.rng(settings.seed, round_)
             wanted = min(self.most_clients or wanted, len(ids))
-            chosen = np.sort(rng.choice(len(ids), wanted, replace=False))
+            chosen = drawn(len(ids), wanted, settings.seed, round_)
         return [ids[index] for index in chosen.tolist()]
 
     def for_training(self, round_: int, ids: Sequence[str] | None = None) -> Cohort:
@@ -183,6 +196,11 @@ class Federation:
     def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
         """Sends a finished run to any sites. Returns lines for the summary."""
         return []
+
+
+def drawn(clients: int, wanted: int, seed: int, round_: int) -> np.ndarray:
+    """Returns the places of a round's clients."""
+    return np.sort(Draw.COHORT.rng(seed, round_).choice(clients, wanted, replace=False))
 
 
 def sample(ids: Sequence[str], count: int | None, seed: int) -> list[str]:

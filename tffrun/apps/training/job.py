@@ -208,13 +208,17 @@ def _prepared(
         if data is None and settings.data != "workers":
             data = read(settings, begun)
 
+        answers: dict[Any, Any] = {}
+
         def survey_and_build(offers: Any = None) -> _Job:
             nonlocal data
             with (
                 times.stage(_READING),
                 reporting("Surveying the data", enabled=progress),
             ):
-                clients = preparing.population_of(data, settings, cluster, offers)
+                clients = preparing.population_of(
+                    data, settings, cluster, offers, answers
+                )
                 encoding = preparing.encoding_for(clients, begun)
             data = None  # It may be large.
             with (
@@ -250,21 +254,27 @@ def _train(
     on_round: Callable[[dict[str, float]], Any] | None,
     delivers: bool,
 ) -> Result:
-    from tffrun.apps.training import learner, local_training, privacy, results, rounds
+    from tffrun.apps.training import learner, local_training, results, rounds
+    from tffrun.apps.training.private.budget import Budget
 
     work, folder = job.work, job.folder
     settings, notes = work.settings, []
+    budget = Budget(settings, folder.ledger) if settings.is_private else None
     with contextlib.ExitStack() as stack:
         with times.stage(_BUILDING):
             is_local = settings.algorithm == "local"
             trainer = (
                 local_training.LocalTraining(work)
                 if is_local
-                else learner.Federated(work, folder.checkpoints)
+                else learner.Federated(work, folder.checkpoints, budget)
             )
             writer = results.Results(work)
             stack.enter_context(folder.claim(job.record))
             run = rounds.Run(work, trainer, folder, times, job.seen, timings)
+            if budget and run.history:
+                budget.resume(len(run.history))
+            elif budget:
+                budget.begin(work.data.encoding)
 
         def publish() -> Any:
             with times.stage("writing the model and the plot"):
@@ -287,6 +297,6 @@ def _train(
             model = publish()
         if delivers and not is_local:
             notes += work.data.deliver(folder, work.scoring.scores, run.reached.rounds)
-    if settings.dp_noise_multiplier:
-        _log.warning("%s", privacy.Budget(settings).statement(len(run.history)))
+    if budget:
+        _log.warning("%s", budget.statement(has_scores=bool(work.data.held_out.ids)))
     return Result(folder.path, run.history, model, [*writer.notes(run), *notes])

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import secrets
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,9 +13,10 @@ import tensorflow_federated as tff
 
 import tffrun
 from tffrun import errors
-from tffrun.apps.training import algorithms, privacy, processes
+from tffrun.apps.training import algorithms, processes
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Cohort, Federation
+from tffrun.apps.training.private.budget import Budget
 from tffrun.modeling.scores import Sums
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.tff_model import STATISTICS
@@ -53,17 +55,17 @@ class Learner(Protocol):
 class Federated:
     """A `Learner` with one model, at the server. `folder` has the checkpoints."""
 
-    def __init__(self, work: ClientWork, folder: Path) -> None:
-        self._work, self._settings = work, work.settings
-        private = self._settings.dp_noise_multiplier
-        self._budget = privacy.Budget(self._settings) if private else None
+    def __init__(
+        self, work: ClientWork, folder: Path, budget: Budget | None = None
+    ) -> None:
+        self._work, self._settings, self._budget = work, work.settings, budget
         self._scored: tuple[Federation | None, list] = None, []
         self._warn_once = functools.cache(_log.warning)
         self._process = processes.driving(
             work.process,
             work.weights.values(),
             folder,
-            is_own=self._settings.has_own_algorithm,
+            self._settings,
         )
 
     def first_state(self) -> Any:
@@ -75,12 +77,17 @@ class Federated:
     def train(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Row]:
         work, settings = self._work, self._settings
         row: Row = {"round": round_}
-        if not (cohort.sizes or self._budget):  # There is nothing to take the mean of.
+        if not (cohort.sizes or settings.samples_in_secret):  # There is no mean.
             return state, row
         if settings.varies_rate:
             row["client_lr"] = work.rate(round_)
             state = algorithms.with_client_rate(state, row["client_lr"], settings)
-        with tffrun.seeded(Draw.TRAINING.seed(settings.seed, round_)):
+        seed = Draw.TRAINING.seed(settings.seed, round_)
+        if self._budget:
+            self._budget.spend_round(cohort.sizes)
+        if settings.dp_sgd:  # The clients' samples and noise follow from it.
+            seed = secrets.randbits(128)
+        with tffrun.seeded(seed):
             state, metrics = self._process.next(state, round_, cohort)
 
         sums, weights = processes.sums_in(metrics), self.weights(state)
@@ -88,7 +95,7 @@ class Federated:
             raise Diverged(f"The loss turned NaN or infinite in round {round_}.")
         # Training metrics have no noise, and would show who took part in a private run.
         if self._budget:
-            row["epsilon"] = self._budget.epsilon(round_)
+            row["epsilon"] = self._budget.epsilon
         elif sums:
             scores = work.training.report(sums, "train")
             row |= {name: v for name, v in scores.items() if math.isfinite(v)}

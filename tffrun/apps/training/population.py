@@ -14,6 +14,7 @@ from tffrun.records import stores
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import WAY_IN, ReadOptions, Schema
 from tffrun.records.records import column_name, digest, listing
+from tffrun.records.sources import EVAL_FRACTION
 from tffrun.records.stores import Data, Rows, Store
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class Population(Protocol):
         clients: How many there are.
         digests: By setting, to tell whether a resumed run has the same data.
         withheld: See `Encoding`.
+        sizes: The training records of each client that is surveyed.
+        units_together: How many units of differential privacy a typical holder of
+            records has, as each adds noise of its own to a survey.
     """
 
     settings: Settings
@@ -53,6 +57,8 @@ class Population(Protocol):
     digests: dict[str, str]
     survey: "Survey"
     withheld: list[dict[str, list[str]]]
+    sizes: dict[str, int]
+    units_together: float
 
     @property
     def seen(self) -> "SeenClients | SeenSites | None":
@@ -112,6 +118,13 @@ def read(settings: Settings, schema: Schema | None = None) -> Data:
 def read_held_out(settings: Settings, options: ReadOptions, schema: Schema) -> Store:
     return _checked(
         reading.open_held_out(settings.eval_data, options, schema), settings, schema
+    )
+
+
+def usual_eval_fraction(settings: Settings) -> float:
+    """Exact scores of a client's held-out records would undo that client's privacy."""
+    return (
+        0.0 if settings.hides_records and settings.samples_in_secret else EVAL_FRACTION
     )
 
 

@@ -10,6 +10,8 @@ from tffrun.apps.training.at_driver import AtDriver
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import CLIENTS_PER_ROUND
 from tffrun.apps.training.population import Population
+from tffrun.apps.training.private import budget
+from tffrun.apps.training.private import encoding as private_encoding
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.training.sites.at_sites import AtSites
 from tffrun.modeling import fitting, labels, loading, predictor
@@ -29,16 +31,21 @@ _DEFAULT_CLIP_NORM = 10.0
 
 
 def population_of(
-    data: Data | None, settings: Settings, cluster: Any = None, offers: Any = None
+    data: Data | None,
+    settings: Settings,
+    cluster: Any = None,
+    offers: Any = None,
+    answers: Any = None,
 ) -> Population:
     """No data means the sites', and no cluster means plain datasets.
 
-    `offers` are those of the sites to survey, if not all are.
+    `offers` are those of the sites to survey, if not all are. `answers` keeps what they
+    have told, for another try.
     """
     host = cluster.client_data if cluster else lambda clients: clients
     if data is None:
         holders = cluster.holders()
-        return AtSites(holders, offers or holders.everyone(), settings, host)
+        return AtSites(holders, offers or holders.everyone(), settings, host, answers)
     return AtDriver(data, settings, host)
 
 
@@ -48,14 +55,23 @@ def encoding_for(clients: Population, begun: Record | None = None) -> Encoding:
         return restoring.encoding_of(begun)
     settings = clients.settings
     options = settings.config(LabelOptions), settings.config(FeatureOptions)
+    if settings.hides_records or settings.public_data is not None:
+        planned = settings.dp_epsilon or _plan(clients).epsilon(
+            settings.dp_noise_multiplier or 0
+        )
+        fitted = private_encoding.fit(clients, planned)
+    else:
+        fitted = fitting.fit(clients.survey, *options)
     fitted = dataclasses.replace(
-        fitting.fit(clients.survey, *options),
-        schema=dict(clients.schema),
-        withheld=clients.withheld,
+        fitted, schema=dict(clients.schema), withheld=clients.withheld
     )
     if isinstance(clients, AtSites):
         clients.compare(fitted)
     return fitted
+
+
+def _plan(clients: Population) -> budget.Plan:
+    return budget.Plan(clients.settings, clients.clients, clients.sizes)
 
 
 def prepare(
@@ -93,7 +109,8 @@ def prepare(
         folder.refuse_changes(begun, settings.described(), clients.digests | digests)
     if not (stored or model.own.loss_owner):
         labels.point_out_guess(encoding.target, clients.settings.config(LabelOptions))
-    data = clients.federate(settings, model.encoding, Ranges(model))
+    ranges = Ranges(model, checks_labels=not settings.hides_records)
+    data = clients.federate(settings, model.encoding, ranges)
     is_dense = settings.model in ("logreg", "2nn") and not encoding.texts
     work = ClientWork(
         data, model, is_damped=is_dense and _may_run_away(settings, encoding)
@@ -117,6 +134,8 @@ def settled(clients: Population, encoding: Encoding) -> Settings:
             f"--clients_per_round={settings.clients_per_round}, but there are only "
             f"{count} clients."
         )
+    if settings.dp_epsilon and not settings.dp_noise_multiplier:
+        settings = settings.filled(dp_noise_multiplier=_plan(clients).noise(encoding))
     if not settings.label_columns:
         settings = dataclasses.replace(
             settings, label_column=clients.survey.label or None
@@ -144,7 +163,13 @@ def _may_run_away(settings: Settings, encoding: Encoding) -> bool:
         settings.clip_norm in (None, _DEFAULT_CLIP_NORM)
         and settings.client_lr <= Settings.client_lr
     )
-    return is_ours and is_default and encoding.target.task == "regression"
+    is_clipped = bool(settings.dp_sgd)  # Each record's gradient is.
+    return (
+        is_ours
+        and is_default
+        and encoding.target.task == "regression"
+        and not is_clipped
+    )
 
 
 def _model(

@@ -1,6 +1,6 @@
 """Drives a learning process: one of TFF's, the user's own, or one with client state.
 
-All three have the methods of `Process`. A state is a nest of arrays.
+All have the methods of `Process`. A state is a nest of arrays.
 """
 
 import json
@@ -15,6 +15,8 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.apps.training.federation import Cohort
+from tffrun.apps.training.private import noisy_mean
+from tffrun.apps.training.settings import Settings
 from tffrun.apps.training.stateful import StatefulProcess
 from tffrun.modeling import user_code
 from tffrun.modeling.steps import RECORDS
@@ -41,6 +43,20 @@ class Process:
 
     def with_weights(self, state: Any, weights: ModelWeights) -> Any:
         return state._replace(global_model_weights=weights)
+
+
+class Noised(Process):
+    """Gives `NoisyMean` its noise for each round. No state keeps any."""
+
+    def first_state(self, weights: ModelWeights) -> Any:
+        state = super().first_state(weights)
+        self._like = state.aggregator
+        return state._replace(aggregator=())
+
+    def next(self, state: Any, round_: int, cohort: Cohort) -> tuple[Any, Any]:
+        noisy = state._replace(aggregator=noisy_mean.noise_like(self._like))
+        state, metrics = super().next(noisy, round_, cohort)
+        return state._replace(aggregator=()), metrics
 
 
 class Own:
@@ -163,10 +179,12 @@ class Stateful:
         return state._replace(server=self._server.with_weights(state.server, weights))
 
 
-def driving(process: Any, like: ModelWeights, folder: Path, *, is_own: bool) -> Any:
-    """Returns the one of the three that suits `process`."""
+def driving(process: Any, like: ModelWeights, folder: Path, settings: Settings) -> Any:
+    """Returns the one of these classes that suits `process`."""
+    if settings.samples_in_secret:
+        return Noised(process)
     if not isinstance(process, StatefulProcess):
-        return Own(process, like) if is_own else Process(process)
+        return Own(process, like) if settings.has_own_algorithm else Process(process)
     with user_code.explained("The StatefulProcess cannot be used"):
         return Stateful(process, like, folder)
 

@@ -18,7 +18,7 @@ def metric_columns(work: ClientWork, history: list[Row]) -> list[str]:
     columns += ["seconds"]
     for name in work.scoring.names:
         columns += [f"train_{name}"] * (name in work.training.names) + [f"eval_{name}"]
-    columns += ["epsilon"] * bool(settings.dp_noise_multiplier)
+    columns += ["epsilon"] * settings.is_private
     columns += ["client_lr"] * settings.varies_rate
     columns += work.data.columns
     return list(dict.fromkeys([*columns, *(name for row in history for name in row)]))

@@ -112,6 +112,8 @@ class Results:
         """What helps to judge the last round's scores."""
         scoring, monitor, lines = self._work.scoring, run.monitor, []
         target = self._work.data.encoding.target
+        if run.early_end:
+            lines.append(run.early_end)
         if monitor.has_run_out:
             lines.append(
                 f"Stopped early, after {self._settings.patience} evaluations without a "

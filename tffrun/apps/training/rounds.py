@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tffrun import errors
 from tffrun.apps.training import prefetch, reports
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Cohort, Federation
@@ -20,8 +21,10 @@ from tffrun.apps.training.profile import Profile
 from tffrun.launch import progress
 from tffrun.modeling import metric_names, user_code
 from tffrun.modeling.scores import Sums
+from tffrun.privacy.ledger import OverBudget
 from tffrun.runs import checkpoints, run_folder
 from tffrun.runs.checkpoints import Row
+from tffrun.runs.csv_files import write_table
 from tffrun.runs.seen_clients import SeenClients
 from tffrun.runs.seen_sites import SeenSites
 
@@ -64,6 +67,7 @@ class Run:
         self._folder, self._profile, self._timings = folder, profile, timings
         self._checkpoints, self._seen = checkpoints.Series(folder.checkpoints), seen
         self.history: list[Row] = []
+        self.early_end = ""  # Says so if the privacy budget has run out.
         if checkpoint := self._checkpoints.latest():
             self.history = checkpoint.history
             best = checkpoint.best if self._settings.monitored else []
@@ -136,7 +140,10 @@ class Run:
         reading = prefetch.mapping(self._work.data.for_training, remaining)
         with showing as bar, writing as add, reading as cohorts:
             for round_ in remaining:
-                row = self._advance(round_, cohorts)
+                try:
+                    row = self._advance(round_, cohorts)
+                except OverBudget as over:
+                    return self._stop_within_budget(round_, over)
                 try:
                     is_stopped = _stops(on_round, row) or self.monitor.has_run_out
                     if is_stopped and self.reached.held_out is None:
@@ -158,6 +165,18 @@ class Run:
                 if is_stopped:
                     break
 
+    def _stop_within_budget(self, round_: int, over: OverBudget) -> None:
+        if not self.history:
+            raise errors.Error(
+                f"In round 1, {over}. Raise --dp_epsilon, or use another --out."
+            )
+        self.early_end = f"Stopped before round {round_}, in which {over}."
+        if self.reached.held_out is None:
+            self._evaluate_last()
+        self._save()
+        columns = reports.metric_columns(self._work, self.history)
+        write_table(self._folder.path / "metrics.csv", columns, self.history)
+
     def _advance(self, round_: int, cohorts: Iterator[Cohort]) -> Row:
         start = time.perf_counter()
         with self._profile.stage("waiting for clients' records"):
@@ -166,7 +185,8 @@ class Run:
             train = functools.partial(self._learner.train, self.reached.state, round_)
             (state, row), sites = self._work.data.train_round(round_, cohort, train)
         row |= sites
-        row["seconds"] = round(time.perf_counter() - start, 4)
+        if not self._settings.samples_in_secret:  # The time would tell of the sample.
+            row["seconds"] = round(time.perf_counter() - start, 4)
         for timing in self._timings()[-1:]:
             self._profile.add_round(timing)
         sums, best = None, self.reached.best

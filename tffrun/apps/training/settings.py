@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tffrun import errors
+from tffrun.apps import well_known
 from tffrun.apps.training import conflicts, rules, schedules
 from tffrun.apps.training.rules import Rule
 from tffrun.modeling import metric_names, user_code
+from tffrun.privacy.releases import DpSgd
 from tffrun.runs import run_folder
 from tffrun.runs.choices import Choices
 
@@ -288,14 +290,35 @@ class Settings:
     server_momentum: float = _algorithm(
         0.0, rules.FRACTION, "Momentum of the server's sgd."
     )
+    dp_epsilon: float | None = _privacy(
+        None,
+        rules.number("from 0.001 to 1000", lambda value: 1e-3 <= value <= 1e3),
+        "Train with differential privacy, and spend at most this. The noise is set so "
+        "that it lasts for --rounds.",
+    )
+    dp_unit: str | None = _privacy(
+        None,
+        rules.one_of("client", "record"),
+        "What is protected: each client, which is the default, or each record, by "
+        "DP-SGD at its client.",
+    )
     dp_noise_multiplier: float | None = _privacy(
         None,
         rules.POSITIVE,
-        "Train with client-level differential privacy: the noise's standard "
-        "deviation over --dp_clip.",
+        "Train with differential privacy, with noise whose standard deviation is this "
+        "times --dp_clip.",
     )
     dp_clip: float | None = _privacy(
-        None, rules.POSITIVE, "The L2 norm to which updates are clipped. By default 1."
+        None,
+        rules.POSITIVE,
+        "The L2 norm to which a client's update or a record's gradient is clipped. By "
+        "default 1.",
+    )
+    public_data: Any = _privacy(
+        None,
+        rules.DATA,
+        "Public or made-up records, from which a private run takes its means, "
+        "categories and classes. By default it spends some epsilon on a noisy survey.",
     )
     dp_delta: float | None = _privacy(
         None,
@@ -406,6 +429,29 @@ class Settings:
         return self.algorithm == "scaffold" or user_code.is_function(self.algorithm)
 
     @property
+    def is_private(self) -> bool:
+        return bool(self.dp_epsilon or self.dp_noise_multiplier)
+
+    @property
+    def samples_in_secret(self) -> bool:
+        """Whether differential privacy is for clients, so that nobody may know who trains."""
+        return self.is_private and self.dp_unit != "record"
+
+    @property
+    def dp_sgd(self) -> DpSgd | None:
+        """What each client does in a round, if differential privacy is for records."""
+        if self.dp_unit != "record":
+            return None
+        noise = self.dp_noise_multiplier or 0.0
+        return DpSgd(noise, self.batch_size, self.epochs, self.max_steps)
+
+    @property
+    def hides_records(self) -> bool:
+        """Whether the encoding may not be fitted on the records as they are."""
+        is_public = isinstance(self.data, str) and self.data in well_known.NAMES
+        return self.is_private and self.choices.covers_encoding and not is_public
+
+    @property
     def monitored(self) -> str | None:
         """The column by which rounds are ranked, once the defaults are in."""
         return self.monitor or ("eval_loss" if self.patience else None)
@@ -422,8 +468,10 @@ class Settings:
         }
         if self.algorithm == "fedprox":
             defaults["proximal_strength"] = 0.01
-        if self.dp_noise_multiplier:
-            defaults |= {"dp_clip": 1.0, "dp_delta": 1e-5}
+        if self.is_private:
+            defaults |= {"dp_clip": 1.0, "dp_delta": 1e-5, "dp_unit": "client"}
+        if self.dp_sgd:  # Its noise depends on the size of every client.
+            defaults["survey_clients"] = 0
         if self.algorithm == "mime_lite" and self.client_optimizer == "sgd":
             defaults["client_momentum"] = 0.9
         if self.algorithm == "pooled":
@@ -454,6 +502,7 @@ class Settings:
         for name in (
             "data",
             "eval_data",
+            "public_data",
             "model",
             "loss",
             "algorithm",
@@ -490,6 +539,8 @@ class Settings:
         begun = self.filled(
             survey_clients=was["survey_clients"], eval_sample=was["eval_sample"]
         )
+        if self.dp_epsilon and was["dp_epsilon"]:
+            begun = begun.filled(dp_noise_multiplier=was["dp_noise_multiplier"])
         return dataclasses.replace(
             begun, choices=record.choices, client_lr_schedule=schedule
         )

@@ -44,7 +44,7 @@ class Record:
 @dataclasses.dataclass(frozen=True)
 class SearchFolder(Folder):
     RECORD = "search.json"
-    FORMAT_VERSION = 5
+    FORMAT_VERSION = 6
 
     def run(self, trial: str | int, seed: int | None = None) -> Path:
         """The trial's run folder. Under --seeds, it has one for each."""

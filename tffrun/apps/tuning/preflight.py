@@ -85,6 +85,13 @@ def _rehearse(
     source: Data, settings: Settings, stored: dict[str, str]
 ) -> tuple[ClientWork, dict[str, str]]:
     """Also returns the digests of the data and of the user's code."""
+    if settings.hides_records:  # A noisy encoding would give other digests each time.
+        if settings.eval_data is None and source.test is None:
+            settings = settings.filled(
+                eval_fraction=population.usual_eval_fraction(settings)
+            )
+        exact = dataclasses.replace(settings.choices, covers_encoding=False)
+        settings = dataclasses.replace(settings, choices=exact)
     clients = preparing.population_of(source, settings)
     work, record = preparing.prepare(
         clients, preparing.encoding_for(clients), stored=stored

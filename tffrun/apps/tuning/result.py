@@ -11,6 +11,7 @@ from tffrun import errors
 from tffrun.apps.tuning import seeds
 from tffrun.apps.tuning.folder import Record
 from tffrun.apps.tuning.search import Search, columns, summary
+from tffrun.runs import run_folder
 
 _MOST_SHOWN = 10
 
@@ -25,6 +26,7 @@ class Result:
         score: That trial's value of the objective, or its mean over the seeds.
         trials: The rows of trials.csv, the best first, without their empty cells.
         deviation: The score's sample standard deviation, if there are several seeds.
+        privacy: The epsilon and the delta of all the trials together, if they are private.
     """
 
     out: Path
@@ -32,12 +34,18 @@ class Result:
     score: float
     trials: list[dict[str, Any]] = dataclasses.field(repr=False)
     deviation: float | None = None
+    privacy: tuple[float, float] | None = None
 
     def __str__(self) -> str:
         failed = sum(row["status"] == "failed" for row in self.trials)
         spread = "" if self.deviation is None else f" ± {self.deviation:.2g}"
+        spent = ""
+        if self.privacy:
+            spent = (
+                "All the trials together have spent epsilon {:.3g} at delta {:.3g}.\n"
+            )
         return (
-            f"The best of {len(self.trials)} trials ({failed} failed) scores "
+            f"{spent.format(*self.privacy or ())}The best of {len(self.trials)} trials ({failed} failed) scores "
             f"{self.score:.4g}{spread} with {summary(self.best)}. Results are in "
             f"{self.out}"
         )
@@ -53,8 +61,25 @@ def of(search: Search, record: Record) -> Result:
     score = first[search.objective]
     deviation = first.get(seeds.deviation_of(search.objective))
     return Result(
-        search.out, _chosen(first, search.objective), score, record.ranking, deviation
+        search.out,
+        _chosen(first, search.objective),
+        score,
+        record.ranking,
+        deviation,
+        _privacy(search),
     )
+
+
+def _privacy(search: Search) -> tuple[float, float] | None:
+    """Adds up what each run's ledger has, that of a failed one too."""
+    settings = search.settings(search.first_values()).with_defaults()
+    if not (delta := settings.dp_delta):
+        return None
+    from tffrun.privacy.ledger import Ledger
+
+    paths = (search.out / "trials").glob(f"[0-9]*/**/{run_folder.LEDGER}")
+    each = [Ledger(path, delta).epsilon for path in paths]
+    return sum(each), delta * len(each)
 
 
 def table(result: Result, objective: str) -> str:

@@ -56,6 +56,13 @@ class Search:
             raise errors.Error("Give a hypermodel or a model, not both.")
         if self.seeds and "seed" in self.fixed:
             raise errors.Error("Give --seed or --seeds, not both.")
+        if self.fixed.get("dp_epsilon") and (
+            self.oracle == "hyperband" or not self.limit
+        ):
+            raise errors.Error(
+                "--dp_epsilon is for the whole search, and is shared out before it. So "
+                "it needs --trials, and another oracle than hyperband."
+            )
         names = [dimension.name for dimension in self.dimensions]
         for name in names:
             if names.count(name) > 1:
@@ -92,6 +99,15 @@ class Search:
             chosen["rounds"] = values[BUDGET]
         if self.seeds:
             chosen["seed"] = self.seeds[0]
+        if budget := self.fixed.get(
+            "dp_epsilon"
+        ):  # The runs' epsilons and deltas add up.
+            runs = (self.limit or 1) * max(len(self.seeds), 1)
+            whole = Settings(**{**self.fixed, **chosen}).with_defaults()
+            chosen |= {
+                "dp_epsilon": budget / runs,
+                "dp_delta": (whole.dp_delta or 0) / runs,
+            }
         return Settings(**{**self.fixed, **chosen, "out": None}).measuring(
             self.objective
         )

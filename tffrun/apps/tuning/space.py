@@ -14,7 +14,7 @@ _SHARED = (
     *("decimal", "image_size", "task", "survey_clients", "dp_delta", "eval_every"),
     *("eval_sample", "eval_clients", "checkpoint_every", "out", "date_format"),
     *("monitor", "positive_class", "finetune_epochs", "layout", "latest_year"),
-    "weight_column",
+    *("weight_column", "dp_epsilon", "dp_unit", "public_data"),
 )
 SEARCHABLE = tuple(
     name

@@ -131,6 +131,7 @@ class Attempt:
                         done.compiled,
                         done.why,
                         spent,
+                        (self.link, done.offer) if done.HasField("offer") else None,
                     )
                 case _:
                     raise errors.ComputationError(

@@ -1,7 +1,7 @@
 """Writes the request for each shard of a pass."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import cachetools
 
@@ -51,8 +51,14 @@ class Requests:
         blobs: All that the requests so far refer to, which a worker may ask for.
     """
 
-    def __init__(self, assignment: Assignment, options: Options, named: Named) -> None:
-        self.blobs = Blobs()
+    def __init__(
+        self,
+        assignment: Assignment,
+        options: Options,
+        named: Named,
+        masking: Mapping[Link, pb.Masking],
+    ) -> None:
+        self.blobs, self._masking = Blobs(), masking
         self._common = passes.encode(assignment.pass_, options, self.blobs)
         self._common.key, self._common.driver = assignment.key, named.secret
         self._common.claims.CopyFrom(claims.current())
@@ -69,7 +75,8 @@ class Requests:
         self, shard: Shard, link: Link, *, one_at_a_time: bool
     ) -> Iterator[bytes]:
         """Returns the chunks that open a call to that worker."""
-        message = pb.Shard(one_at_a_time=one_at_a_time)
+        masking = self._masking.get(link) if shard.owner else None
+        message = pb.Shard(one_at_a_time=one_at_a_time, masking=masking)
         message.MergeFrom(self._common)
         for client in shard.clients:
             add = message.clients.add(index=client.index).values.add

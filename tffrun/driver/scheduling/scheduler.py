@@ -5,14 +5,18 @@ The first to arrive counts, and any other is dropped: each client counts once.
 """
 
 import dataclasses
+import functools
 import logging
 import queue
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
 
 from tffrun import errors
-from tffrun.driver import outlook
+from tffrun.driver import masked_sums, outlook
+from tffrun.driver.asking import Patience
 from tffrun.driver.assignment import Assignment
+from tffrun.driver.masked_sums import MaskedSum
 from tffrun.driver.scheduling import sharding
 from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.scheduling.board import MAX_LOSSES, Board, Deal, Task
@@ -21,6 +25,8 @@ from tffrun.driver.scheduling.watchdog import Watchdog
 from tffrun.driver.timing import Timing, measure, note_engine, note_spent
 from tffrun.plan.clients import ShardOutput
 from tffrun.plan.passes import Choice, Options
+from tffrun.privacy.fixed_point import Layout
+from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.connection import Unreachable
 from tffrun.transport.links import Link
 
@@ -34,38 +40,86 @@ class Scheduler:
     """The interpreter's backend for a cluster.
 
     Attributes:
-        timeout: Seconds to wait when no worker can take what is left.
-        silence: Seconds without a heartbeat after which a worker is lost.
-        waits_for_sites: If not, a pass fails as soon as a site that it needs is lost.
         warned: The passes that have fallen back, and from what.
+        steps: Of the passes whose masked sums needed others than the usual ones.
     """
 
     links: Sequence[Link]
     options: Options
-    timeout: float
-    silence: float
-    waits_for_sites: bool = True
+    patience: Patience
     warned: set[tuple[object, str]] = dataclasses.field(default_factory=set)
     named: Named = dataclasses.field(default_factory=Named)
+    steps: dict[object, list[int]] = dataclasses.field(default_factory=dict)
 
     def __call__(
         self, assignment: Assignment, timing: Timing
     ) -> Generator[ShardOutput, None, None]:
-        return _Dispatcher(self, assignment, timing).outputs()
+        if sites := self._masking_sites(assignment):
+            work = functools.partial(self._masked, assignment, timing, sites)
+            yield from masked_sums.in_one_round(work)
+        else:
+            yield from _Dispatcher(self, assignment, timing).outputs()
+
+    def _masking_sites(self, assignment: Assignment) -> list[Link]:
+        if not assignment.sums:
+            return []
+        owners = {sharding.owner(c, assignment.shared) for c in assignment.clients}
+        sites = masked_sums.guarded(self.links, owners)
+        if assignment.is_secure and len(sites) < len(owners - {None}):
+            raise errors.Error(
+                "A secure sum needs clients at two or more sites, all of them guarded, "
+                f"and these are at {', '.join(sorted(filter(None, owners)))}. To compute "
+                "the same values in the clear, pass simulate_secure_sums=True."
+            )
+        return sites
+
+    def _masked(
+        self, assignment: Assignment, timing: Timing, sites: list[Link], round_: bytes
+    ) -> list[ShardOutput]:
+        """Sites return 0 for their sums. The first of them is given the sum of all."""
+        masking = {
+            link: pb.Masking(
+                site=link.endpoint.address, round=round_, totals=assignment.sums
+            )
+            for link in sites
+        }
+        dispatcher = _Dispatcher(self, assignment, timing, masking)
+        outputs = sorted(dispatcher.outputs(), key=lambda output: output.position)
+        offers = dict(output.offer for output in outputs if output.offer)
+        first = next(output for output in outputs if output.offer)
+        totals: list[Any] = list(first.totals)
+        identity = assignment.pass_.identity, assignment.sums
+        layout = Layout.of(
+            [totals[at] for at in assignment.sums], self.steps.get(identity, ())
+        )
+        with measure(timing, "merging"):
+            sums = MaskedSum(offers, self.patience, assignment.cancel, timing).add_up(
+                layout, lambda better: self.steps.update({identity: better.steps})
+            )
+        for at, total in zip(assignment.sums, sums, strict=True):
+            totals[at] = total
+        outputs[first.position] = dataclasses.replace(first, totals=totals)
+        return outputs
 
 
 class _Dispatcher:
     """One pass in progress. Only the calling thread touches it."""
 
     def __init__(
-        self, scheduler: Scheduler, assignment: Assignment, timing: Timing
+        self,
+        scheduler: Scheduler,
+        assignment: Assignment,
+        timing: Timing,
+        masking: Mapping[Link, pb.Masking] | None = None,
     ) -> None:
         self._scheduler, self._assignment, self._timing = scheduler, assignment, timing
         links = list(scheduler.links)  # A site may join meanwhile.
         with measure(timing, "sending"):
             ahead = outlook.of(assignment, len(links))
             options = dataclasses.replace(scheduler.options, outlook=ahead)
-            self._requests = Requests(assignment, options, scheduler.named)
+            self._requests = Requests(
+                assignment, options, scheduler.named, masking or {}
+            )
             shards = sharding.split(
                 assignment.clients,
                 assignment.shared,
@@ -75,7 +129,7 @@ class _Dispatcher:
                 and all(link.has_gpu for link in links),
             )
         self._board = Board(shards, links)
-        self._watchdog = Watchdog(self._board, scheduler.timeout, scheduler.silence)
+        self._watchdog = Watchdog(self._board, scheduler.patience)
         self._news: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
         self._watched = time.monotonic()
         self._completed: list[Task] = []  # Whose outputs are yet to be yielded.
@@ -119,11 +173,13 @@ class _Dispatcher:
         if (now := time.monotonic()) > self._watched + _TICK_SECONDS:
             self._watched = now
             for attempt in self._watchdog.silent(now):
-                problem = Unreachable(f"silent for {self._scheduler.silence:g} s")
+                problem = Unreachable(
+                    f"silent for {self._scheduler.patience.silence:g} s"
+                )
                 self._conclude(attempt, problem)
             self._watchdog.check(now)
             self._launch(board.races(now))
-        if not self._scheduler.waits_for_sites:
+        if not self._scheduler.patience.waits_for_sites:
             self._watchdog.check_sites()
         self._deal()
 
@@ -173,7 +229,7 @@ class _Dispatcher:
         for rival in list(task.attempts):
             self._retire(rival)
             # Otherwise a frozen worker would lose every race, and go unnoticed.
-            rival.link.check(rival.connection, self._scheduler.silence)
+            rival.link.check(rival.connection, self._scheduler.patience.silence)
 
     def _retry(self, task: Task, lost: Attempt) -> None:
         task.losses += lost.accepted

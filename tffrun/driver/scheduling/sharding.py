@@ -49,7 +49,7 @@ def split(
     """
     groups: dict[str | None, list[Client]] = {}
     for client in clients:
-        groups.setdefault(_owner(client, shared), []).append(client)
+        groups.setdefault(owner(client, shared), []).append(client)
     if num_workers == 1:
         return [Shard(clients, next(filter(None, groups), None))]
 
@@ -64,9 +64,9 @@ def split(
             for run in _even_runs(group, count // num_workers)
         ]
     return [
-        Shard(run, owner)
-        for owner, group in groups.items()
-        for run in _even_runs(group, 1 if owner else count)
+        Shard(run, site)
+        for site, group in groups.items()
+        for run in _even_runs(group, 1 if site else count)
     ]
 
 
@@ -106,7 +106,8 @@ def _even_runs(clients: Sequence[Client], count: int) -> list[list[Client]]:
     return list(runs.values())
 
 
-def _owner(client: Client, shared: Sequence[Value]) -> str | None:
+def owner(client: Client, shared: Sequence[Value]) -> str | None:
+    """Returns the only worker that can run the client, if it is bound to one."""
     owners = {v.owner for v in (*client.values, *shared) if isinstance(v, ON_A_WORKER)}
     if len(owners) > 1:
         raise errors.Error(

@@ -3,6 +3,7 @@
 import logging
 
 from tffrun import errors
+from tffrun.driver.asking import Patience
 from tffrun.driver.scheduling.attempt import Attempt
 from tffrun.driver.scheduling.board import Board, Task
 from tffrun.transport import links
@@ -13,15 +14,11 @@ _log = logging.getLogger(__name__)
 
 
 class Watchdog:
-    """Only the thread that runs the pass touches it.
+    """Only the thread that runs the pass touches it."""
 
-    Args:
-        timeout: Seconds to wait when no worker can take what is left.
-        silence: Seconds without a heartbeat after which a worker is lost.
-    """
-
-    def __init__(self, board: Board, timeout: float, silence: float) -> None:
-        self._board, self._timeout, self._silence = board, timeout, silence
+    def __init__(self, board: Board, patience: Patience) -> None:
+        self._board = board
+        self._timeout, self._silence = patience.timeout, patience.silence
         self._stall = STALL_SECONDS
         self._stranded_since: float | None = None
         self._full_since: float | None = None

@@ -41,7 +41,7 @@ def notice(message: Message) -> Iterator[bytes]:
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """One line, which the call's thread fills in. docs/security.md has the fields."""
+    """One line, which the call's thread fills in. docs/approving.md has the fields."""
 
     time: str
     caller: str
@@ -52,6 +52,7 @@ class Entry:
     clients: int = 0
     records: int = 0
     bytes: int = 0
+    masked: bool = False
     outcome: str = "ok"
     reason: str | None = None
     claimed_name: str | None = None

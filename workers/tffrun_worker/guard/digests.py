@@ -4,6 +4,7 @@ It covers each graph that a pass or its records' preprocessing runs, and how the
 wired. Of an input, which the driver chooses, it covers only the dtype and the rank.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 
 from tffrun.graphs.ir import nodes
 from tffrun.graphs.ir.library import Library
+from tffrun.records.selection import Selection
 from tffrun.transport import passes
 from tffrun.transport import protocol_pb2 as pb
 from tffrun_worker.guard import canonical
@@ -24,6 +26,14 @@ from tffrun_worker.guard import canonical
 
 def of_json(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def of_question(selection: str, question: str, is_comparison: bool) -> str:
+    """Of a private survey it covers the unit. The noise is an input, and is charged."""
+    content = json.loads(question) if selection and question else {}
+    if privacy := content.get("privacy"):
+        content["privacy"] = privacy["by_client"]
+    return of_json([selection, content, is_comparison])
 
 
 def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
@@ -35,7 +45,8 @@ def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
         if value.HasField("resident"):
             resident = value.resident
             transforms = list(map(of_blob, resident.transforms))
-            return resident.selection, transforms, bool(resident.name), resident.is_kept
+            text = resident.selection and _without_noise(resident.selection)
+            return text, transforms, bool(resident.name), resident.is_kept
         return (
             "the client's state" if value.HasField("kept") else "the driver's dataset"
         )
@@ -44,6 +55,11 @@ def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:
     clients = {json.dumps(list(map(kind, each.values))) for each in shard.clients}
     shared = list(map(kind, shard.shared))
     return of_json([routines, shard.num_results, shared, sorted(clients)])
+
+
+@functools.lru_cache(64)
+def _without_noise(selection: str) -> str:
+    return str(Selection.parse(selection).without_noise)
 
 
 def of_graph(graph: GraphDef) -> str:

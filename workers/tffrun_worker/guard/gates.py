@@ -11,16 +11,19 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from tffrun import errors
 from tffrun.execution.cache import Cache
 from tffrun.graphs.ir import nodes
 from tffrun.plan import keys
 from tffrun.plan.clients import Shared
 from tffrun.plan.passes import Pass
 from tffrun.plan.values import Dataset, KeptTensor, ResidentDataset, Value
+from tffrun.privacy import ledger
+from tffrun.privacy.masks import fingerprint
 from tffrun.records.selection import Selection
 from tffrun.transport import protocol_pb2 as pb
 from tffrun.transport.blobs import Blobs
-from tffrun_worker.guard import digests, held_out, purposes
+from tffrun_worker.guard import digests, held_out, held_totals, purposes, site_budget
 from tffrun_worker.guard.audit import Entry
 from tffrun_worker.guard.rules import Forbidden
 from tffrun_worker.guard.screen import Screen
@@ -43,6 +46,7 @@ class Gate:
     Attributes:
         cache: For all that the shard reads and keeps.
         needs: The blobs that `admit` needs besides the pass's own.
+        key: Of the clients' draws. Those of DP-SGD are new in each try.
         sums: The name of each total, if the pass scores held-out records.
     """
 
@@ -69,6 +73,8 @@ class Gate:
         texts = {resident.selection for resident in self._residents} - {""}
         self._selections = list(map(Selection.parse, texts))
         self.sums = [name for each in self._selections for name in each.sums]
+        is_dp_sgd = any(each.dp_sgd for each in self._selections)
+        self.key = keys.random() if is_dp_sgd else shard.key
 
     def admit(self, pass_: Pass, blobs: Blobs) -> Pass:
         """Returns the pass to run."""
@@ -96,6 +102,41 @@ class Gate:
             sums = dict(zip(self.sums, totals, strict=True))
             self._worker.note_held_out(self._shard.claims, sums)
         return totals
+
+    def offer(self, totals: Sequence[Value]) -> pb.Offer | None:
+        """Keeps back those of `totals` that are to be masked, if any are."""
+        shard, masking = self._shard, self._shard.masking
+        if not masking.totals:
+            return None
+        kept: list[Any] = [t for at, t in enumerate(totals) if at in masking.totals]
+        if len(kept) != len(masking.totals) or not (
+            any(self._records_read.values())
+            and all(
+                isinstance(t, np.ndarray) and t.dtype.kind not in "OSUb" for t in kept
+            )
+        ):
+            raise errors.Malformed("Only numbers from this site's records are masked.")
+        if self._entry:
+            self._entry.masked = len(kept) == len(totals)
+        common = pb.Shard(
+            work=shard.work, zero=shard.zero, fold=shard.fold, shared=shard.shared
+        )
+        common.masking.totals.extend(masking.totals)
+        prepared = {
+            pb.ResidentDataset(
+                transforms=each.transforms, selection=each.selection
+            ).SerializeToString()
+            for each in self._residents
+        }
+        return self._worker.held_totals.offer(
+            kept,
+            masking,
+            task=fingerprint(common.SerializeToString()),
+            inputs=fingerprint(*sorted(prepared)),
+            own_inputs=fingerprint(
+                *sorted(v.SerializeToString() for c in shard.clients for v in c.values)
+            ),
+        )
 
     def failure(self, message: str) -> str:
         """Returns what the driver is told of an error at a client."""
@@ -163,8 +204,12 @@ class _Guarded(Gate):
             self._screen.graph(blobs.resolve(transform))
         if self._has_records:
             self._check_returns(pass_)
+            if pass_.fold and not self._shard.masking.totals:
+                self._refuse_unmasked()
             claimed = self._shard.claims.purpose
             self._worker.rules.check_approved(digest, self._purpose, claimed)
+            if self._worker.budget:
+                self._worker.budget.spend(self._releases())
         self._count_records()
         return pass_
 
@@ -201,6 +246,8 @@ class _Guarded(Gate):
             return totals
         self.check_leaving(totals)
         self._check_enough_records()
+        if not set(self._shard.masking.totals).issuperset(range(len(totals))):
+            self._refuse_unmasked()
         zeros: list[Any] = self._worker.zero(pass_, shared, self.cache)
         for zero, total in zip(zeros, cast(list[Any], totals), strict=True):
             if np.shape(zero) != total.shape:
@@ -224,6 +271,28 @@ class _Guarded(Gate):
         if reason:
             _log_once(reason)
         return reason and WITHHELD
+
+    def _releases(self) -> list[ledger.Entry]:
+        """Refuses whatever reads the records, or a state made of them, but DP-SGD."""
+        site, entries = self._worker.site, []
+        plans = {
+            str(each): each.dp_sgd for each in self._selections if not each.held_out
+        }
+        if any(value.HasField("resident") for value in self._shard.shared):
+            raise site_budget.not_private()
+        for value in (v for client in self._shard.clients for v in client.values):
+            if value.HasField("resident") or value.HasField("kept"):
+                client, text = value.resident.client_id, value.resident.selection
+                if not (site and (plan := plans.get(text))) or value.resident.name:
+                    raise site_budget.not_private()
+                entries.append(
+                    (site.own_id(client), plan.release(site.count({client}, text)))
+                )
+        return list(entries)
+
+    def _refuse_unmasked(self) -> None:
+        if (least := self._worker.rules.min_sites) > 1:
+            raise held_totals.too_few_sites(least)
 
     def _check_enough_records(self) -> None:
         """A total over one record is that record."""

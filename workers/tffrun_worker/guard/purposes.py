@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from tffrun import errors
+from tffrun.records.private_statistics import Privacy
 from tffrun.records.records import listing
 from tffrun.records.selection import Selection
 from tffrun.records.statistics import Question
@@ -28,7 +29,14 @@ def of_question(asked: pb.Question) -> str:
         }
         parts = "; ".join(f"{a} {listing(b, 100)}" for a, b in wanted.items() if b)
         verb = "Compares with the other sites'" if asked.pooled else "Tells"
-        return f"{verb} {parts or 'nothing'}, in {records}."
+        noise = ", with noise" if question.privacy else ""
+        return f"{verb} {parts or 'nothing'}{noise}, in {records}."
+
+
+def privacy_of(asked: pb.Question) -> Privacy | None:
+    with _readable():
+        privacy = asked.question and json.loads(asked.question).get("privacy")
+        return Privacy(**privacy) if privacy else None
 
 
 def of_shard(shard: pb.Shard) -> str:
@@ -58,7 +66,7 @@ def of_shard(shard: pb.Shard) -> str:
 def _readable() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise errors.Malformed(
             f"A selection or a question cannot be read: {errors.describe(error)}"
         ) from None

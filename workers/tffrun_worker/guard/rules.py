@@ -1,6 +1,7 @@
 """What a site's flags ask of its worker."""
 
 import dataclasses
+import os
 import re
 import textwrap
 import threading
@@ -62,6 +63,7 @@ class Rules:
     approved: frozenset[str] | None = None
     min_count: int = MIN_COUNT
     rehearsal: Rehearsal | None = None
+    min_sites: int = 1
 
     @classmethod
     def of(
@@ -70,16 +72,19 @@ class Rules:
         approved: str | None,
         min_count: int,
         rehearsal: str | None = None,
+        min_sites: int | None = None,
     ) -> "Rules":
         """`approved` and `rehearsal` are the paths of files of digests."""
-        for flag, path in ("approved", approved), ("rehearsal", rehearsal):
-            if path is not None and not is_guarded:
+        given = {"approved": approved, "rehearsal": rehearsal, "min_sites": min_sites}
+        for flag, value in given.items():
+            if value is not None and not is_guarded:
                 raise errors.Error(f"--{flag} needs --data, and no --noguarded.")
         return cls(
             is_guarded,
             None if approved is None else _digests(approved, "approved"),
             min_count,
             None if rehearsal is None else Rehearsal(rehearsal),
+            min_sites or 1,
         )
 
     def check_approved(self, digest: str, purpose: str, claimed: str) -> None:
@@ -95,6 +100,11 @@ class Rules:
             )
         if self.rehearsal:
             self.rehearsal.note(digest, purpose, claimed)
+
+
+def state_folder_for(flag: str | None) -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(flag or f"{home}/tffrun").expanduser()
 
 
 def _digests(path: str, flag: str) -> frozenset[str]:

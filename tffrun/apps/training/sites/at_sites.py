@@ -6,8 +6,6 @@ adds up what they tell, and sends graphs only to encode, check, train and evalua
 
 import dataclasses
 import functools
-import json
-import logging
 from typing import Any
 
 from tffrun import errors
@@ -19,6 +17,7 @@ from tffrun.apps.training.sites import told
 from tffrun.apps.training.sites.clients import Handles
 from tffrun.apps.training.sites.comparison import Comparison
 from tffrun.apps.training.sites.consortium import Consortium
+from tffrun.apps.training.sites.surveying import Answers, Surveyor
 from tffrun.apps.training.sites.told import KnownSite
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.ranges import Ranges
@@ -27,12 +26,9 @@ from tffrun.records.options import Schema
 from tffrun.records.records import column_name, digest, listing
 from tffrun.records.selection import Selection
 from tffrun.records.sources import EVAL_FRACTION
-from tffrun.records.statistics import Question, Statistics
 from tffrun.runs.run_folder import Record, RunFolder
 from tffrun.runs.seeds import Draw
 from tffrun.runs.seen_sites import Changed, SeenSites
-
-_log = logging.getLogger(__name__)
 
 
 class AtSites:
@@ -41,11 +37,18 @@ class AtSites:
     schema: Schema
 
     def __init__(
-        self, holders: Any, offers: dict[str, Any], settings: Settings, host: Host
+        self,
+        holders: Any,
+        offers: dict[str, Any],
+        settings: Settings,
+        host: Host,
+        answers: Answers | None = None,
     ) -> None:
         self._holders, self._host = holders, host
         holders.check_alike(offers)
+        _check_min_sites(offers, holders.settings.quorum)
         _refuse_own_results(settings, offers, holders.settings.quorum)
+        settings = _within_budgets(settings, offers)
         schemas = {name: told.schema_of(holders, name) for name in offers}
         options, offered = population.read_options(settings), told.agreed(schemas)
         options.check(offered, "Workers' data")
@@ -60,7 +63,13 @@ class AtSites:
         seed = Draw.HOLD_OUT.seed(settings.seed)
         rule, booleans = settings.choices.split, settings.choices.booleans
         train = Selection(
-            sorted(self.schema), labelling, rule, fraction, seed, booleans=booleans
+            sorted(self.schema),
+            labelling,
+            rule,
+            fraction,
+            seed,
+            booleans=booleans,
+            dp_unit=str(settings.dp_unit) if settings.hides_records else "",
         )
         if unknown := set(map(column_name, settings.may_differ)) - {*self._columns}:
             raise errors.Error(
@@ -73,15 +82,22 @@ class AtSites:
             for name, offer in offers.items()
         }
         sites = self._sites.values()
-        self._measured = dict.fromkeys(offers, Statistics())
+        self._surveyor = Surveyor(holders, offers, {} if answers is None else answers)
         self.seen = SeenSites({site.name: (site.digest, site.ids) for site in sites})
         self.withheld = told.withheld(sites)
         self.clients = sum(len(site.parts[0]["sizes"]) for site in sites)
+        self.sizes = {
+            f"{site.name}/{id_}": size
+            for site in sites
+            for id_, size in site.parts[0]["sizes"].items()
+        }
+        units = sum(self.sizes.values()) if settings.dp_sgd else self.clients
+        self.units_together = units / len(sites)
         is_apart = any(site.parts[0]["has_own_split"] for site in sites)
 
         self._test = None
         held_out: Ask = functools.partial(
-            self._ask, dataclasses.replace(train, held_out=True)
+            self._surveyor.ask, dataclasses.replace(train, held_out=True)
         )
         if settings.eval_data is not None:
             options = dataclasses.replace(options, most_bytes=None)
@@ -95,7 +111,7 @@ class AtSites:
         elif not is_apart:
             settings = settings.filled(eval_fraction=EVAL_FRACTION)
         self.settings = settings
-        ask = functools.partial(self._ask, train)
+        ask = functools.partial(self._surveyor.ask, train)
         self.survey = Survey(self._columns, labelling.label, ask, held_out, is_apart)
         self.digests = {
             "data": "sites:" + digest(sorted(site.digest for site in sites)),
@@ -104,7 +120,11 @@ class AtSites:
 
     def compare(self, encoding: Encoding) -> None:
         """Raises if the sites of the survey differ in a unit or in a spelling."""
-        self._comparison(encoding).among(self._measured)
+        surveyor, comparison = self._surveyor, self._comparison(encoding)
+        if surveyor.noisy:
+            comparison = dataclasses.replace(comparison, noisy=surveyor.noisy)
+        if surveyor.noisy or not self._selection.dp_unit:
+            comparison.among(surveyor.measured, surveyor.total)
 
     def resume(self, folder: RunFolder, begun: Record) -> None:
         """With a quorum, the run may go on with other sites than it has had."""
@@ -142,6 +162,14 @@ class AtSites:
             encoder = hosting.Encoder(encoding, self._host, ranges, is_sampled=False)
             encoder.check(self._evaluated, "held-out")
             held_out = encoder.in_groups(self._evaluated, "held-out")
+        has_min_sites = told.fewest_sites(self._sites.values()) > 1
+        is_sampled = settings.clients_per_round != settings.clients
+        if has_min_sites and settings.samples_in_secret and is_sampled:
+            raise errors.Error(
+                "A secret sample of clients may be at fewer sites than a site's "
+                f"--min_sites. Give --clients_per_round={settings.clients}, or "
+                "--dp_unit=record."
+            )
         most = None if settings.algorithm == "local" else CLIENTS_PER_ROUND
         return Consortium(
             settings,
@@ -159,19 +187,32 @@ class AtSites:
             self._holders, self._selection, encoding, self.settings.may_differ
         )
 
-    def _ask(self, selection: Selection, question: Question) -> Statistics:
-        total = Statistics()
-        asked = json.dumps(vars(question), sort_keys=True)
-        for site in self._sites:
-            answer = self._holders.ask(site, str(selection), asked)
-            total += (own := Statistics.from_json(answer["statistics"]))
-            if selection.held_out:
-                continue
-            self._measured[site] += own
-            for name, rare in answer["rare"].items():
-                if rare:
-                    _say_rare(site, name, question, rare, answer["min_count"])
-        return total
+
+def _within_budgets(settings: Settings, offers: dict[str, Any]) -> Settings:
+    """Holds no record out, where its exact score would undo what is to be private."""
+    if budgeted := [name for name, offer in offers.items() if offer.has_budget]:
+        if not settings.dp_sgd or settings.eval_fraction:
+            raise errors.Error(
+                f"{listing(budgeted)} has a privacy budget. So the run needs "
+                "--dp_unit=record, and can be scored only on --eval_data."
+            )
+    elif population.usual_eval_fraction(settings):
+        return settings
+    return (
+        settings if settings.eval_data is not None else settings.filled(eval_fraction=0)
+    )
+
+
+def _check_min_sites(offers: dict[str, Any], quorum: int | None) -> None:
+    name = max(offers, key=lambda each: offers[each].min_sites)
+    least = offers[name].min_sites
+    guarded = sum(offer.is_guarded for offer in offers.values())
+    if least > max(guarded, 1) or least > (quorum or least):
+        have = f"--quorum is {quorum}" if guarded >= least else f"there are {guarded}"
+        raise errors.Error(
+            f"{name} has --min_sites={least}, so each sum needs that many guarded "
+            f"sites, but {have}."
+        )
 
 
 def _refuse_own_results(
@@ -191,21 +232,3 @@ def _refuse_own_results(
         )
     if quorum:
         raise errors.Error(f"{flag} needs every client, so cannot go with --quorum.")
-
-
-def _say_rare(site: str, name: str, question: Question, rare: int, least: int) -> None:
-    if question.label_form:
-        _log.warning(
-            "At %s, %d of the values of the label %r are in fewer than %d records. "
-            "They have left that site, which a guarded worker would have refused.",
-            *(site, rare, name, least),
-        )
-    else:
-        what, fate = "values", "They count as empty cells there."
-        if name in question.tokenized:
-            what, fate = question.unit, "Those that no site reports count as unknown."
-        _log.info(
-            "At %s, %d of the %s of %r are in fewer than %d training records, and were "
-            "not reported. %s",
-            *(site, rare, what, name, least, fate),
-        )

@@ -1,6 +1,7 @@
 """Makes clients whose datasets are handles to records that stay at their sites."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import tensorflow_federated as tff
 
 from tffrun.apps.training import federation
 from tffrun.apps.training.federation import Batching, Clients, Cohort
+from tffrun.modeling import poisson
 from tffrun.modeling import ranges as range_checks
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.values import given
+from tffrun.privacy.releases import DpSgd
 from tffrun.records.options import Schema
-from tffrun.records.selection import Selection
+from tffrun.records.selection import NOISE_COLUMN, Selection
 
 
 class Place(NamedTuple):
@@ -42,18 +45,31 @@ class Handles:
             name: tf.TensorSpec(column.shape, column.dtype or tf.string)
             for name, column in self.columns.items()
         }
+        if selection.dp_sgd:
+            specs[NOISE_COLUMN] = tf.TensorSpec([], tf.float64)
         data = self.holders.select(str(selection), specs, places)
-        encoded = data.preprocess(
-            lambda d: d.batch(d.cardinality()).map(self.encoding.encode).unbatch()
-        )
+        if plan := selection.dp_sgd:
+            encoded = data.preprocess(functools.partial(self._drawn, plan))
+        else:
+            encoded = data.preprocess(
+                lambda d: d.batch(d.cardinality()).map(self.encoding.encode).unbatch()
+            )
 
         def fetch(ids: Sequence[str], batching: Batching, seed: int | None) -> Cohort:
             sizes = {client: size for client in ids if (size := data.sizes[client])}
             pipeline = _batches(batching, max(sizes.values(), default=1), seed)
-            batched = encoded.preprocess(pipeline)
+            batched = encoded if plan else encoded.preprocess(pipeline)
             return Cohort(sizes, list(map(batched.create_tf_dataset_for_client, sizes)))
 
         return Clients(data.client_ids, data.sizes, fetch)
+
+    def _drawn(self, plan: DpSgd, records: tf.data.Dataset) -> tf.data.Dataset:
+        """The site supplies the noise multiplier, so it knows what to charge for."""
+        return records.batch(records.cardinality()).flat_map(
+            lambda all_: poisson.batches(
+                self.encoding.encode(all_), plan, all_[NOISE_COLUMN][0]
+            )
+        )
 
     def refuse_stray_ids(
         self, ranges: Ranges, selection: Selection, places: Places, *, is_censored: bool
@@ -84,6 +100,8 @@ class Handles:
         @tff.federated_computation(tff.FederatedType(dataset, tff.CLIENTS))
         def find(datasets: Any) -> Any:
             each = tff.federated_map(measure, datasets)
+            if is_censored:  # Signs add up, and so can be masked.
+                return tff.federated_sum(each)
             return tff.federated_aggregate(each, none(), merge, merge, report)
 
         clients = self.clients(dataclasses.replace(selection, sums=["strays"]), places)

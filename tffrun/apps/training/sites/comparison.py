@@ -1,16 +1,17 @@
 """Has each site compare its columns and labels with the pooled ones."""
 
 import dataclasses
+import functools
 import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tffrun import errors
 from tffrun.modeling import labels
 from tffrun.modeling.encoding import Encoding
 from tffrun.records import agreement
-from tffrun.records.agreement import Finding, Pooled
+from tffrun.records.agreement import Finding, Pooled, Spread
 from tffrun.records.records import column_name
 from tffrun.records.selection import Selection
 from tffrun.records.statistics import Question, Statistics
@@ -22,20 +23,47 @@ _ALL_SITES = 10**6  # A model's spelling outvotes any site that comes later.
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`may_differ` names the columns in which a difference does not stop the run."""
+    """`may_differ` names the columns in which a difference does not stop the run.
+
+    In a private run, sites compare their answers to the `noisy` survey.
+    """
 
     holders: Any
     selection: Selection
     encoding: Encoding
     may_differ: Collection[str]
+    noisy: Question | None = None
 
-    def among(self, measured: Mapping[str, Statistics]) -> None:
-        """Takes what each site has told in the survey."""
-        pooled = Pooled.of(measured.values(), self._values, self.encoding.target.label)
-        self._run(list(measured), pooled, measured)
+    def among(self, measured: Mapping[str, Statistics], total: Statistics) -> None:
+        """Takes what each site has told in the survey, and the sum over all of them.
+
+        The sum hides each site's means. So a site tells them, roughly, only for a
+        column in which it stands out from that sum.
+        """
+        moments = agreement.moments_in(total)
+        probe = Pooled({}, {}, moments=moments, asks_for_spreads=True)
+        spreads = {
+            site: {
+                name: [Spread(*each) for each in places]
+                for name, places in self._ask(site, probe)["spreads"].items()
+            }
+            for site in measured
+        }
+        pooled = Pooled.of(
+            measured.values(),
+            spreads.values(),
+            self._values,
+            self.encoding.target.label,
+        )
+        pooled = dataclasses.replace(pooled, moments=moments)
+        self._run(
+            measured, pooled, functools.partial(_as_at, pooled, measured, spreads)
+        )
 
     def with_model(self, sites: Collection[str]) -> None:
-        """For sites that come after the survey."""
+        """For sites that come after the survey. A private run cannot ask them."""
+        if self.selection.dp_unit:
+            return
         encoding, target = self.encoding, self.encoding.target
         scales = encoding.numbers | {n: a.scale for n, a in encoding.arrays.items()}
         if target.label_scale and target.label_scale.mean == target.label_mean:
@@ -48,7 +76,7 @@ class Comparison:
         self._run(
             sites,
             Pooled(spreads, values, [target.classes or []] * 2, is_of_model=True),
-            {},
+            lambda _: "",
         )
 
     @property
@@ -77,20 +105,21 @@ class Comparison:
             counted=[*encoding.categories, *question.counted],
         )
 
-    def _run(
-        self, sites: Collection[str], pooled: Pooled, measured: Mapping[str, Statistics]
-    ) -> None:
-        asked = (
-            str(self.selection),
-            json.dumps(vars(self._question), sort_keys=True),
-            json.dumps(vars(pooled)),
+    def _ask(self, site: str, pooled: Pooled) -> Any:
+        question = json.dumps(vars(self.noisy or self._question), sort_keys=True)
+        return self.holders.ask(
+            site, str(self.selection), question, json.dumps(vars(pooled))
         )
+
+    def _run(
+        self, sites: Collection[str], pooled: Pooled, as_at: Callable[[Finding], str]
+    ) -> None:
         excused, faults = set(map(column_name, self.may_differ)), []
         for site in sites:
-            for found in self.holders.ask(site, *asked)["findings"]:
+            for found in self._ask(site, pooled)["findings"]:
                 column, kind, text, _ = finding = Finding(*found)
                 line = f"At {site}, column {column!r} {errors.printable(text)}"
-                line += f"{_as_at(finding, pooled, measured)}."
+                line += f"{as_at(finding)}."
                 if kind == "new class":
                     raise errors.Error(
                         f"{line} A new run can name it in --extra_classes."
@@ -108,12 +137,17 @@ class Comparison:
             )
 
 
-def _as_at(finding: Finding, pooled: Pooled, measured: Mapping[str, Statistics]) -> str:
+def _as_at(
+    pooled: Pooled,
+    measured: Mapping[str, Statistics],
+    spreads: Mapping[str, Mapping[str, list[Spread]]],
+    finding: Finding,
+) -> str:
     """Names a site on the other side. Of two, either may be the one that is off."""
     name, usual = finding.column, pooled.spreads.get(finding.column)
     for site, own in measured.items():
         if own.counts.get(name, {}).keys() & finding.theirs:
             return f", as at {site}"
-        if name not in pooled.values and agreement.spreads_in(own).get(name) == usual:
+        if usual and name not in pooled.values and spreads[site].get(name) == usual:
             return f", as at {site}"
     return ""

@@ -134,10 +134,13 @@ class Consortium:
             with self._stating(purpose, round_):
                 return work(self._latest)
 
-        if self.has_quorum:
-            return _with_quorum(self._holders, once)
-        present = self._holders.present()
-        return once({name: present[name] for name in self._sites if name in present})
+        with self._holders.one_round():
+            if self.has_quorum:
+                return _with_quorum(self._holders, once)
+            present = self._holders.present()
+            return once(
+                {name: present[name] for name in self._sites if name in present}
+            )
 
     def deliver(
         self, folder: run_folder.RunFolder, scores: Scores, round_: int
@@ -184,12 +187,16 @@ class Consortium:
             told.say_withheld(site)
             if name in new:
                 self._comparison.with_model([name])
-            self._check([site])
+            # A site with --min_sites is only checked in a sum with the others.
+            others = [self._sites[each] for each in offers if each in self._sites]
+            self._check([site, *others] if site.offer.min_sites > 1 else [site])
             if name in new:
                 self._seen.add(name, site.digest)
             self._sites[name] = site
 
     def _check(self, sites: Collection[KnownSite]) -> None:
+        if self._settings.dp_sgd:  # These checks would tell of records without noise.
+            return
         for site in sites if self._selection.is_amount else ():
             answer = self._holders.ask(site.name, str(self._selection))
             far = [name for name in answer["far"] if name not in site.parts[0]["far"]]
@@ -203,6 +210,10 @@ class Consortium:
                 and sum(site.counts(held_out=held_out).values()) >= site.least
                 for id_, size in site.parts[held_out]["sizes"].items()
             }
+            if len({place.site for place in places.values()}) < told.fewest_sites(
+                sites
+            ):
+                continue  # Nor will these records be scored.
             selection = dataclasses.replace(self._selection, held_out=held_out)
             self._handles.refuse_stray_ids(
                 self._ranges, selection, places, is_censored=self._is_censored
@@ -230,7 +241,9 @@ class Consortium:
         return SiteFederation(
             settings,
             self._handles.encoding,
-            self._handles.clients(self._selection, trained),
+            self._handles.clients(
+                dataclasses.replace(self._selection, dp_sgd=settings.dp_sgd), trained
+            ),
             self._held_out
             or dataclasses.replace(all_held_out, ids=list(sizes), sizes=sizes),
             all_held_out if scored and not is_here else Clients.none(),
@@ -254,7 +267,7 @@ class Consortium:
     def _trained(self, places: Places, counts: dict[str, int]) -> Places:
         """Leaves out the clients whose update could not leave their site."""
         kept = {i: p for i, p in places.items() if self._sites[p.site].takes_part}
-        if not self._settings.dp_noise_multiplier:
+        if not self._settings.samples_in_secret:
             return kept
         # To add clients to a round would spoil the sampling that is accounted for.
         few = {i for i, p in kept.items() if 0 < counts[i] < self._sites[p.site].least}
@@ -286,4 +299,10 @@ class Consortium:
                     "left out of the scores.",
                     *(name, site.least),
                 )
+        names = {place.site for place in scored.values()}
+        if 0 < len(names) < (least := told.fewest_sites(self._sites[n] for n in names)):
+            self._warn_once(
+                "Fewer than --min_sites=%d sites have held-out records to score.", least
+            )
+            return {}
         return scored

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tffrun.apps.training.federation import Clients, Cohort, Federation
+from tffrun.apps.training.sites import told
 from tffrun.apps.training.sites.told import KnownSite
 from tffrun.modeling.scores import Scores
 from tffrun.runs.checkpoints import SITE_COLUMNS, Row
@@ -50,17 +51,42 @@ class SiteFederation(Federation):
         return SITE_COLUMNS if self.all_sites.has_quorum else ()
 
     def cohort(self, round_: int) -> list[str]:
-        """Adds clients where a site's would be too few records for a total to leave."""
+        return self._with_enough_records(self._at_enough_sites(round_), round_)
+
+    def _at_enough_sites(self, round_: int) -> list[str]:
+        """Adds clients of other sites, if those that are drawn are at too few.
+
+        An aggregator of the user's may have secure sums, which take two sites.
+        """
         chosen = super().cohort(round_)
+        least = told.fewest_sites(self.sites.values())
+        least = max(least, 2 if self.settings.aggregator else 1)
+        if least == 1 or self.settings.samples_in_secret:
+            return chosen
+        names = {self.site_of[id_] for id_ in chosen if self.counts[id_]}
+        for id_ in self._in_random_order(round_):
+            if len(names) >= least:
+                break
+            if self.site_of[id_] not in names and self.counts[id_]:
+                names.add(self.site_of[id_])
+                chosen.append(id_)
+        return sorted(chosen)
+
+    def _in_random_order(self, round_: int) -> Iterator[str]:
+        ids, rng = self.train.ids, Draw.COHORT.rng(self.settings.seed, round_)
+        return (ids[index] for index in rng.permutation(len(ids)))
+
+    def _with_enough_records(self, chosen: list[str], round_: int) -> list[str]:
+        """Adds clients where a site's would be too few records for a total to leave."""
         records: collections.Counter[str] = collections.Counter()
         for id_ in chosen:
             records[self.site_of[id_]] += self.counts[id_]
         short = {name for name, n in records.items() if 0 < n < self.sites[name].least}
         if not short:
             return chosen
-        taken, ids = set(chosen), self.train.ids
-        for index in Draw.COHORT.rng(self.settings.seed, round_).permutation(len(ids)):
-            name = self.site_of[id_ := ids[index]]
+        taken = set(chosen)
+        for id_ in self._in_random_order(round_):
+            name = self.site_of[id_]
             if name in short and id_ not in taken:
                 taken.add(id_)
                 records[name] += self.counts[id_]
@@ -76,17 +102,14 @@ class SiteFederation(Federation):
         # A site keeps its clients in a second try. The difference of two totals from
         # the same weights could be one client's.
         chosen: dict[str, list[str]] = {}
+        is_private = self.settings.samples_in_secret  # It may not draw twice.
 
         def once(now: SiteFederation) -> tuple[T, Row]:
             drawn = [*planned.sizes] if now is self else now.cohort(round_)
             for name in now.sites:
-                chosen.setdefault(
-                    name, [id_ for id_ in drawn if now.site_of[id_] == name]
-                )
+                if name not in chosen or not (chosen[name] or is_private):
+                    chosen[name] = [id_ for id_ in drawn if now.site_of[id_] == name]
             ids = sorted(id_ for name in now.sites for id_ in chosen[name])
-            is_private = self.settings.dp_noise_multiplier
-            if not (ids or is_private):  # A second draw would not be accounted for.
-                ids = drawn
             is_as_planned = now is self and ids == drawn
             cohort = planned if is_as_planned else now.for_training(round_, ids)
             shown = now.counts if is_private else cohort.sizes  # A sample is secret.

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tffrun import errors
@@ -56,6 +56,11 @@ class KnownSite:
     def counts(self, *, held_out: bool) -> dict[str, int]:
         """Returns each client's records. A text that is cut into pieces counts once."""
         return self.parts[held_out]["sizes"] | self.parts[held_out]["counts"]
+
+
+def fewest_sites(sites: Iterable[KnownSite]) -> int:
+    """Returns how many a sum needs, for all of these to join it."""
+    return max((site.offer.min_sites for site in sites), default=1)
 
 
 def schema_of(holders: Any, name: str) -> Schema:

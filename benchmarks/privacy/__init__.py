@@ -1,0 +1,1 @@
+"""What masked sums and differential privacy cost, and whether they hold."""

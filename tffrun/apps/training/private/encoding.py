@@ -1,0 +1,213 @@
+"""Fits a private run's encoding, so that its epsilon covers the saved model whole.
+
+The means, categories, classes and tokens come from --public_data, or else from one
+noisy survey. `fitting.fit` is then shown that survey, and never the records.
+"""
+
+import dataclasses
+import logging
+import math
+import secrets
+from typing import NoReturn
+
+import numpy as np
+
+from tffrun import errors
+from tffrun.apps import reading
+from tffrun.apps.training import at_driver, population
+from tffrun.apps.training.settings import Settings
+from tffrun.modeling import fitting, loading
+from tffrun.modeling.encoding import Encoding
+from tffrun.modeling.options import FeatureOptions, LabelOptions
+from tffrun.modeling.survey import Survey
+from tffrun.privacy import accounting
+from tffrun.records import private_statistics
+from tffrun.records.options import Schema
+from tffrun.records.private_statistics import Privacy
+from tffrun.records.records import listing
+from tffrun.records.statistics import Moments, Question, Statistics, Summary
+
+_log = logging.getLogger(__name__)
+
+_SHARE_OF_EPSILON, _SHARE_OF_DELTA = 0.3, 0.02
+# Units for each standard deviation of a histogram's noise. With the first, values that
+# a quarter of the units have are found, and with the second those of one in a hundred.
+_ROUGH, _FINE = 30, 700
+_MOST_WITHOUT_A_CLASS = 0.1
+_TOKENS_OF_A_TEXT = 100
+_PUBLIC_DATA = (
+    "--public_data, a file of public or made-up records with the same columns"
+)
+
+
+def fit(clients: population.Population, epsilon: float) -> Encoding:
+    """`epsilon` is what the run is to spend, of which the survey may take a share."""
+    settings, survey = clients.settings, clients.survey
+    of_label, options = settings.config(LabelOptions), settings.config(FeatureOptions)
+    if settings.public_data is not None:
+        return fitting.fit(_of_public_data(settings, clients.schema), of_label, options)
+
+    question = _question(survey, of_label, options, settings)
+    found, spent = Statistics(1), []
+    if private_statistics.histograms_for(question):
+        privacy = _privacy(clients, question, epsilon)
+        found = survey.train(dataclasses.replace(question, privacy=vars(privacy)))
+        spent = list(privacy.release)
+    if survey.label in question.counted:
+        of_label = _with_task(of_label, survey, found)
+    shown = _as_if_exact(found, survey, question)
+    fitted = fitting.fit(
+        Survey(survey.schema, survey.label, lambda _: shown, lambda _: Statistics()),
+        of_label,
+        dataclasses.replace(options, scales_channels=False),
+    )
+    left_out = {
+        name: f"Left out column {name!r}, in which the private survey found no common "
+        "value. Give --public_data to keep it."
+        for name in fitted.left_out
+    }
+    return dataclasses.replace(fitted, left_out=left_out, survey_release=spent)
+
+
+def _of_public_data(settings: Settings, schema: Schema) -> Survey:
+    options = dataclasses.replace(population.read_options(settings), most_bytes=None)
+    store = reading.open_held_out(settings.public_data, options, schema)
+    if absent := [name for name in schema if name not in store.schema]:
+        raise errors.Error(f"--public_data has no column {listing(absent)}.")
+    labelling = population.label_of(settings, schema, quiet=True)[1]
+    store = at_driver.labelled(store, labelling, "--public_data")
+    records, _ = at_driver.sample_of(at_driver.as_clients(store, settings), 0, settings)
+    columns = labelling.schema(schema)
+    ask = at_driver.asking(records, columns)
+    return Survey(columns, labelling.label, ask, lambda _: Statistics())
+
+
+def _question(
+    survey: Survey, of_label: LabelOptions, options: FeatureOptions, settings: Settings
+) -> Question:
+    """Asks only for what the model needs, as each column takes a part of the budget."""
+    label, schema = survey.label, survey.schema
+    if of_label.task == "next_token":
+        return Question(tokenized=[label], unit=options.tokens, label=label)
+    is_ours = loading.is_built_in(settings.model)
+    is_scaled = settings.scaling == "standard" or (
+        settings.scaling == "auto" and is_ours
+    )
+    summarised, counted = [], []
+    for name in sorted({*fitting.features(survey, options)} - {*options.tokenize}):
+        column = schema[name]
+        if fitting.holds_ids(column, options):
+            if not options.vocabulary_size:
+                _ask_for("--vocabulary_size", f"how high the ids in {name!r} go")
+        elif column.kind == "text" or name in options.text_columns:
+            counted += [] if column.shape else [name]
+        elif column.kind == "time" or (
+            is_scaled and not (column.shape and column.dtype == "uint8")
+        ):
+            summarised.append(name)
+    if label and of_label.task != "reconstruction":
+        if schema[label].shape:
+            _ask_for(
+                _PUBLIC_DATA, f"what the several values of the label {label!r} are"
+            )
+        may_be_amount = not of_label.extra_classes and of_label.task != "classification"
+        if may_be_amount and schema[label].kind == "number":
+            summarised.append(label)
+        if of_label.task != "regression":
+            counted.append(label)
+    return Question(summarised, counted, options.tokenize, (), options.tokens, label)
+
+
+def _privacy(
+    clients: population.Population, question: Question, epsilon: float
+) -> Privacy:
+    """Takes the noise that the survey's share buys, but no less than is of use.
+
+    Without --dp_epsilon it takes no more than leaves common values to be found, and the
+    run's epsilon says what that has cost.
+    """
+    settings = clients.settings
+    assert settings.dp_delta
+    privacy = Privacy(
+        0,
+        _SHARE_OF_DELTA * settings.dp_delta,
+        settings.dp_unit == "client",
+        secrets.token_hex(16),
+    )
+
+    def spent(noise: float) -> float:
+        release = dataclasses.replace(privacy, noise=noise).release
+        return accounting.epsilon([release], settings.dp_delta or 0)
+
+    units = clients.units_together / math.sqrt(
+        private_statistics.histograms_for(question)
+    )
+    noise = accounting.noise_for(_SHARE_OF_EPSILON * epsilon, spent) or math.inf
+    if not settings.dp_epsilon or math.isinf(noise):
+        noise = min(noise, units / _ROUGH)
+    noise = max(noise, units / _FINE)
+    _log.info(
+        "The means, categories and classes come from a noisy survey, which alone has an "
+        "epsilon of %.3g. With --public_data it is not needed.",
+        spent(noise),
+    )
+    return dataclasses.replace(privacy, noise=noise)
+
+
+def _with_task(
+    of_label: LabelOptions, survey: Survey, found: Statistics
+) -> LabelOptions:
+    """Stops unless the survey has shown an amount, or the classes of most records."""
+    label = survey.label
+    classes = found.counts.get(label, {})
+    may_be_amount = not of_label.task and survey.schema[label].kind == "number"
+    if (
+        may_be_amount
+        and not of_label.extra_classes
+        and private_statistics.FRACTION in classes
+    ):
+        return dataclasses.replace(of_label, task="regression")
+    without = found.summaries.get(label, Summary()).hidden
+    is_partial = len(classes) < 2 or without > _MOST_WITHOUT_A_CLASS * found.records
+    if is_partial and not of_label.extra_classes:
+        flags = "--extra_classes with all the classes"
+        flags += ", or --task=regression if it is an amount" if may_be_amount else ""
+        _ask_for(flags, f"all the classes of the label {label!r} from so few units")
+    _log.info(
+        "Records are only trained on and scored if their label is one of the classes. "
+        "Name any rare class in --extra_classes."
+    )
+    return dataclasses.replace(of_label, task="classification")
+
+
+def _as_if_exact(found: Statistics, survey: Survey, question: Question) -> Statistics:
+    """Fills in what `fitting.fit` asks beyond the survey, with figures that say nothing."""
+    summaries, count = {}, max(found.records, 1)
+    for name, column in survey.schema.items():
+        mean, deviation = np.array(0.0), np.array(1.0)
+        if name in question.tokenized:
+            mean = np.array(float(_TOKENS_OF_A_TEXT))
+        if name in question.summarised:
+            summary = found.summaries.get(name, Summary())
+            if (
+                not summary.count
+                and name == survey.label
+                and name not in question.counted
+            ):
+                _ask_for(_PUBLIC_DATA, f"how large the label {name!r} is")
+            if not summary.count and name != survey.label and not column.shape:
+                summaries[name] = Summary()
+                continue
+            if summary.count:
+                mean, deviation = summary.moments[0].mean, summary.moments[0].deviation
+        if column.kind == "time":  # Its hour, weekday and season are all taken to vary.
+            mean, deviation = np.r_[mean, np.zeros(6)], np.r_[deviation, np.ones(6)]
+        counts = np.full(np.shape(mean), count)
+        moments = Moments(counts, mean, count * deviation**2, counts)
+        summaries[name] = Summary(count, fractions=1, moments=(moments,))
+    counts_ = {name: found.counts.get(name, {}) for name in survey.schema}
+    return Statistics(count, summaries, counts_, dict.fromkeys(survey.schema, 0))
+
+
+def _ask_for(flags: str, what: str) -> NoReturn:
+    raise errors.Error(f"A private run cannot find out {what}. Give {flags}.")

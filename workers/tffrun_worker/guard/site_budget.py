@@ -1,0 +1,70 @@
+"""Holds all drivers together to a site's --dp_epsilon, across runs and restarts.
+
+Approval shows that a graph is the trainer's DP-SGD, for the batch size and the epochs in
+its selection. The noise multiplier is no part of the graph: the site hands it the one
+that it charges for.
+"""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from tffrun import errors
+from tffrun.privacy.ledger import Entry, Ledger, OverBudget
+from tffrun_worker.guard.rules import Forbidden
+
+_log = logging.getLogger(__name__)
+
+
+class SiteBudget:
+    """Any thread may use it.
+
+    Attributes:
+        salt: For the records' digest, with which a driver could test guesses at them.
+    """
+
+    def __init__(self, folder: Path, data: Path, epsilon: float, delta: float) -> None:
+        """The ledger is that of the path `data`, so it outlasts changes to the records."""
+        name = hashlib.sha256(bytes(data.resolve())).hexdigest()[:16]
+        self._ledger = Ledger(folder / f"privacy-{name}.jsonl", delta, epsilon)
+        salt = self._ledger.path.with_suffix(".salt")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not salt.exists():
+                salt.write_text(secrets.token_hex(16))
+            self.salt = salt.read_text()
+            spent = self._ledger.epsilon
+        except OSError as error:
+            raise errors.Error(
+                f"Cannot keep the privacy ledger in {folder}: {error.strerror}. See "
+                "--state_dir."
+            ) from None
+        _log.info(
+            "Of --dp_epsilon=%g, %.3g is spent. The ledger is %s.",
+            *(epsilon, spent, self._ledger.path),
+        )
+
+    def spend(self, entries: Sequence[Entry]) -> None:
+        for _, release in entries:
+            is_sound = 1e-30 <= release.noise <= 1e30 and 0 <= release.delta < 1
+            if not (is_sound and release.steps >= 0 and 0 < release.rate <= 1):
+                raise not_private()
+        try:
+            self._ledger.spend(entries)
+        except OverBudget as over:
+            raise Forbidden("budget", f"At this site, {over}.") from None
+        except (OSError, errors.Error) as error:
+            _log.error("Cannot use %s: %s", self._ledger.path, error)
+            raise Forbidden(
+                "budget", "This site cannot write its privacy ledger."
+            ) from None
+
+
+def not_private() -> Forbidden:
+    return Forbidden(
+        "budget",
+        "This site has a privacy budget, so only a run with --dp_unit=record may read "
+        "its records, and it scores none of them.",
+    )

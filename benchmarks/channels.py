@@ -36,9 +36,9 @@ def images(seed, count):
     return pixels, np.arange(count) % 10
 
 
-def write_files(folder):
+def write_files(folder, records=RECORDS):
     for seed, name in enumerate(SITES):
-        x, y = images(seed, RECORDS)
+        x, y = images(seed, records)
         np.savez(folder / f"{name}.npz", x=x, y=y)
     with (folder / "roster.pem").open("wb") as roster:
         for name in "driver", *SITES:

@@ -1,6 +1,6 @@
 """Prints the seconds of a step of Opacus's on one core, in each of two modes.
 
-Usage: python on_opacus.py MODEL BATCH_SIZE RECORDS
+Usage: python on_opacus.py MODEL BATCH_SIZE
 
 The batches are ready tensors, so the time of Opacus's data loader is left out.
 """
@@ -23,7 +23,8 @@ def build(name):
     return nn.Sequential(*features, nn.Linear(5408, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def seconds(name, batch_size, records, mode):
+def seconds(name, batch_size, mode):
+    records = 50 * batch_size
     images, labels = torch.rand(records, 1, 28, 28), torch.randint(10, (records,))
     data = torch.utils.data.TensorDataset(images, labels)
     model, loss = build(name), nn.CrossEntropyLoss()
@@ -37,7 +38,7 @@ def seconds(name, batch_size, records, mode):
         grad_sample_mode=mode,
     )
     loss, times = others[0] if mode == "ghost" else loss, []
-    for _ in range(30):
+    for _ in range(20):
         start = time.perf_counter()
         optimizer.zero_grad()
         loss(model(images[:batch_size]), labels[:batch_size]).backward()
@@ -48,5 +49,7 @@ def seconds(name, batch_size, records, mode):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    given = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    print(json.dumps({f"Opacus {m} ms": seconds(*given, m) for m in ("hooks", "ghost")}))
+    given = sys.argv[1], int(sys.argv[2])
+    print(
+        json.dumps({f"Opacus {m} ms": seconds(*given, m) for m in ("hooks", "ghost")})
+    )

@@ -20,7 +20,7 @@ import tabulate
 import tffrun
 from benchmarks.speed import fashion_mnist
 
-LIMIT, RECORDS, ROUNDS = 3, 8192, 8
+LIMIT, STEPS, ROUNDS = 3, 50, 7
 
 
 def ours(cluster, data, model, batch_size, **privacy):
@@ -38,12 +38,12 @@ def ours(cluster, data, model, batch_size, **privacy):
             progress=False,
             **privacy,
         ).history
-    return statistics.median(r["seconds"] for r in history[2:]) * batch_size / RECORDS
+    return statistics.median(r["seconds"] for r in history[2:]) / STEPS
 
 
 def of_opacus(python, model, batch_size):
     script = Path(__file__).with_name("on_opacus.py")
-    command = [python, script, model, str(batch_size), str(RECORDS)]
+    command = [python, script, model, str(batch_size)]
     return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
 
@@ -53,14 +53,14 @@ def main():
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[20, 64, 256])
     parser.add_argument("--engine", default="auto")
     flags = parser.parse_args()
-    examples = fashion_mnist.read()[:RECORDS]
-    data = examples.images, examples.labels
+    examples = fashion_mnist.read()
     private = {"dp_unit": "record", "dp_noise_multiplier": 1}
 
     rows, is_slow = [], False
     with tffrun.local(device="cpu", engine=flags.engine) as cluster:
         for model in "2nn", "cnn":
             for size in flags.batch_sizes:
+                data = examples.images[: STEPS * size], examples.labels[: STEPS * size]
                 plain = ours(cluster, data, model, size)
                 noisy = ours(cluster, data, model, size, **private)
                 theirs = {}

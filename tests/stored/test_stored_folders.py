@@ -14,9 +14,9 @@ import pytest
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import privacy
 from tffrun.apps.tuning import folder as search_folder
 from tffrun.modeling import keras_file
+from tffrun.privacy import randomness
 from tffrun.runs import run_folder
 from tffrun.runs.seeds import Draw
 
@@ -75,7 +75,7 @@ def test_run_resumes_to_the_same_weights_and_metrics(
     # A private run's sample is secret now. Here it is the one that was expected.
     rngs = (Draw.COHORT.rng(0, round_) for round_ in itertools.count(len(before) + 1))
     monkeypatch.setattr(
-        privacy,
+        randomness,
         "poisson_sample",
         lambda count, rate: np.flatnonzero(next(rngs).random(count) < rate),
     )
@@ -91,6 +91,11 @@ def test_run_resumes_to_the_same_weights_and_metrics(
     pd.testing.assert_frame_equal(after[: len(before)], before)
     if keywords.get("dp_noise_multiplier"):  # Its new rounds have no training metrics.
         expected.loc[len(before) :, expected.columns.str.startswith("train_")] = np.nan
+        assert (
+            0.5
+            < after.pop("epsilon").iloc[-1] / expected.pop("epsilon").iloc[-1]
+            < 1.01
+        )
     assert_close(after.drop(columns="seconds"), expected.drop(columns="seconds"))
     weights = [w for w in result.model.get_weights() if np.asarray(w).dtype.kind == "f"]
     with np.load("expected/weights.npz") as stored:

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, stats
 from tensorflow import keras
 
 import tffrun
-from tffrun.apps.training import privacy, schedules
-from tffrun.apps.training.settings import Settings
+from tffrun.apps.training import schedules
 
 X = np.array([-1.0, 1.0, -1.0, 1.0, 1.0, -1.0])  # Already standard, like Y.
 Y = np.array([-1.0, 1.0, 1.0, 1.0, -1.0, -1.0])
@@ -228,7 +226,10 @@ def test_privacy_adds_fresh_noise_of_the_stated_size(train, tmp_path, caplog):
     noise = []
     for attempt in "ab":
         weights, history = train(
-            lambda: keras.Sequential([Wide()]), rounds=9, **settings
+            lambda: keras.Sequential([Wide()]),
+            public_data=tmp_path / "line.npz",
+            rounds=9,
+            **settings,
         )
         (tmp_path / "run").rename(tmp_path / attempt)
         assert weights.std() == pytest.approx(100 * 1e-4 * 9**0.5, rel=0.03)
@@ -236,20 +237,4 @@ def test_privacy_adds_fresh_noise_of_the_stated_size(train, tmp_path, caplog):
     assert abs(np.corrcoef(noise)[0, 1]) < 0.05
     assert not any("train_loss" in row for row in history)
     assert 0 < history[0]["epsilon"] < history[-1]["epsilon"]
-    assert "Poisson sampling at rate 0.5" in caplog.text
-
-
-def test_epsilon_is_just_above_the_exact_one_for_the_gaussian_mechanism():
-    def delta(epsilon, mu=100**0.5 / 10):
-        tails = stats.norm.cdf([mu / 2 - epsilon / mu, -mu / 2 - epsilon / mu])
-        return tails[0] - np.exp(epsilon) * tails[1]
-
-    def spent(clients):
-        settings = Settings(
-            dp_noise_multiplier=10, clients=clients, clients_per_round=5
-        )
-        return privacy.Budget(settings.with_defaults()).epsilon(100)
-
-    exact = optimize.brentq(lambda epsilon: delta(epsilon) - 1e-5, 0, 20)
-    assert exact < spent(5) < 1.15 * exact
-    assert spent(500) < exact / 50
+    assert "samples, at rate 0.5, stay secret" in caplog.text

@@ -27,10 +27,14 @@ def _replace(block: Any) -> tuple[Any, bool]:
 
 
 def _bounded(member: tff.Type, limit: tff.Type, largest: Callable) -> Callable:
-    @tff.tensorflow.computation(member, limit)
+    maxima_of = tff.tensorflow.computation(
+        lambda limits: _like(limits, list(map(largest, _leaves(limits)))), limit
+    )
+
+    @tff.tensorflow.computation(member, maxima_of.type_signature.result)
     def count_excess(value: Any, limits: Any) -> tf.Tensor:
         counts = [
-            tf.reduce_sum(tf.cast(tf.cast(leaf, tf.int64) > largest(each), tf.int64))
+            tf.reduce_sum(tf.cast(tf.cast(leaf, tf.int64) > each, tf.int64))
             for leaf, each in _with_limits(value, limits)
         ]
         return tf.minimum(sum(counts, tf.zeros([], tf.int64)), 1)
@@ -42,7 +46,7 @@ def _bounded(member: tff.Type, limit: tff.Type, largest: Callable) -> Callable:
             return _like(total, [tf.identity(leaf) for leaf in _leaves(total)])
 
     def body(value: Any, limits: Any) -> Any:
-        everywhere = tff.federated_value(limits, tff.CLIENTS)
+        everywhere = tff.federated_value(maxima_of(limits), tff.CLIENTS)
         excess = tff.federated_map(count_excess, (value, everywhere))
         sums = tff.federated_sum(value), tff.federated_sum(excess)
         return tff.federated_map(checked, sums)

@@ -10,6 +10,7 @@ from tffrun.privacy.releases import DpSgd
 
 # A batch has these beside the encoded columns, with a value for each row.
 DRAWN, EXPECTED, NOISE = "drawn", "expected", "noise"
+_MULTIPLE = 8
 
 
 def spec(of_a_batch: Any) -> collections.OrderedDict:
@@ -20,7 +21,8 @@ def spec(of_a_batch: Any) -> collections.OrderedDict:
 def batches(records: Any, plan: DpSgd, noise: Any) -> tf.data.Dataset:
     """Takes all of a client's encoded records, and does what `DpSgd.release` says.
 
-    So that no batch is empty, each has two more rows, in which `DRAWN` is 0.
+    A batch is filled up with rows in which `DRAWN` is 0. So none is empty, and there
+    are few sizes for kernels to be made for.
     """
     count = tf.shape(records["y"], tf.int64)[0]
     steps = plan.epochs * ((count + plan.batch_size - 1) // plan.batch_size)
@@ -31,8 +33,9 @@ def batches(records: Any, plan: DpSgd, noise: Any) -> tf.data.Dataset:
         with detached.without_seeds():
             chances = tf.random.uniform([count], dtype=tf.float64)
         rows = tf.where(chances < expected / count)[:, 0]
-        drawn = tf.pad(tf.ones_like(rows, tf.float32), [[0, 2]])
-        rows = tf.pad(rows, [[0, 2]])
+        filling = [[0, _MULTIPLE - tf.size(rows) % _MULTIPLE]]
+        drawn = tf.pad(tf.ones_like(rows, tf.float32), filling)
+        rows = tf.pad(rows, filling)
         batch = tf.nest.map_structure(lambda column: tf.gather(column, rows), records)
         added = {
             DRAWN: drawn,

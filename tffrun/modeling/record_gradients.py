@@ -9,16 +9,22 @@ Gradient Computations" (2015). Which gradients are such is read from their ops.
 """
 
 import dataclasses
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
 
 from tffrun.modeling.networks import Network
 
 _FEW_CHANNELS = 4
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,59 +66,158 @@ def clipped_sum(
         loss_of: Takes a batch of one record.
         counts: For each row of `batch`, whether it is to be in the sum.
     """
-    weights, seeds = network.trainable, network.seeds
-    readers: list[_Reader] = []
+    weights = network.trainable
 
-    def of_one(given: Any) -> list[list[tf.Tensor]]:
-        record, own_seeds = given
+    def gradients_of(record: Any, seeds: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
-            with network.drawing_from(own_seeds):
+            with network.drawing_from(seeds):
                 loss = loss_of(tf.nest.map_structure(lambda each: each[None], record))
-        parts = list(map(_taken_apart, tape.gradient(loss, weights), weights))
-        readers[:] = [reader for reader, _ in parts]
-        return [tensors for _, tensors in parts]
+        found = tape.gradient(loss, weights, unconnected_gradients="zero")
+        found = list(map(tf.convert_to_tensor, found))
+        for gradient, weight in zip(found, weights, strict=True):
+            gradient.set_shape(weight.shape)
+        return found
 
     size = tf.shape(counts)[0]
-    drawn = [tf.random.uniform([size, *s.shape], 0, 2**30, tf.int32) for s in seeds]
-    found = tf.vectorized_map(of_one, (batch, drawn), warn=False)
-    gradients = [read(*tensors) for read, tensors in zip(readers, found, strict=True)]
-
-    norms = tf.sqrt(tf.add_n([tf.cast(each.squares, tf.float32) for each in gradients]))
-    factors = tf.where(
-        counts & tf.math.is_finite(norms), clip / tf.maximum(norms, clip), 0.0
-    )
-    return [
-        tf.reshape(each.sum(factors), weight.shape)
-        for each, weight in zip(gradients, weights, strict=True)
+    seeds = [
+        tf.random.uniform([size, *each.shape], 0, 2**30, tf.int32)
+        for each in network.seeds
     ]
+    at_once = functools.partial(_at_once, gradients_of, clip)
+    # A failed try leaves ops behind, so it is first made in a graph of its own.
+    try:
+        tf.function(at_once, autograph=False).get_concrete_function(
+            (batch, seeds), counts
+        )
+    except (TypeError, ValueError, NotImplementedError, AssertionError):
+        _log.info(
+            "The model cannot be vectorised, so DP-SGD takes one record at a time."
+        )
+        return _in_turn(gradients_of, clip, (batch, seeds), counts, weights)
+    return at_once((batch, seeds), counts)
 
 
-def _taken_apart(gradient: Any, weight: tf.Variable) -> tuple[_Reader, list[tf.Tensor]]:
-    gradient = (
-        tf.zeros_like(weight) if gradient is None else tf.convert_to_tensor(gradient)
+def _at_once(
+    gradients_of: Callable[..., list[tf.Tensor]],
+    clip: float,
+    rows: Any,
+    counts: tf.Tensor,
+) -> list[tf.Tensor]:
+    readers: list[_Reader | None] = []
+    shapes: list[tf.TensorShape] = []
+
+    def of_one(row: Any) -> list[list[tf.Tensor]]:
+        own = gradients_of(*row)
+        parts = list(map(_taken_apart, own))
+        readers[:], shapes[:] = [read for read, _ in parts], [g.shape for g in own]
+        return [tensors for _, tensors in parts]
+
+    as_batch = _batcher()
+    with mock.patch.object(pfor, "_flatten_first_two_dims", as_batch):
+        found = tf.vectorized_map(of_one, rows, warn=False)
+    gradients = [
+        read(*map(as_batch, tensors)) if read else _whole(*tensors)
+        for read, tensors in zip(readers, found, strict=True)
+    ]
+    sums = _clipped(gradients, counts, clip)
+    return list(map(tf.reshape, sums, shapes))
+
+
+def _in_turn(
+    gradients_of: Callable[..., list[tf.Tensor]],
+    clip: float,
+    rows: Any,
+    counts: tf.Tensor,
+    weights: Sequence[tf.Variable],
+) -> list[tf.Tensor]:
+    """For a model with a loop of its own, such as an LSTM."""
+
+    def add(
+        at: tf.Tensor, totals: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        own = gradients_of(*tf.nest.map_structure(lambda x: tf.gather(x, at), rows))
+        sums = _clipped([_whole(g[None]) for g in own], tf.gather(counts, [at]), clip)
+        pairs = zip(totals, sums, strict=True)
+        return at + 1, [total + tf.reshape(each, total.shape) for total, each in pairs]
+
+    first = 0, [tf.zeros(weight.shape, weight.dtype) for weight in weights]
+    size = tf.size(counts)
+    return list(
+        tf.while_loop(lambda at, _: at < size, add, first, maximum_iterations=size)[1]
     )
-    op = gradient.op
+
+
+def _clipped(
+    gradients: Sequence[_Gradients], counts: tf.Tensor, clip: float
+) -> list[tf.Tensor]:
+    norms = tf.sqrt(tf.add_n([each.squares for each in gradients]))
+    is_in = counts & tf.math.is_finite(norms)
+    factors = tf.where(is_in, clip / tf.maximum(norms, clip), 0.0)
+    return [each.sum(factors) for each in gradients]
+
+
+def _batcher() -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns a function from the shape [records, n, ...] to [records * n, ...].
+
+    TensorFlow's own reshapes around each convolution and each pooling, which keeps
+    their fast kernels from being joined. This one goes back to what was reshaped.
+    """
+    known: dict[Any, tf.Tensor] = {}
+
+    def as_batch(x: tf.Tensor) -> tf.Tensor:
+        if x.ref() not in known:
+            known[x.ref()] = merged(x, x.op.type, list(x.op.inputs))
+        return known[x.ref()]
+
+    def merged(x: tf.Tensor, kind: str, inputs: list[tf.Tensor]) -> tf.Tensor:
+        if x.shape.rank is None or not x.shape[1:].is_fully_defined():
+            return tf.reshape(x, tf.concat([[-1], tf.shape(x)[2:]], 0))
+        if kind == "Reshape" and inputs[0].shape[1:] == x.shape[2:]:
+            return inputs[0]
+        if kind == "BiasAdd" and x.op.get_attr("data_format") == b"NHWC":
+            return tf.nn.bias_add(as_batch(inputs[0]), inputs[1])
+        if kind == "Relu":
+            return tf.nn.relu(as_batch(inputs[0]))
+        if kind == "ReluGrad":
+            gradients, features = map(as_batch, inputs)
+            return tf.raw_ops.ReluGrad(gradients=gradients, features=features)
+        return tf.reshape(x, [-1, *x.shape[2:]])
+
+    return as_batch
+
+
+def _taken_apart(gradient: tf.Tensor) -> tuple[_Reader | None, list[tf.Tensor]]:
+    """Returns tensors of one row that the gradient is made of, or else just that."""
+    op, inputs = gradient.op, list(gradient.op.inputs)
+    if op.type == "Conv2DBackpropFilter":
+        del inputs[1]  # The filter's shape.
+    if not all(x.shape.is_fully_defined() and x.shape[:1] == [1] for x in inputs):
+        return None, [gradient]
     if (
         op.type == "MatMul"
         and op.get_attr("transpose_a")
         and not op.get_attr("transpose_b")
     ):
-        if op.inputs[0].shape[0] == 1:
-            return lambda a, b: _Gradients(_flat(a), _flat(b)), list(op.inputs)
-    elif op.type == "Conv2DBackpropFilter" and _is_plain(op, weight.shape):
-        return (
-            lambda images, deltas: _of_a_filter(op, weight.shape, images, deltas),
-            [op.inputs[0], op.inputs[2]],
-        )
-    return lambda whole: _Gradients(_flat(whole)), [gradient]
+        return _Gradients, inputs
+    if op.type == "BiasAddGrad" and op.get_attr("data_format") == b"NHWC":
+        return _of_a_bias, inputs
+    if op.type == "Conv2DBackpropFilter" and _is_plain(op, gradient.shape):
+        return functools.partial(_of_a_filter, op, gradient.shape), inputs
+    return None, [gradient]
+
+
+def _whole(gradients: tf.Tensor) -> _Gradients:
+    return _Gradients(_flat(gradients))
+
+
+def _of_a_bias(deltas: tf.Tensor) -> _Gradients:
+    return _Gradients(tf.reduce_sum(deltas, list(range(1, deltas.shape.rank - 1))))
 
 
 def _is_plain(op: tf.Operation, shape: Sequence[int]) -> bool:
-    images = op.inputs[0].shape
     return bool(
-        images.is_fully_defined()
-        and (images[0], images[3]) == (1, shape[2])
+        op.inputs[0].shape[3] == shape[2]
         and op.get_attr("data_format") == b"NHWC"
         and op.get_attr("padding") != b"EXPLICIT"
     )
@@ -123,7 +228,7 @@ def _of_a_filter(
 ) -> _Gradients:
     """TensorFlow would loop over the records. This is one batched product."""
     height, width, channels, filters = shape
-    images, size = images[:, 0], height * width * channels
+    size = height * width * channels
     strides, dilations = op.get_attr("strides"), op.get_attr("dilations")
     picks = np.eye(size, dtype=images.dtype.as_numpy_dtype).reshape(*shape[:3], size)
     if channels <= _FEW_CHANNELS:
@@ -133,7 +238,7 @@ def _of_a_filter(
         patches = _patches(
             images,
             shape[:2],
-            deltas.shape[2:4],
+            deltas.shape[1:3],
             strides[1:3],
             dilations[1:3],
             op.get_attr("padding") == b"SAME",

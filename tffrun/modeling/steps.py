@@ -96,7 +96,7 @@ def _trace_private(
         expected = tf.reduce_max(batch[poisson.EXPECTED])
         deviation = clip * tf.reduce_max(batch[poisson.NOISE])
         gradients = [
-            (total + tf.cast(deviation * tf.random.normal(total.shape), total.dtype))
+            (total + tf.cast(deviation * _normal(total.shape), total.dtype))
             / tf.cast(expected, total.dtype)
             for total in totals
         ]
@@ -106,6 +106,23 @@ def _trace_private(
         return zero, sums, zero, descent.adjust(gradients, network.trainable)
 
     return Detached.of(network, step, poisson.spec(spec))
+
+
+def _normal(shape: tf.TensorShape) -> tf.Tensor:
+    """Box and Muller's transform. `tf.random.normal` takes twice as long on a CPU, and
+    ends at 5.7 deviations where this ends at 6.5.
+    """
+    size = math.prod(shape)
+    half = [(size + 1) // 2]
+    uniform = (
+        tf.cast(tf.random.uniform(half, 0, 2**30, tf.int32), tf.float32) + 0.5
+    ) / 2**30
+    radius, angle = (
+        tf.sqrt(-2 * tf.math.log(uniform)),
+        2 * math.pi * tf.random.uniform(half),
+    )
+    both = tf.concat([radius * tf.sin(angle), radius * tf.cos(angle)], 0)
+    return tf.reshape(both[:size], shape)
 
 
 def loss_scale_for(network: Network) -> tf.Variable | None:

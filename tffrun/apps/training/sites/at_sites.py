@@ -59,7 +59,7 @@ class AtSites:
             settings = settings.filled(eval_fraction=EVAL_FRACTION)
         self._columns = labelling.schema(self.schema)
 
-        fraction = 0 if settings.eval_data is not None else settings.eval_fraction
+        fraction = 0.0 if settings.eval_data is not None else settings.eval_fraction
         seed = Draw.HOLD_OUT.seed(settings.seed)
         rule, booleans = settings.choices.split, settings.choices.booleans
         train = Selection(

@@ -1,0 +1,1 @@
+from tests.sites.conftest import consortium  # noqa: F401

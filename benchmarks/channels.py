@@ -56,7 +56,7 @@ def start_worker(stack, folder, *flags, token=""):
     stack.callback(stack.enter_context(worker).kill)
 
 
-def open_sites(stack, folder, kind):
+def open_sites(stack, folder, kind, **options):
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     token, own = secrets.token_hex(16) if kind == "token" else None, None
     for name in SITES:
@@ -67,7 +67,9 @@ def open_sites(stack, folder, kind):
             files = "driver.pem", "driver.key", "roster.pem"
             own = tffrun.Certificates(*(folder / each for each in files))
         start_worker(stack, folder, *flags, token=token or "")
-    cluster = tffrun.listen(address, 4, token=token, credentials=own, timeout=300)
+    cluster = tffrun.listen(
+        address, 4, token=token, credentials=own, timeout=300, **options
+    )
     return stack.enter_context(cluster)
 
 

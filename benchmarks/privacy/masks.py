@@ -1,6 +1,6 @@
 """Times masked sums, and tests what a site sends against uniform bytes.
 
-Usage: python -m benchmarks.privacy.masks [--rounds=200] [--records=300]
+Usage: python -m benchmarks.privacy.masks [--rounds=200] [--records=300] [--quorum=3]
 
 Four sites with a roster train the 2nn, with masks and without. Then a site's bytes are
 read off a plain-text link. Last, one site's and the driver's work are timed for 100
@@ -34,10 +34,13 @@ from tffrun_worker.guard.held_totals import HeldTotals
 LIMIT = 1.25
 
 
-def rounds(folder, count):
+def rounds(folder, count, quorum):
     with contextlib.ExitStack() as stack:
         kinds = "unmasked", "masked"
-        clusters = {k: channels.open_sites(stack, folder, "roster") for k in kinds}
+        clusters = {
+            k: channels.open_sites(stack, folder, "roster", quorum=quorum)
+            for k in kinds
+        }
         for link in clusters["unmasked"].holders().links():
             link.is_guarded = False  # So this driver asks the same sites for no masks.
         return channels.compared(clusters, "workers", count)
@@ -107,12 +110,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--records", type=int, default=300, help="At each site.")
+    parser.add_argument("--quorum", type=int)
     flags = parser.parse_args()
     os.environ.pop("TFFRUN_TOKEN", None)
 
     with tempfile.TemporaryDirectory() as scratch:
         channels.write_files(folder := Path(scratch), flags.records)
-        times = rounds(folder, flags.rounds)
+        times = rounds(folder, flags.rounds, flags.quorum)
         first, second = on_the_wire(folder)
     print(tabulate.tabulate(times, ["", "seconds a round", "ratio"], floatfmt=".3f"))
     chances = [

@@ -221,11 +221,11 @@ def test_a_site_that_is_lost_within_a_sum_counts_once_or_not_at_all(
     plain, switch = getattr(masked_sums.MaskedSum, step), sites.switches["south"]
 
     def noting(link, method, request, *others):
-        if method == service.SUM and request.unseals:
+        if method == service.SUM and request.wants_seal:
             unsealed[request.claims.round].add(len(request.offers))
         return ask(link, method, request, *others)
 
-    def failing(self, *arguments):
+    def failing(self, *arguments, **options):
         if rounds == [1]:
             rounds[0], process = None, sites.workers["south"].process
             {
@@ -233,7 +233,7 @@ def test_a_site_that_is_lost_within_a_sum_counts_once_or_not_at_all(
                 "frozen": lambda: process.send_signal(signal.SIGSTOP),
                 "late": lambda: switch.hold("replies"),
             }[fault]()
-        return plain(self, *arguments)
+        return plain(self, *arguments, **options)
 
     def on_round(row):
         rounds[0] = row["round"]
@@ -269,12 +269,12 @@ def test_without_a_quorum_a_site_that_restarts_within_a_sum_is_waited_for(
 ):
     shares, tries = masked_sums.MaskedSum._shares, []
 
-    def restarting(self, *arguments):
+    def restarting(self, *arguments, **options):
         if not tries:
             sites.workers["south"].process.kill()
             start(sites, "south")
         tries.append({offer.key for offer in self.offers.values()})
-        return shares(self, *arguments)
+        return shares(self, *arguments, **options)
 
     monkeypatch.setattr(masked_sums.MaskedSum, "_shares", restarting)
 

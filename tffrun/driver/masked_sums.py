@@ -1,8 +1,9 @@
 """The driver's side of a masked sum. `privacy/masks.py` explains shares and seals.
 
 Each site has computed its totals and made an `Offer`. The driver asks all of them for
-their shares. Only when it has every share does it ask for the seals. So a site that is
-lost before that leaves nothing that could be read, even if its share still comes.
+their shares. With a quorum, it asks for the seals only once it has every share. So a site
+that is lost before that leaves nothing that could be read, even if its share still comes,
+and the round can go on without it. Without a quorum, one request does for both.
 """
 
 import contextlib
@@ -72,11 +73,13 @@ class MaskedSum:
         self, layout: Layout, note: Callable[[Layout], object] = lambda _: None
     ) -> list[np.ndarray]:
         """`note` gets a better layout for these totals, if they need one."""
-        words = self._unsealed(layout, self._shares(layout, self.patience))
+        if self.patience.waits_for_sites:
+            words = self._at_once(layout)
+        else:
+            words = self._unsealed(layout, self._shares(layout)[0])
         if (suited := layout.suited(words)) != layout:
             note(layout := suited)
-            with self._with_these_sites() as patience:
-                words = self._unsealed(layout, self._shares(layout, patience))
+            words = self._at_once(layout)
         try:
             sums, are_finite = layout.decode(words)
         except Overflow as overflow:
@@ -88,18 +91,32 @@ class MaskedSum:
             )
         return sums
 
-    def _shares(self, layout: Layout, patience: Patience) -> np.ndarray:
+    def _at_once(self, layout: Layout) -> np.ndarray:
+        with self._with_these_sites() as patience:
+            return masks.unseal(*self._shares(layout, patience, wants_seal=True))
+
+    def _shares(
+        self,
+        layout: Layout,
+        patience: Patience | None = None,
+        *,
+        wants_seal: bool = False,
+    ) -> tuple[np.ndarray, dict[int, Sequence[bytes]]]:
+        """Returns their sum, and any seals by the places of their sites."""
+        request = pb.Sum(steps=layout.steps, wants_share=True, wants_seal=wants_seal)
         total = np.zeros(layout.words, np.int64)
-        for place, (_, share) in self._answers(pb.Sum(steps=layout.steps), patience):
+        told: dict[int, Sequence[bytes]] = {}
+        for place, (answer, share) in self._answers(request, patience or self.patience):
+            told[place] = answer.seal_parts
             if share is None or len(share) != total.nbytes:
                 site = list(self.offers)[place].endpoint
                 raise errors.Error(f"The share of {site} does not fit the sum.")
             total += np.frombuffer(share.data, np.int64)
             self.timing.bytes_received += len(share)
-        return total
+        return total, told
 
     def _unsealed(self, layout: Layout, total: np.ndarray) -> np.ndarray:
-        request = pb.Sum(steps=layout.steps, unseals=True)
+        request = pb.Sum(steps=layout.steps, wants_seal=True)
         with self._with_these_sites() as patience:
             answers = self._answers(request, patience, spare=1)
             told = {place: answer.seal_parts for place, (answer, _) in answers}
@@ -111,6 +128,8 @@ class MaskedSum:
         try:
             yield dataclasses.replace(self.patience, waits_for_sites=True)
         except errors.SiteLost as lost:
+            if self.patience.waits_for_sites:
+                raise
             raise errors.Error(
                 f"{lost}\nThe sites had begun to unseal a sum, so this round cannot go "
                 "on with others."

@@ -11,6 +11,7 @@ its largest magnitude, is summed beside it and tells whether that step was right
 """
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -71,14 +72,14 @@ class Form:
         for row, exponent in zip(rows, exponents[:-1], strict=False):
             row[:] = digits = np.trunc(np.ldexp(rest, -exponent))
             rest = rest - np.ldexp(digits, exponent)
-        rows[-1] = np.rint(np.ldexp(rest, -exponents[-1]))
+        np.rint(np.ldexp(rest, -exponents[-1]), out=rows[-1], casting="unsafe")
 
     def read(self, words: np.ndarray) -> np.ndarray:
         if self.is_whole:
             return self._read_whole(words).reshape(self.shape)
         rows = words.reshape(len(self._units), -1)
         with np.errstate(over="ignore", invalid="ignore"):
-            flat, *others = map(np.ldexp, rows.astype(np.float64), self._units)
+            flat, *others = map(np.ldexp, rows, self._units)
             for each in others:  # From the highest down, so that cancelling is exact.
                 flat += each
             if self.dtype.kind == "c":
@@ -114,7 +115,7 @@ class Form:
     def _float(self) -> type:
         return np.float64 if ml_dtypes.finfo(self.dtype).bits == 64 else np.float32
 
-    @property
+    @functools.cached_property
     def _units(self) -> Sequence[int]:
         """What a unit in each of a float's words is worth, from the highest down."""
         if self.is_scaled:
@@ -163,7 +164,10 @@ class Layout:
         ):
             largest = 0.0
             if not form.is_whole:
-                largest = float(np.abs(form.floats(total)).max(initial=0))
+                floats = form.floats(total)
+                largest = float(
+                    np.maximum(floats.max(initial=0), -floats.min(initial=0))
+                )
             faults[0] = not math.isfinite(largest)
             fits = not faults[0]
             if fits and form.is_scaled and largest:
@@ -202,7 +206,7 @@ class Layout:
         ]
         return sums, not any(faults[0] for _, faults, _, _ in parts)
 
-    @property
+    @functools.cached_property
     def _sizes(self) -> list[int]:
         return [
             size

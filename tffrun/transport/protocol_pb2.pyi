@@ -76,16 +76,18 @@ class Offer(_message.Message):
     def __init__(self, site: _Optional[str] = ..., key: _Optional[bytes] = ..., task: _Optional[bytes] = ..., inputs: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class Sum(_message.Message):
-    __slots__ = ("offers", "steps", "unseals", "claims")
+    __slots__ = ("offers", "steps", "wants_share", "wants_seal", "claims")
     OFFERS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
-    UNSEALS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_SHARE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_SEAL_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     offers: _containers.RepeatedCompositeFieldContainer[Offer]
     steps: _containers.RepeatedScalarFieldContainer[int]
-    unseals: bool
+    wants_share: bool
+    wants_seal: bool
     claims: Claims
-    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., steps: _Optional[_Iterable[int]] = ..., unseals: bool = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
+    def __init__(self, offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., steps: _Optional[_Iterable[int]] = ..., wants_share: bool = ..., wants_seal: bool = ..., claims: _Optional[_Union[Claims, _Mapping]] = ...) -> None: ...
 
 class Recipe(_message.Message):
     __slots__ = ("graph", "constants")

@@ -41,18 +41,17 @@ def methods(held: HeldTotals) -> dict[str, Method]:
 
 
 def _replies(held: HeldTotals, request: pb.Sum) -> Iterator[bytes]:
-    if request.unseals:
-        parts = held.seal_parts(request)
-        yield from framing.chunks(pb.Answer(content="{}", seal_parts=parts))
-        return
-    words = yield from heartbeats.during(functools.partial(held.share, request))
-    blob = Blob(words.view("u1").data)
-    reference = ChecksummedBlobs().refer_to_tensor(blob)
-    yield from framing.chunks(pb.Answer(content="{}", share=reference), [blob])
+    answer, blobs = pb.Answer(content="{}"), []
+    if request.wants_share:
+        words = yield from heartbeats.during(functools.partial(held.share, request))
+        blobs.append(Blob(words.view("u1").data))
+        answer.share.CopyFrom(ChecksummedBlobs().refer_to_tensor(blobs[0]))
+    if request.wants_seal:
+        answer.seal_parts.extend(held.seal_parts(request))
+    yield from framing.chunks(answer, blobs)
 
 
 def _purpose(request: pb.Sum) -> str:
     sites = errors.printable(", ".join(offer.site for offer in request.offers))
-    if request.unseals:
-        return f"Lets the driver read the sum over {sites}."
-    return f"Sends a masked share of a sum over {sites}."
+    wanted = {"masked share": request.wants_share, "seal": request.wants_seal}
+    return f"Sends its {' and its '.join(filter(wanted.get, wanted))} of a sum over {sites}."

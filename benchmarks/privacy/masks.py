@@ -101,8 +101,8 @@ def at_scale(count=100, megabytes=10):
     at_driver += time.perf_counter() - middle
     np.testing.assert_allclose(found, count * totals[0], rtol=2e-7, atol=1e-9)
     return (
-        f"{count} sites and {megabytes} MB: {at_sites / count:.2f} s at each site, which "
-        f"sends {total.nbytes / 1e6:.1f} MB, and {at_driver:.2f} s at the driver."
+        f"{count} sites and {megabytes} MB: {at_sites / count:.2f} s at each site, "
+        f"which sends {total.nbytes / 1e6:.1f} MB, and {at_driver:.2f} s at the driver."
     )
 
 

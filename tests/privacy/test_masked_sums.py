@@ -44,7 +44,7 @@ def sites(tmp_path_factory, start_lasting_worker):
 
 @pytest.fixture
 def held(sites):
-    """`run` gives each site's sum of ages and count to `local`, and that to `combine`."""
+    """`run` gives a site's sum of ages and count to `local`, and that to `combine`."""
     with sites.listen(NAMES) as cluster:
         data = cluster.client_data()
         datasets = list(map(data.create_tf_dataset_for_client, data.client_ids))

@@ -29,7 +29,7 @@ def main() -> None:
     flags.DEFINE_bool(
         "simulate_secure_sums",
         False,
-        "Compute secure sums, in the clear.",
+        "Compute secure sums in the clear where sites cannot mask them.",
         flag_values=values,
     )
     entry.run(lambda argv: _run(argv, values), values, __doc__, takes_arguments=True)

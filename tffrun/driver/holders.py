@@ -91,7 +91,7 @@ class Holders:
         outline: str,
         like: np.ndarray,
     ) -> np.ndarray:
-        """Returns the masked sum of the sites' numbers, which are an array `like` that."""
+        """Returns the masked sum of the sites' numbers, each an array `like` that."""
 
         def in_round(name: bytes) -> np.ndarray:
             offers = {}

@@ -1,9 +1,9 @@
 """The driver's side of a masked sum. `privacy/masks.py` explains shares and seals.
 
 Each site has computed its totals and made an `Offer`. The driver asks all of them for
-their shares. With a quorum, it asks for the seals only once it has every share. So a site
-that is lost before that leaves nothing that could be read, even if its share still comes,
-and the round can go on without it. Without a quorum, one request does for both.
+their shares. With a quorum, it asks for the seals only once it has every share. So a
+site that is lost before that leaves nothing that could be read, even if its share still
+comes, and the round can go on without it. Without a quorum, one request does for both.
 """
 
 import contextlib
@@ -86,8 +86,8 @@ class MaskedSum:
             raise errors.ComputationError(str(overflow)) from None
         if not are_finite and _round.get(None) is None:
             raise errors.ComputationError(
-                "A site's part of a masked sum is NaN or infinite. The masks hide which "
-                "site it is."
+                "A site's part of a masked sum is NaN or infinite. The masks hide "
+                "which site it is."
             )
         return sums
 

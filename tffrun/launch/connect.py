@@ -51,7 +51,8 @@ def connect(
         token: The workers' token, which also encrypts. By default that in TFFRUN_TOKEN.
         credentials: A `tffrun.Certificates`, or gRPC's own for a channel.
         default_num_clients: For computations whose argument has no clients.
-        simulate_secure_sums: Whether to compute secure sums, in the clear.
+        simulate_secure_sums: Whether to compute secure sums in the clear where sites
+            cannot mask them.
         rewrites: Whether to speed graphs up. Turn it off to rule that out.
         xla: Whether `auto` compiles even where that is unlikely to pay.
         seed: Fixes the clients' unseeded draws, such as dropout. By default it is

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class _Gradients:
-    """Those of one weight, for each record: `rows`, or their outer product with `more`."""
+    """One weight's, for each record: `rows`, or their outer product with `more`."""
 
     rows: tf.Tensor
     more: tf.Tensor | None = None

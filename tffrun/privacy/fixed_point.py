@@ -35,7 +35,7 @@ class Overflow(errors.Error):
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """Of one total. `step` is a logarithm to base 2, and only counts if it is scaled."""
+    """Of one total. If that is scaled, it is counted in steps of 2 ** `step`."""
 
     dtype: np.dtype
     shape: tuple[int, ...]

@@ -1,8 +1,8 @@
 """Finds the common values of a column, and its scale, with differential privacy.
 
 Each function takes values, and for each the number of the *unit* that it belongs to: a
-record or a client. A unit adds a vector of L2 norm 1 to a histogram, which gets Gaussian
-noise of `deviation`. So each histogram is one Gaussian mechanism.
+record or a client. A unit adds a vector of L2 norm 1 to a histogram, which gets
+Gaussian noise of `deviation`. So each histogram is one Gaussian mechanism.
 """
 
 import math
@@ -43,7 +43,7 @@ def common_values(
 
 
 def share_of(marks: np.ndarray, units: np.ndarray, deviation: float) -> float:
-    """Returns the noisy sum, over the units, of the share of a unit's marks that is set."""
+    """Returns the noisy sum of the share of each unit's marks that is set."""
     shares = pd.Series(marks, dtype=float).groupby(units).mean()
     return float(shares.sum() + deviation * randomness.normal())
 

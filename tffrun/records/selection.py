@@ -28,7 +28,7 @@ class Selection:
         categories: The columns that the model takes as such.
         is_amount: Whether the label is one, and no class.
         sums: The name of each total that a pass over held-out records returns.
-        dp_sgd: For a pass of that. The site adds its noise as the column `NOISE_COLUMN`.
+        dp_sgd: For a pass of that. The site adds its noise as `NOISE_COLUMN`.
     """
 
     columns: Sequence[str]

@@ -162,8 +162,8 @@ class Site:
         Without a selection that is the schema, and without a question the clients'
         sizes. `rare` counts the values that were too rare, of each column. Those of
         the label are told all the same, and `rare_label` asks the caller to object.
-        With `pooled`, the statistics are compared with that, and only `findings` told, or
-        the rough `spreads` of the columns that stand out.
+        With `pooled`, the statistics are compared with that, and only `findings` told,
+        or the rough `spreads` of the columns that stand out.
         """
         if not selection:
             return {"schema": {name: vars(self._told(name)) for name in self.schema}}
@@ -208,7 +208,7 @@ class Site:
         return told | {"findings": list(findings)}
 
     def survey(self, selection: str, question: str, charge: Callable[[], None]) -> None:
-        """Makes a private survey for `answer`, unless it has. It first calls `charge`."""
+        """Calls `charge` and makes a private survey for `answer`, unless it has."""
         chosen = Selection.parse(selection)
         asked = Question(**json.loads(question) | {"label": chosen.labelling.label})
         with self._surveying:

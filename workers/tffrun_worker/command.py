@@ -106,7 +106,7 @@ def define_flags() -> flags.FlagValues:
     text(
         "state_dir",
         None,
-        "For clients' states and the privacy ledger. By default, ~/.local/state/tffrun.",
+        "For clients' states and privacy ledgers. By default, ~/.local/state/tffrun.",
     )
     text("model_dir", None, "Keep a finished run's model and this site's scores here.")
     about = (

@@ -54,4 +54,5 @@ def _replies(held: HeldTotals, request: pb.Sum) -> Iterator[bytes]:
 def _purpose(request: pb.Sum) -> str:
     sites = errors.printable(", ".join(offer.site for offer in request.offers))
     wanted = {"masked share": request.wants_share, "seal": request.wants_seal}
-    return f"Sends its {' and its '.join(filter(wanted.get, wanted))} of a sum over {sites}."
+    parts = " and its ".join(filter(wanted.get, wanted))
+    return f"Sends its {parts} of a sum over {sites}."

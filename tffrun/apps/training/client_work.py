@@ -222,8 +222,8 @@ class ClientWork:
             own_algorithm.check_flags(settings)
         if str(settings.monitored).startswith("eval_") and not data.held_out.ids:
             raise errors.Error(
-                f"Following {settings.monitored} needs held-out records. See --eval_data "
-                "and --eval_fraction."
+                f"Following {settings.monitored} needs held-out records. See "
+                "--eval_data and --eval_fraction."
             )
         part, _, name = str(settings.monitor).partition("_")
         if part == "train" and name in {*self.scoring.names} - {*self.training.names}:

@@ -434,7 +434,7 @@ class Settings:
 
     @property
     def samples_in_secret(self) -> bool:
-        """Whether differential privacy is for clients, so that nobody may know who trains."""
+        """Whether privacy is for clients, so that nobody may know who trains."""
         return self.is_private and self.dp_unit != "record"
 
     @property

@@ -26,7 +26,7 @@ class Result:
         score: That trial's value of the objective, or its mean over the seeds.
         trials: The rows of trials.csv, the best first, without their empty cells.
         deviation: The score's sample standard deviation, if there are several seeds.
-        privacy: The epsilon and the delta of all the trials together, if they are private.
+        privacy: The epsilon and the delta of all trials together, if they are private.
     """
 
     out: Path
@@ -39,15 +39,17 @@ class Result:
     def __str__(self) -> str:
         failed = sum(row["status"] == "failed" for row in self.trials)
         spread = "" if self.deviation is None else f" ± {self.deviation:.2g}"
-        spent = ""
-        if self.privacy:
-            spent = (
-                "All the trials together have spent epsilon {:.3g} at delta {:.3g}.\n"
-            )
-        return (
-            f"{spent.format(*self.privacy or ())}The best of {len(self.trials)} trials ({failed} failed) scores "
+        headline = (
+            f"The best of {len(self.trials)} trials ({failed} failed) scores "
             f"{self.score:.4g}{spread} with {summary(self.best)}. Results are in "
             f"{self.out}"
+        )
+        if not self.privacy:
+            return headline
+        epsilon, delta = self.privacy
+        return (
+            f"All the trials together have spent epsilon {epsilon:.3g} at delta "
+            f"{delta:.3g}.\n{headline}"
         )
 
 

@@ -68,8 +68,8 @@ class Scheduler:
         if assignment.is_secure and len(sites) < len(owners - {None}):
             raise errors.Error(
                 "A secure sum needs clients at two or more sites, all of them guarded, "
-                f"and these are at {', '.join(sorted(filter(None, owners)))}. To compute "
-                "the same values in the clear, pass simulate_secure_sums=True."
+                f"and these are at {', '.join(sorted(filter(None, owners)))}. To "
+                "compute the same values in the clear, pass simulate_secure_sums=True."
             )
         return sites
 

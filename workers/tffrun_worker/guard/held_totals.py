@@ -133,8 +133,8 @@ class HeldTotals:
         if any(self._sites_of_round.get(each, sites) != sites for each in held.rounds):
             raise _refusal(
                 "it has been in a sum of the same round over other sites. The "
-                "difference of the two would show some site's own total. Go on with the "
-                "same sites, or begin a run with another --seed"
+                "difference of the two would show some site's own total. Go on with "
+                "the same sites, or begin a run with another --seed"
             )
         return held
 
@@ -169,9 +169,9 @@ class HeldTotals:
 def too_few_sites(least: int) -> Forbidden:
     return Forbidden(
         "min_sites",
-        f"This site lets a total leave only as part of a masked sum over {least} or more "
-        "sites with records in it. See its --min_sites. Each aggregate must be a sum, as "
-        "by tff.federated_sum or tff.federated_mean.",
+        f"This site lets a total leave only as part of a masked sum over {least} or "
+        "more sites with records in it. See its --min_sites. Each aggregate must be a "
+        "sum, as by tff.federated_sum or tff.federated_mean.",
     )
 
 

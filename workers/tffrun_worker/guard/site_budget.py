@@ -1,8 +1,8 @@
 """Holds all drivers together to a site's --dp_epsilon, across runs and restarts.
 
-Approval shows that a graph is the trainer's DP-SGD, for the batch size and the epochs in
-its selection. The noise multiplier is no part of the graph: the site hands it the one
-that it charges for.
+Approval shows that a graph is the trainer's DP-SGD, for the batch size and the epochs
+in its selection. The noise multiplier is no part of the graph: the site hands it the
+one that it charges for.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ class SiteBudget:
     """
 
     def __init__(self, folder: Path, data: Path, epsilon: float, delta: float) -> None:
-        """The ledger is that of the path `data`, so it outlasts changes to the records."""
+        """The ledger goes with the path `data`, so it outlasts changes to the file."""
         name = hashlib.sha256(bytes(data.resolve())).hexdigest()[:16]
         self._ledger = Ledger(folder / f"privacy-{name}.jsonl", delta, epsilon)
         salt = self._ledger.path.with_suffix(".salt")

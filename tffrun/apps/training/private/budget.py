@@ -93,8 +93,8 @@ class Budget:
             return
         if self._settings.choices.covers_encoding:
             raise errors.Error(
-                f"{self._ledger.path} is missing, so it is unknown what privacy the run "
-                "has spent. Put it back, or use another --out."
+                f"{self._ledger.path} is missing, so it is unknown what privacy the "
+                "run has spent. Put it back, or use another --out."
             )
         self._ledger.spend([(None, self._of_clients._replace(steps=rounds))])
 
@@ -119,9 +119,10 @@ class Budget:
             )
         if settings.dp_unit == "client" and (rate := self._of_clients.rate) < 1:
             known = [each._replace(rate=1.0) for each in self._ledger.releases]
+            without = accounting.epsilon(known, self._delta)
             lines.append(
-                f"It assumes that the samples, at rate {rate:.3g}, stay secret. Against "
-                f"someone who knows them it is {accounting.epsilon(known, self._delta):.3g}."
+                f"It assumes that the samples, at rate {rate:.3g}, stay secret. "
+                f"Against someone who knows them it is {without:.3g}."
             )
         if has_scores:
             lines.append(

@@ -147,8 +147,8 @@ def _privacy(
         noise = min(noise, units / _ROUGH)
     noise = max(noise, units / _FINE)
     _log.info(
-        "The means, categories and classes come from a noisy survey, which alone has an "
-        "epsilon of %.3g. With --public_data it is not needed.",
+        "The means, categories and classes come from a noisy survey, which alone has "
+        "an epsilon of %.3g. With --public_data it is not needed.",
         spent(noise),
     )
     return dataclasses.replace(privacy, noise=noise)
@@ -181,7 +181,7 @@ def _with_task(
 
 
 def _as_if_exact(found: Statistics, survey: Survey, question: Question) -> Statistics:
-    """Fills in what `fitting.fit` asks beyond the survey, with figures that say nothing."""
+    """Fills in all else that `fitting.fit` asks, with figures that say nothing."""
     summaries, count = {}, max(found.records, 1)
     for name, column in survey.schema.items():
         mean, deviation = np.array(0.0), np.array(1.0)

@@ -14,7 +14,7 @@ from tffrun.privacy import randomness
 
 
 class NoisyMean(tff.aggregators.UnweightedAggregationFactory):
-    """Clips each update, adds noise to their sum, and divides by the `expected` count."""
+    """Clips each update, adds noise to their sum, and divides that by `expected`."""
 
     def __init__(self, clip: float, noise_multiplier: float, expected: int) -> None:
         self._clip, self._expected = clip, expected

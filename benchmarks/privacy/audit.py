@@ -8,8 +8,8 @@ weight of its own. The attacker guesses "in" for the highest weights and "out" f
 lowest. Under epsilon, a guess is right with a chance of at most e^eps / (1 + e^eps),
 but for a term in delta that is left out here, which only favours the attacker.
 
-Each run is then repeated with a tenth of the noise that its epsilon stands for. It
-exits with 1 if the bound is above the printed epsilon in the first, or is not in the second.
+Each run is then repeated with a tenth of the noise. It exits with 1 if the bound is
+above the printed epsilon in the first run, or is not in the second.
 """
 
 import argparse

@@ -83,7 +83,9 @@ def at_scale(count=100, megabytes=10):
     roster = b"".join(pair.certificate for pair in pairs)
     sites = [HeldTotals(Credentials(None, pair, roster), 1) for pair in pairs]
     totals = [np.random.default_rng(0).normal(size=megabytes * 250_000).astype("f")]
-    request = pb.Sum(offers=[site.offer(totals, pb.Masking(), b"") for site in sites])
+    request = pb.Sum(
+        offers=[site.offer(totals, pb.Masking(), b"", b"") for site in sites]
+    )
     layout, at_sites, at_driver = Layout.of(totals), 0.0, 0.0
     total = np.zeros(layout.words, np.int64)
     for site in sites:

@@ -101,6 +101,7 @@ def test_a_total_leaves_and_is_logged(site, data):
         "call": "Run",
         "clients": 2,
         "records": 6,
+        "masked": False,
         "outcome": "ok",
         "reason": None,
     }

@@ -48,7 +48,7 @@ def test_version_is_raised_when_the_messages_change():
     """If this fails, raise `version.CURRENT`, and then put both new values here."""
     digest = hashlib.sha256(pb.DESCRIPTOR.serialized_pb).hexdigest()
 
-    assert (version.CURRENT, digest[:16]) == (5, "0c6ce21740d72037")
+    assert (version.CURRENT, digest[:16]) == (6, "a0149d4ed601e3f8")
 
 
 @pytest.mark.parametrize("driver, upgrade", [(1, "driver"), (OURS + 10, "worker")])

@@ -252,7 +252,7 @@ def test_named_inputs_get_their_columns(prepare, on_visits, visits, caplog):
 
 
 def test_privacy_is_refused_for_statistics_that_move_and_not_for_frozen_ones(on):
-    private = {"dp_noise_multiplier": 1}
+    private = {"dp_noise_multiplier": 1, "public_data": (AMOUNTS, LABELS)}
     on(AMOUNTS, stack(layers.BatchNormalization(trainable=False)), **private)
     with pytest.raises(tffrun.Error, match=r"moving_mean.*would not cover"):
         on(AMOUNTS, stack(layers.BatchNormalization()), **private)

@@ -29,7 +29,7 @@ class Sites(dict):
     def offers(self, names, round_=b"1", task=b"train", inputs=b""):
         return [
             self[name].offer(
-                [TOTALS[name]], pb.Masking(site=name, round=round_), task, inputs, b""
+                [TOTALS[name]], pb.Masking(site=name, round=round_), task, task, inputs
             )
             for name in names
         ]
@@ -82,6 +82,8 @@ def test_masks_are_new_for_each_try_and_for_other_steps():
     assert is_uniform(first - second)
     assert is_uniform(second - sites["a"].share(pb.Sum(offers=offers, steps=[-39])))
     assert (second == sites.shares(offers)[0]).all()
+    with pytest.raises(Forbidden, match="third size of step"):
+        sites["a"].share(pb.Sum(offers=offers, steps=[-38]))
 
 
 def test_a_share_that_comes_late_is_of_no_use():

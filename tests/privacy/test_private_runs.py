@@ -102,6 +102,15 @@ def test_nothing_that_one_unit_has_is_published(cluster, tmp_path, unit):
         assert result.history[0].keys() == {"round", "epsilon"}
 
 
+def test_a_clients_size_does_not_show_in_the_encoding(tmp_path):
+    table = pd.concat([wards(3000, 300), wards(9000, 1, seed=1)])
+    settings = {"client_column": "who", "dp_epsilon": 3, "out": tmp_path}
+
+    plan = tffrun.train(**BASE, **settings, data=table, dry_run=True)
+
+    assert max(plan.encoding["class_counts"]) < 350
+
+
 def test_too_few_units_are_asked_for_public_input(cluster, tmp_path):
     settings = BASE | {"data": wards(), "client_column": "who", "dp_epsilon": 2}
     with pytest.raises(tffrun.Error, match="Give --extra_classes with all the classes"):

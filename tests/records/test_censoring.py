@@ -32,7 +32,8 @@ def test_sums_do_not_depend_on_a_value_that_stands_alone(tmp_path, usual, is_vec
         x = np.stack([np.arange(50.0), x], 1) if is_vector else x
         np.savez(tmp_path / "a.npz", x=x, y=np.arange(50) % 2)
         site = site_of(tmp_path / "a.npz")
-        return site.answer(selecting(site), json.dumps({"summarised": ["x"]}))
+        told = site.answer(selecting(site), json.dumps({"summarised": ["x"]}))
+        return told | {"statistics": told["statistics"].to_json()}
 
     assert told(98765.5) == told(-12.25)
 
@@ -43,7 +44,7 @@ def test_a_column_that_varies_in_enough_records_is_measured_as_it_is(tmp_path):
 
     told = site.answer(selecting(site), json.dumps({"summarised": ["x"]}))
 
-    assert told["statistics"]["summaries"]["x"]["moments"][0]["mean"] == 0.3
+    assert told["statistics"].to_json()["summaries"]["x"]["moments"][0]["mean"] == 0.3
 
 
 def test_a_site_without_a_labelled_record_has_no_client(tmp_path):
@@ -87,7 +88,7 @@ def test_sums_do_not_depend_on_an_odd_or_far_value(tmp_path, usual, secrets, nam
         np.savez(tmp_path / "a.npz", **columns | {name: np.r_[secret, 1.0 * usual]})
         site = site_of(tmp_path / "a.npz")
         answer = site.answer(selecting(site), json.dumps({"summarised": [name]}))
-        return answer["statistics"]["summaries"][name]["moments"]
+        return answer["statistics"].to_json()["summaries"][name]["moments"]
 
     assert told(secrets[0]) == told(secrets[1])
 
@@ -124,4 +125,4 @@ def test_no_name_is_told_even_if_one_patient_has_many_visits(tmp_path):
 
     told = site.answer(selecting(site), json.dumps({"counted": ["who"]}))
 
-    assert told["statistics"]["counts"] == {"who": []}
+    assert told["statistics"].counts == {"who": {}}

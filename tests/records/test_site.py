@@ -88,6 +88,7 @@ def test_the_cells_of_a_column_that_few_records_fill_stay_home(site):
     held = site("x,y\n777.5,a\n" + ",a\n" * 9)
 
     told = held.answer(str(ALL), json.dumps({"summarised": ["x"]}))
+    told["statistics"] = told["statistics"].to_json()
 
     assert "777" not in json.dumps(told) + str(lists(held, "north", ALL))
     assert held.answer(str(ALL), "")["sparse"] == ["x"]

@@ -32,6 +32,7 @@ def blamed(*sites, label=""):
         for each in sites
     ]
     moments = agreement.moments_in(sum(told, Statistics()))
+    told = list(map(agreement.roughened, told))
     probe = agreement.Pooled({}, {}, moments=moments)
     spreads = [agreement.standing_out(own, probe) for own in told]
     pooled = agreement.Pooled.of(told, spreads, [] if are_numbers else ["x"], label)

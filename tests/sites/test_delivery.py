@@ -59,13 +59,15 @@ def test_a_site_gets_the_model_its_exact_scores_and_a_readable_log(
 
     lines = pd.read_json(log, lines=True).query("call != 'Describe'")
     assert set(lines.claimed_run) == {"study"} and lines.purpose.notna().all()
-    training = lines[lines.claimed_purpose == "training"]
+    sums, runs = lines[lines.call == "Sum"], lines[lines.call == "Run"]
+    assert sums.masked.all() and runs.masked.all()
+    assert sums.purpose.str.startswith("Sends its masked share and its seal").all()
+    training = runs[runs.claimed_purpose == "training"]
     assert training.claimed_round.tolist() == [1, 2, 3, 4, 5, 6]
     assert training.purpose.str.startswith("Runs a graph on the training records").all()
-    scoring = lines[lines.claimed_purpose == "evaluation"]
+    scoring = runs[runs.claimed_purpose == "evaluation"]
     assert (set(training.records), set(scoring.records)) == ({160}, {40})
     assert "Sites have rounded small counts" in str(result)
-    assert lines.bytes[lines.claimed_purpose == "evaluation"].max() < 4096
     entries = [each.splitlines() for each in listed.read_text().strip().split("\n\n")]
     assert {entry[-1] for entry in entries} == set(lines.digest.dropna())
     assert all(

@@ -107,7 +107,7 @@ class Holders:
             total = masked_sums.MaskedSum(offers, self.settings.patience)
             return total.add_up(Layout.of([like]))[0]
 
-        return masked_sums.in_one_round(in_round)
+        return masked_sums.until_summed(in_round)
 
     def deliver(self, site: str, files: Mapping[str, bytes], scoring: str) -> None:
         blobs = {name: Blob(content) for name, content in sorted(files.items())}

@@ -51,7 +51,7 @@ def one_round() -> Iterator[None]:
         _round.reset(token)
 
 
-def in_one_round(compute_and_sum: Callable[[bytes], T]) -> T:
+def until_summed(compute_and_sum: Callable[[bytes], T]) -> T:
     """Calls it with the round's name, and again if a site has forgotten its totals."""
     name = _round.get(None) or keys.random()
     for _ in range(_MOST_TRIES - 1):

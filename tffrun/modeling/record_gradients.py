@@ -14,12 +14,11 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for import pfor
 
+from tffrun.modeling import vectorising
 from tffrun.modeling.networks import Network
 
 _FEW_CHANNELS = 4
@@ -113,9 +112,7 @@ def _at_once(
         readers[:], shapes[:] = [read for read, _ in parts], [g.shape for g in own]
         return [tensors for _, tensors in parts]
 
-    as_batch = _batcher()
-    with mock.patch.object(pfor, "_flatten_first_two_dims", as_batch):
-        found = tf.vectorized_map(of_one, rows, warn=False)
+    found, as_batch = vectorising.map_rows(of_one, rows)
     gradients = [
         read(*map(as_batch, tensors)) if read else _whole(*tensors)
         for read, tensors in zip(readers, found, strict=True)
@@ -155,36 +152,6 @@ def _clipped(
     is_in = counts & tf.math.is_finite(norms)
     factors = tf.where(is_in, clip / tf.maximum(norms, clip), 0.0)
     return [each.sum(factors) for each in gradients]
-
-
-def _batcher() -> Callable[[tf.Tensor], tf.Tensor]:
-    """Returns a function from the shape [records, n, ...] to [records * n, ...].
-
-    TensorFlow's own reshapes around each convolution and each pooling, which keeps
-    their fast kernels from being joined. This one goes back to what was reshaped.
-    """
-    known: dict[Any, tf.Tensor] = {}
-
-    def as_batch(x: tf.Tensor) -> tf.Tensor:
-        if x.ref() not in known:
-            known[x.ref()] = merged(x, x.op.type, list(x.op.inputs))
-        return known[x.ref()]
-
-    def merged(x: tf.Tensor, kind: str, inputs: list[tf.Tensor]) -> tf.Tensor:
-        if x.shape.rank is None or not x.shape[1:].is_fully_defined():
-            return tf.reshape(x, tf.concat([[-1], tf.shape(x)[2:]], 0))
-        if kind == "Reshape" and inputs[0].shape[1:] == x.shape[2:]:
-            return inputs[0]
-        if kind == "BiasAdd" and x.op.get_attr("data_format") == b"NHWC":
-            return tf.nn.bias_add(as_batch(inputs[0]), inputs[1])
-        if kind == "Relu":
-            return tf.nn.relu(as_batch(inputs[0]))
-        if kind == "ReluGrad":
-            gradients, features = map(as_batch, inputs)
-            return tf.raw_ops.ReluGrad(gradients=gradients, features=features)
-        return tf.reshape(x, [-1, *x.shape[2:]])
-
-    return as_batch
 
 
 def _taken_apart(gradient: tf.Tensor) -> tuple[_Reader | None, list[tf.Tensor]]:

@@ -61,15 +61,18 @@ def noise_for(budget: float, spent: Callable[[float], float]) -> float | None:
 
     low = high = 0.0
     while excess(high) > 0:
-        if (high := (low := high) + 1) > math.log(_MOST_NOISE):
+        low, high = high, high + 1
+        if high > math.log(_MOST_NOISE):
             return None
     while excess(low) <= 0:
-        if (low := (high := low) - 1) < math.log(_LEAST_NOISE):
+        low, high = low - 1, low
+        if low < math.log(_LEAST_NOISE):
             return math.exp(high)
     noise = math.exp(optimize.brentq(excess, low, high, xtol=5e-4))
-    while spent(noise := float(f"{noise * 1.001:.4g}")) > budget:
-        pass
-    return noise
+    while True:  # It goes up in steps of four digits, until it is on the safe side.
+        noise = float(f"{noise * 1.001:.4g}")
+        if spent(noise) <= budget:
+            return noise
 
 
 @functools.lru_cache(1024)

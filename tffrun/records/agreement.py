@@ -125,6 +125,22 @@ def spreads_of(moments: tuple[Moments, ...]) -> list[Spread]:
     return list(map(Spread, np.ravel(own.mean).tolist(), np.ravel(deviations).tolist()))
 
 
+def roughened(found: Statistics) -> Statistics:
+    """Returns what a site compares. A driver could find exact figures by bisection."""
+
+    def rough(moments: tuple[Moments, ...]) -> Summary:
+        counts = np.array(
+            [float(f"{n:.2g}") for n in np.ravel(_by_place(moments).count)]
+        )
+        means, deviations = np.array([each.rough for each in spreads_of(moments)]).T
+        return Summary(
+            moments=(Moments(counts, means, counts * deviations**2, counts),)
+        )
+
+    summaries = {n: rough(s.moments) for n, s in found.summaries.items() if s.moments}
+    return dataclasses.replace(found, summaries=summaries)
+
+
 def moments_in(found: Statistics) -> dict[str, list[Any]]:
     """Returns what `Pooled.moments` takes."""
     return {
@@ -138,7 +154,10 @@ def standing_out(own: Statistics, pooled: Pooled) -> dict[str, list[Spread]]:
     """Returns rough spreads of the columns in which a site is unlike all together."""
 
     def is_unlike(ours: Spread, of_all: Spread) -> bool:
-        is_near = abs(ours.mean - of_all.mean) < ours.deviation
+        gap = abs(ours.mean - of_all.mean)  # It may be wider beside a large mean.
+        is_near = gap < np.clip(
+            abs(of_all.mean) / 2, ours.deviation / 2, ours.deviation
+        )
         is_as_wide = ours.deviation / 2 < of_all.deviation < 2 * ours.deviation
         return bool(ours.deviation) and not (is_near and is_as_wide)
 
@@ -251,9 +270,9 @@ def _is_rescaled(own: Spread, usual: Spread, is_apart: bool) -> bool:
 
 
 def _is_flag(spread: Spread) -> bool:
-    """Whether the values are 0 and 1, of which one site may have far more."""
+    """Whether the values seem to be 0 and 1, of which one site may have far more."""
     return math.isclose(
-        spread.deviation**2, spread.mean * (1 - spread.mean), rel_tol=1e-6
+        spread.deviation**2, spread.mean * (1 - spread.mean), rel_tol=0.3
     )
 
 

@@ -2,7 +2,7 @@
 
 Whoever holds the records does it: the driver, or each site for its own. The answer has
 only noisy means and deviations, and the values that are common beyond doubt. Summaries
-say nothing else, and the number of records is public.
+say nothing else, and everything is counted in units, whose number is public.
 """
 
 import dataclasses
@@ -60,21 +60,20 @@ def measure(
 ) -> Statistics:
     """Takes clients' records end to end, and how many each client has.
 
-    A label's `Summary.hidden` is about how many records have none of its classes.
+    A label's `Summary.hidden` is about how many units have none of its classes.
     """
     privacy, label = Privacy(**question.privacy or {}), question.label
     units = np.arange(len(records))
     if privacy.by_client:
         units = np.repeat(np.arange(len(sizes)), sizes)
     count = len(sizes) if privacy.by_client else len(records)
-    each = len(records) / max(count, 1)  # The records that a unit stands for.
 
     # Gaussian mechanisms compose as their shares of 1 / noise^2 add up.
     total = max(histograms_for(question), 1)
     left = 1 - (_LABELS_SHARE + _CHECKS_SHARE) * (label in question.counted)
     deviation, delta = privacy.noise * math.sqrt(total / left), privacy.delta / total
 
-    found = Statistics(len(records))
+    found = Statistics(count)
     for name in question.summarised:
         values, rows = _numbers(records[name])
         is_single = not (privacy.by_client or schema[name].shape)
@@ -83,7 +82,7 @@ def measure(
         )
         mean, spread = scale or (0.0, 0.0)
         mean += _A_RECENT_DAY * (schema[name].kind == "time")
-        there = len(records) if scale else 0
+        there = count if scale else 0
         moments = Moments(*map(np.array, (there, mean, there * spread**2, there)))
         found.summaries[name] = Summary(there, moments=(moments,))
     for name, values, rows in statistics.occurrences(records, question):
@@ -99,16 +98,14 @@ def measure(
             least=least,
         )
         found.counts[name] = {
-            plain(value): math.ceil(weight * each) for value, weight in common.items()
+            plain(value): math.ceil(weight) for value, weight in common.items()
         }
         if is_label:
             is_other = ~np.isin(values, np.array(list(common), values.dtype))
             noise = privacy.noise / math.sqrt(_CHECKS_SHARE)
             others = histograms.share_of(is_other, units[rows], noise) - 3 * noise
             summary = found.summaries.get(name, Summary())
-            found.summaries[name] = summary + Summary(
-                hidden=round(max(others, 0) * each)
-            )
+            found.summaries[name] = summary + Summary(hidden=round(max(others, 0)))
     return found
 
 

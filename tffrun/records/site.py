@@ -200,7 +200,10 @@ class Site:
         }
         if not pooled:
             return told | {"statistics": found}
-        others = agreement.Pooled(**json.loads(pooled))
+        others, found = (
+            agreement.Pooled(**json.loads(pooled)),
+            agreement.roughened(found),
+        )
         if others.asks_for_spreads:
             unusual = agreement.standing_out(found, others) if tells_spreads else {}
             return told | {"spreads": unusual}
@@ -290,9 +293,8 @@ class Site:
         records, is_small = _all(train), sum(counts[0].values()) < least
         sparse: list[str] = []
         far: list[str] = []
-        if (
-            selection.dp_unit and not is_small
-        ):  # Only held-out records are told exactly.
+        if selection.dp_unit and not is_small:
+            # Only held-out records are told exactly.
             features = [name for name in train.schema if name != labelling.label]
             held_out = _without_far_values(train, held_out, features, least)[1]
         elif not is_small:

@@ -7,6 +7,7 @@ Moments are summed as exact fractions. In floats, a sum of squares would lose a 
 deviation beside a large mean.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -15,7 +16,7 @@ import numpy as np
 from tffrun import errors
 from tffrun.records.statistics import Moments, Statistics, Summary
 
-_COUNTS = [name for name, value in vars(Summary()).items() if value == 0]
+_COUNTS = [field.name for field in dataclasses.fields(Summary) if field.type is int]
 _BITS = 640  # Of each number. Half of them are behind the point.
 _UNIT = 1 << _BITS // 2
 _DIGIT = np.dtype("<u2")

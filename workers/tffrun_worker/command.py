@@ -203,6 +203,8 @@ def _run(values: flags.FlagValues) -> int:
         if values.data and not is_guarded:
             _log.warning("--noguarded: a driver can read every record of --data.")
         own.say_roster()
+        if values.min_sites and not own.roster():
+            _log.warning("Without a roster, a driver can invent sites for --min_sites.")
         has_credentials = own.token or own.ca
         if values.insecure and not has_credentials:
             _log.warning(
@@ -323,13 +325,16 @@ def _model_folder(values: flags.FlagValues) -> "ModelFolder":
 def _budget(values: flags.FlagValues) -> "SiteBudget":
     from tffrun_worker.guard.site_budget import SiteBudget
 
-    if not (values.data and (values.approved or values.rehearsal)):
+    if not (values.data and values.approved):
         raise errors.Error(
             "--dp_epsilon needs --data and --approved, as only approval shows that a "
             "graph adds the noise that it is charged for. See docs/privacy.md."
         )
     folder, data = state_folder_for(values.state_dir), Path(values.data).expanduser()
-    return SiteBudget(folder, data, values.dp_epsilon, values.dp_delta)
+    clients = (
+        f"--client_column={values.client_column or ''} --layout={values.layout or ''}"
+    )
+    return SiteBudget(folder, data, clients, values.dp_epsilon, values.dp_delta)
 
 
 def _site(values: flags.FlagValues, is_guarded: bool = False, salt: str = "") -> "Site":

@@ -107,9 +107,9 @@ def _answer(
     for column, _, text, _ in told.get("findings", ()):
         _log.warning("Beside the other sites, column %r %s.", column, text)
     if numbers is not None and found.records:
-        parts = question.selection, question.question, question.outline
-        task = fingerprint(*(part.encode() for part in parts))
-        offer = worker.held_totals.offer([numbers], question.masking, task)
+        work = fingerprint(question.selection.encode(), question.question.encode())
+        task = fingerprint(work, question.outline.encode())
+        offer = worker.held_totals.offer([numbers], question.masking, task, work)
         return pb.Answer(content="{}", offer=offer)
     if found:
         outline = summing.outline(found)

@@ -23,6 +23,7 @@ from tffrun.modeling.survey import Ask, Survey
 from tffrun.records import partitions, private_statistics, statistics, stores
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import Notes, Schema
+from tffrun.records.private_statistics import Privacy
 from tffrun.records.records import Records, digest, is_missing, plain
 from tffrun.records.sources import ClientSource
 from tffrun.records.stores import Data, Rows, Store
@@ -113,6 +114,9 @@ class AtDriver:
             pooled,
         )
 
+    def settle(self, privacy: Privacy) -> Privacy:
+        return privacy
+
     def _ask(self, question: statistics.Question) -> statistics.Statistics:
         records, schema = self._surveyed, self._store.schema
         if not question.privacy:
@@ -124,6 +128,8 @@ class AtDriver:
         """Reads the clients to survey and to evaluate, and settles their numbers."""
         if not self._is_sampled:
             settings = settings.filled(survey_clients=0)
+        elif settings.hides_records:  # The sample may not depend on the records' size.
+            settings = settings.filled(survey_clients=_MOST_CLIENTS)
         self._surveyed, self.sizes = sample_of(
             self._train, settings.survey_clients, settings
         )

@@ -199,7 +199,7 @@ def _prepared(
             import tensorflow_federated as tff
 
             from tffrun.apps.training import preparing
-            from tffrun.apps.training.sites import consortium
+            from tffrun.apps.training.sites import consortium, surveying
 
             if cluster:
                 stack.enter_context(
@@ -208,7 +208,7 @@ def _prepared(
         if data is None and settings.data != "workers":
             data = read(settings, begun)
 
-        answers: dict[Any, Any] = {}
+        answers = surveying.Answers()
 
         def survey_and_build(offers: Any = None) -> _Job:
             nonlocal data
@@ -277,6 +277,9 @@ def _train(
                 budget.begin(work.data.encoding)
 
         def publish() -> Any:
+            if budget:
+                has_scores = bool(work.data.held_out.ids)
+                _log.warning("%s", budget.statement(has_scores=has_scores))
             with times.stage("writing the model and the plot"):
                 return writer.publish(folder, run, trainer.weights(run.reached.state))
 
@@ -297,6 +300,4 @@ def _train(
             model = publish()
         if delivers and not is_local:
             notes += work.data.deliver(folder, work.scoring.scores, run.reached.rounds)
-    if budget:
-        _log.warning("%s", budget.statement(has_scores=bool(work.data.held_out.ids)))
     return Result(folder.path, run.history, model, [*writer.notes(run), *notes])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tffrun.modeling.encoding import Encoding
     from tffrun.modeling.ranges import Ranges
     from tffrun.modeling.survey import Survey
+    from tffrun.records.private_statistics import Privacy
     from tffrun.runs.seen_clients import SeenClients
     from tffrun.runs.seen_sites import SeenSites
 
@@ -63,6 +64,9 @@ class Population(Protocol):
     @property
     def seen(self) -> "SeenClients | SeenSites | None":
         """Watches the clients, if `digests` cannot cover them all."""
+
+    def settle(self, privacy: "Privacy") -> "Privacy":
+        """Returns that of the noisy survey, which an earlier try may have begun."""
 
     def federate(
         self, settings: Settings, encoding: "Encoding", ranges: "Ranges | None"

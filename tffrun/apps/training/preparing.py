@@ -70,8 +70,8 @@ def encoding_for(clients: Population, begun: Record | None = None) -> Encoding:
     return fitted
 
 
-def _plan(clients: Population) -> budget.Plan:
-    return budget.Plan(clients.settings, clients.clients, clients.sizes)
+def _plan(clients: Population) -> budget.PlannedRounds:
+    return budget.PlannedRounds(clients.settings, clients.clients, clients.sizes)
 
 
 def prepare(

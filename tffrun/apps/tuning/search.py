@@ -99,9 +99,8 @@ class Search:
             chosen["rounds"] = values[BUDGET]
         if self.seeds:
             chosen["seed"] = self.seeds[0]
-        if budget := self.fixed.get(
-            "dp_epsilon"
-        ):  # The runs' epsilons and deltas add up.
+        if budget := self.fixed.get("dp_epsilon"):
+            # The runs' epsilons and deltas add up.
             runs = (self.limit or 1) * max(len(self.seeds), 1)
             whole = Settings(**{**self.fixed, **chosen}).with_defaults()
             chosen |= {

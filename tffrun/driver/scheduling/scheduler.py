@@ -56,7 +56,7 @@ class Scheduler:
     ) -> Generator[ShardOutput, None, None]:
         if sites := self._masking_sites(assignment):
             work = functools.partial(self._masked, assignment, timing, sites)
-            yield from masked_sums.in_one_round(work)
+            yield from masked_sums.until_summed(work)
         else:
             yield from _Dispatcher(self, assignment, timing).outputs()
 

@@ -121,22 +121,20 @@ class Gate:
         common = pb.Shard(
             work=shard.work, zero=shard.zero, fold=shard.fold, shared=shard.shared
         )
-        common.masking.totals.extend(masking.totals)
+        common.masking.totals.extend(sorted(masking.totals))
         prepared = {
             pb.ResidentDataset(
                 transforms=each.transforms, selection=each.selection
             ).SerializeToString()
             for each in self._residents
         }
-        return self._worker.held_totals.offer(
-            kept,
-            masking,
-            task=fingerprint(common.SerializeToString()),
-            inputs=fingerprint(*sorted(prepared)),
-            own_inputs=fingerprint(
-                *sorted(v.SerializeToString() for c in shard.clients for v in c.values)
-            ),
+        task, inputs = (
+            fingerprint(common.SerializeToString()),
+            fingerprint(*sorted(prepared)),
         )
+        own = sorted(v.SerializeToString() for c in shard.clients for v in c.values)
+        work = fingerprint(task, inputs, *own)
+        return self._worker.held_totals.offer(kept, masking, task, work, inputs)
 
     def failure(self, message: str) -> str:
         """Returns what the driver is told of an error at a client."""

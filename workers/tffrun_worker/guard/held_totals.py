@@ -34,6 +34,7 @@ class _Held:
     Attributes:
         rounds: The names of the round that they belong to.
         offers: Those of all the sites. They are checked once, and cannot change.
+        steps: Each list that they were asked in. Many would show single sites' digits.
     """
 
     totals: Sequence[np.ndarray] | None
@@ -41,6 +42,7 @@ class _Held:
     offer: pb.Offer
     rounds: frozenset[bytes]
     offers: list[pb.Offer] | None = None
+    steps: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     is_unsealed: bool = False
 
 
@@ -53,7 +55,7 @@ class HeldTotals:
     """
 
     def __init__(self, credentials: Credentials, min_sites: int) -> None:
-        self._credentials, self._min_sites = credentials, min_sites
+        self._own, self._min_sites = credentials, min_sites
         self._held: cachetools.FIFOCache[bytes, _Held] = cachetools.FIFOCache(
             _MOST_HELD
         )
@@ -66,19 +68,19 @@ class HeldTotals:
         totals: Sequence[np.ndarray],
         masking: pb.Masking,
         task: bytes,
+        work: bytes,
         inputs: bytes = b"",
-        own_inputs: bytes | None = None,
     ) -> pb.Offer:
         """Keeps totals that were made from this site's records.
 
         Args:
             task: A hash of what was computed, which is the same at all the sites.
-            inputs: Likewise of how the records were selected and prepared.
-            own_inputs: Of all else that the totals follow from. With --min_sites, the
+            work: A hash of what this site's totals follow from. With --min_sites, the
                 same work is the same round, whatever the driver calls it.
+            inputs: A hash of how the records were selected and prepared.
         """
         forms = [(total.dtype.name, total.shape) for total in totals]
-        key, own = masks.SiteKey(), self._credentials.own
+        key, own = masks.SiteKey(), self._own.own
         is_member = bool(own and certificates.is_member(own))
         offer = pb.Offer(
             site=certificates.name_in(own) if own and is_member else masking.site,
@@ -86,11 +88,11 @@ class HeldTotals:
             task=masks.fingerprint(masking.round, task, repr(forms).encode()),
             inputs=inputs,
         )
-        if is_member and (pair := self._credentials.pair):
+        if is_member and (pair := self._own.pair):
             offer.signature = certificates.sign(pair, _signed(offer))
         rounds = {offer.task}
-        if self._min_sites > 1 and own_inputs is not None:
-            rounds.add(masks.fingerprint(task, inputs, own_inputs))
+        if self._min_sites > 1:
+            rounds.add(work)
         with self._lock:
             for name, earlier in list(self._held.items()):
                 if earlier.rounds & rounds:
@@ -129,6 +131,9 @@ class HeldTotals:
             held.offers = offers
         if held.offers != offers:
             raise _refusal("one key was to be used with two lists of sites")
+        if len(held.steps | {tuple(request.steps)}) > 2:
+            raise _refusal("the same totals were asked for in a third size of step")
+        held.steps.add(tuple(request.steps))
         sites = frozenset(offer.site for offer in offers)
         if any(self._sites_of_round.get(each, sites) != sites for each in held.rounds):
             raise _refusal(
@@ -161,8 +166,8 @@ class HeldTotals:
 
     def _roster(self, own_name: str) -> dict[str, x509.Certificate] | None:
         """Returns None if this site has no way to tell who the others are."""
-        sites = self._credentials.sites()
-        is_needed = self._min_sites > 1 and bool(self._credentials.roster())
+        sites = self._own.sites()
+        is_needed = self._min_sites > 1 and bool(self._own.roster())
         return sites if is_needed or sites.keys() - {own_name} else None
 
 

@@ -6,6 +6,7 @@ one that it charges for.
 """
 
 import hashlib
+import json
 import logging
 import secrets
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from tffrun import errors
 from tffrun.privacy.ledger import Entry, Ledger, OverBudget
+from tffrun.runs import atomic
 from tffrun_worker.guard.rules import Forbidden
 
 _log = logging.getLogger(__name__)
@@ -25,22 +27,35 @@ class SiteBudget:
         salt: For the records' digest, with which a driver could test guesses at them.
     """
 
-    def __init__(self, folder: Path, data: Path, epsilon: float, delta: float) -> None:
-        """The ledger goes with the path `data`, so it outlasts changes to the file."""
+    def __init__(
+        self, folder: Path, data: Path, clients: str, epsilon: float, delta: float
+    ) -> None:
+        """The ledger goes with the path `data`, so it outlasts changes to the file.
+
+        It is kept by client, so `clients` has the flags that say what a client is.
+        """
         name = hashlib.sha256(bytes(data.resolve())).hexdigest()[:16]
         self._ledger = Ledger(folder / f"privacy-{name}.jsonl", delta, epsilon)
-        salt = self._ledger.path.with_suffix(".salt")
+        about = self._ledger.path.with_suffix(".json")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not salt.exists():
-                salt.write_text(secrets.token_hex(16))
-            self.salt = salt.read_text()
+            if not about.exists():
+                with atomic.replacing(about) as draft:
+                    content = {"salt": secrets.token_hex(16), "clients": clients}
+                    draft.write_text(json.dumps(content))
+            stored = json.loads(about.read_bytes())
             spent = self._ledger.epsilon
         except OSError as error:
             raise errors.Error(
                 f"Cannot keep the privacy ledger in {folder}: {error.strerror}. See "
                 "--state_dir."
             ) from None
+        if stored["clients"] != clients:
+            raise errors.Error(
+                f"The privacy ledger {self._ledger.path} is for the clients of "
+                f"{stored['clients']}. Other clients would get the whole budget again."
+            )
+        self.salt: str = stored["salt"]
         _log.info(
             "Of --dp_epsilon=%g, %.3g is spent. The ledger is %s.",
             *(epsilon, spent, self._ledger.path),

@@ -17,7 +17,7 @@ from tffrun.privacy.releases import Release
 _log = logging.getLogger(__name__)
 
 
-class Plan:
+class PlannedRounds:
     """The rounds that a run is to have. `sizes` has each client's training records."""
 
     def __init__(
@@ -29,16 +29,13 @@ class Plan:
             settings.clients_per_round or federation.CLIENTS_PER_ROUND, clients
         )
         self._rate, self._rounds = wanted / clients, settings.rounds
-        if settings.dp_unit != "record":
-            return
+        is_pooled = settings.algorithm == "pooled"
         # Of two clients that take as many steps, the smaller spends more.
-        counts = (
-            [sum(sizes.values())] if settings.algorithm == "pooled" else sizes.values()
-        )
-        self._sizes = {
-            -(-n // settings.batch_size): n for n in sorted(counts, reverse=True)
-        }
-        if wanted < clients and settings.algorithm != "pooled":
+        counts = sorted([sum(sizes.values())] if is_pooled else sizes.values())
+        self._sizes = {-(-n // settings.batch_size): n for n in reversed(counts)}
+        # At sites, clients may be added to a round, so any may be in all of them.
+        is_as_drawn = settings.data != "workers" and not is_pooled
+        if settings.dp_sgd and is_as_drawn and wanted < clients:
             rounds = range(1, settings.rounds + 1)
             drawn = (
                 federation.drawn(clients, wanted, settings.seed, r) for r in rounds

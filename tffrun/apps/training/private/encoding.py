@@ -50,7 +50,7 @@ def fit(clients: population.Population, epsilon: float) -> Encoding:
     question = _question(survey, of_label, options, settings)
     found, spent = Statistics(1), []
     if private_statistics.histograms_for(question):
-        privacy = _privacy(clients, question, epsilon)
+        privacy = clients.settle(_privacy(clients, question, epsilon))
         found = survey.train(dataclasses.replace(question, privacy=vars(privacy)))
         spent = list(privacy.release)
     if survey.label in question.counted:

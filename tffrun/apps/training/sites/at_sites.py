@@ -23,6 +23,7 @@ from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.survey import Ask, Survey
 from tffrun.records.options import Schema
+from tffrun.records.private_statistics import Privacy
 from tffrun.records.records import column_name, digest, listing
 from tffrun.records.selection import Selection
 from tffrun.records.sources import EVAL_FRACTION
@@ -82,7 +83,8 @@ class AtSites:
             for name, offer in offers.items()
         }
         sites = self._sites.values()
-        self._surveyor = Surveyor(holders, offers, {} if answers is None else answers)
+        self._answers = answers or Answers()
+        self._surveyor = Surveyor(holders, offers, self._answers)
         self.seen = SeenSites({site.name: (site.digest, site.ids) for site in sites})
         self.withheld = told.withheld(sites)
         self.clients = sum(len(site.parts[0]["sizes"]) for site in sites)
@@ -125,6 +127,11 @@ class AtSites:
             comparison = dataclasses.replace(comparison, noisy=surveyor.noisy)
         if surveyor.noisy or not self._selection.dp_unit:
             comparison.among(surveyor.measured, surveyor.total)
+        comparison.with_model(self._sites.keys() - surveyor.measured.keys())
+
+    def settle(self, privacy: Privacy) -> Privacy:
+        self._answers.privacy = self._answers.privacy or privacy
+        return self._answers.privacy
 
     def resume(self, folder: RunFolder, begun: Record) -> None:
         """With a quorum, the run may go on with other sites than it has had."""

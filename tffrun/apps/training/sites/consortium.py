@@ -150,6 +150,12 @@ class Consortium:
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
         encoding = json.loads(files[run_folder.ENCODING]) | {"withheld": []}
         files[run_folder.ENCODING] = json.dumps(encoding, indent=2).encode()
+        settings = json.loads(files[run_folder.SETTINGS])
+        settings["digests"] |= {
+            "data": "",
+            "eval_data": "",
+        }  # They are of others' records.
+        files[run_folder.SETTINGS] = json.dumps(settings, indent=2).encode()
         scoring, present, served = json.dumps(vars(scores)), self._holders.present(), []
         for name in sorted(self._seen.names):
             try:
@@ -187,9 +193,7 @@ class Consortium:
             told.say_withheld(site)
             if name in new:
                 self._comparison.with_model([name])
-            # A site with --min_sites is only checked in a sum with the others.
-            others = [self._sites[each] for each in offers if each in self._sites]
-            self._check([site, *others] if site.offer.min_sites > 1 else [site])
+            self._check([site])
             if name in new:
                 self._seen.add(name, site.digest)
             self._sites[name] = site
@@ -201,6 +205,8 @@ class Consortium:
             answer = self._holders.ask(site.name, str(self._selection))
             far = [name for name in answer["far"] if name not in site.parts[0]["far"]]
             told.say_far(site.name, far, answer["min_count"])
+        # A site with --min_sites cannot be checked alone. A round still finds its ids.
+        sites = [site for site in sites if site.offer.min_sites <= 1]
         for held_out in (False, True) if self._ranges else ():
             assert self._ranges
             places = {
@@ -210,10 +216,6 @@ class Consortium:
                 and sum(site.counts(held_out=held_out).values()) >= site.least
                 for id_, size in site.parts[held_out]["sizes"].items()
             }
-            if len({place.site for place in places.values()}) < told.fewest_sites(
-                sites
-            ):
-                continue  # Nor will these records be scored.
             selection = dataclasses.replace(self._selection, held_out=held_out)
             self._handles.refuse_stray_ids(
                 self._ranges, selection, places, is_censored=self._is_censored

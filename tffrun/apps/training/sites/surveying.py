@@ -1,26 +1,37 @@
 """Puts the survey's questions to the sites, and adds up their answers."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from tffrun.records import summing
+from tffrun.records.private_statistics import Privacy
 from tffrun.records.selection import Selection
 from tffrun.records.statistics import Question, Statistics
 
 _log = logging.getLogger(__name__)
 
-# By selection and question: the sum over the sites, and what each of them has told.
-Answers = dict[tuple[str, str], tuple[Statistics, dict[str, Statistics]]]
+
+@dataclasses.dataclass
+class Answers:
+    """What a job keeps from one try at the survey to the next, if a site is lost.
+
+    Attributes:
+        sums: By selection and question, the sum over the sites and what each has told.
+            No question is put twice, as the difference would be the lost site's answer.
+        privacy: That of a private run's survey, which a site answers only once.
+    """
+
+    sums: dict[tuple[str, str], tuple[Statistics, dict[str, Statistics]]] = (
+        dataclasses.field(default_factory=dict)
+    )
+    privacy: Privacy | None = None
 
 
 class Surveyor:
     """If two or more sites are guarded, their numbers come as one masked sum.
-
-    Args:
-        answers: Those of an earlier try, in which a site was lost. A question is not
-            put twice, as the difference of the sums would be that site's answer.
 
     Attributes:
         total: Of all the questions on training records.
@@ -31,25 +42,24 @@ class Surveyor:
     def __init__(
         self, holders: Any, offers: Mapping[str, Any], answers: Answers
     ) -> None:
-        self._holders, self._offers, self._answers = holders, offers, answers
+        self._holders, self._offers, self._sums = holders, offers, answers.sums
         self.total = Statistics()
         self.noisy: Question | None = None
-        self.measured = dict.fromkeys(offers, Statistics())
+        self.measured: dict[str, Statistics] = {}
 
     def ask(self, selection: Selection, question: Question) -> Statistics:
-        if question.privacy:  # Each try has a new name for it, and maybe other noise.
-            texts = (json.loads(text) for _, text in self._answers)
-            question = self.noisy = Question(**next(texts, vars(question)))
+        if question.privacy:
+            self.noisy = question
         asked = str(selection), json.dumps(vars(question), sort_keys=True)
-        if asked not in self._answers:
-            self._answers[asked] = self._put(
+        if asked not in self._sums:
+            self._sums[asked] = self._put(
                 *asked, None if selection.held_out else question
             )
-        total, told = self._answers[asked]
+        total, told = self._sums[asked]
         if not selection.held_out:
             self.total += total
-            for site in self.measured.keys() & told.keys():
-                self.measured[site] += told[site]
+            for site in filter(told.__contains__, self._offers):
+                self.measured[site] = self.measured.get(site, Statistics()) + told[site]
         return total
 
     def _put(

@@ -315,6 +315,13 @@ def test_a_site_with_min_sites_sends_nothing_but_masked_sums(
             )
             with pytest.raises(tffrun.Error, match="masked sum over 2 or more sites"):
                 program(some)
+    consortium.start("late", patients(7))
+    with consortium.listen(["strict", "other", "late"], quorum=2) as cluster:
+        settings = {"data": "workers", "rounds": 5, "clients_per_round": 1}
+        again = tffrun.train(cluster, **settings, metrics=["auc"], out=tmp_path / "run")
+        assert again.history == result.history
+        with pytest.raises(tffrun.Error, match="same round over other sites"):
+            tffrun.train(cluster, **settings, dry_run=True)
     with (
         consortium.listen(["strict"]) as cluster,
         pytest.raises(tffrun.Error, match="strict has --min_sites=2"),

@@ -11,6 +11,7 @@ import pytest
 import tffrun
 from tests.sites.conftest import patients
 from tffrun.apps.training import processes
+from tffrun.apps.training.sites.consortium import Consortium
 from tffrun.privacy import accounting
 from tffrun.privacy.releases import Release
 
@@ -126,6 +127,20 @@ def test_too_few_units_are_asked_for_public_input(cluster, tmp_path):
     assert not encoding["survey_release"] and 1.98 < result.history[-1]["epsilon"] <= 2
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_arrays_are_encoded_about_as_in_a_plain_run(tmp_path, dtype):
+    images = np.random.default_rng(0).integers(256, size=(2000, 6, 6)).astype(dtype)
+    settings = {"data": (images, np.arange(2000) % 2), "out": tmp_path, "dry_run": True}
+
+    plain, private = (
+        tffrun.train(**settings, **others).encoding["arrays"]["x"]
+        for others in ({}, {"dp_epsilon": 8, "dp_unit": "record"})
+    )
+
+    assert private.pop("scale") == pytest.approx(plain.pop("scale"), rel=0.4)
+    assert private == plain
+
+
 def test_an_amount_and_a_date_are_scaled_privately(cluster, tmp_path):
     table = wards().drop(columns=["who", "label"])
     days = pd.Timestamp(2015, 1, 1) + pd.to_timedelta(table.index, "D")
@@ -174,10 +189,18 @@ def test_a_site_holds_all_drivers_to_its_budget(consortium, tmp_path):
     consortium.workers["east"].process.kill()
     consortium.start("east", None, *flags)
     with consortium.listen(["east", "west"]) as cluster:
-        with pytest.raises(tffrun.Error, match="At this site, epsilon would go from"):
+        with pytest.raises(tffrun.Error, match=r"has room for [01] of the 2 rounds"):
             train(cluster, "second", dp_epsilon=3)
-        with pytest.raises(tffrun.Error, match="has not approved"):
-            train(cluster, "third", dp_epsilon=3, dp_clip=2, public_data=patients(8))
+        with pytest.MonkeyPatch.context() as patch:  # As a driver that does not ask.
+            patch.setattr(Consortium, "check_affords", lambda *_: None)
+            with pytest.raises(
+                tffrun.Error, match="At this site, epsilon would go from"
+            ):
+                train(cluster, "regardless", dp_epsilon=3)
+            with pytest.raises(tffrun.Error, match="has not approved"):
+                train(
+                    cluster, "third", dp_epsilon=3, dp_clip=2, public_data=patients(8)
+                )
         with pytest.raises(tffrun.Error, match="has a privacy budget"):
             train(cluster, "fourth", dp_unit=None)
         for offer in cluster.holders().present().values():

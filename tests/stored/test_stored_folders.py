@@ -83,7 +83,7 @@ def test_run_resumes_to_the_same_weights_and_metrics(
         lambda count, rate: np.flatnonzero(next(rngs).random(count) < rate),
     )
     if keywords.get("dp_noise_multiplier") and "dp_unit" not in keywords:
-        # TFF's aggregator put a phase before the clients', whose shuffles follow its number.
+        # Clients shuffle by their phase's number, and TFF's aggregator added a phase.
         later = SimpleNamespace(derive=lambda key, phase: keys.derive(key, phase + 1))
         monkeypatch.setattr(interpreter, "keys", later)
     if keywords["data"] == "workers":

@@ -80,7 +80,12 @@ def mean_and_deviation(
         return 0.0, reach / 2
     mean = np.average(every[is_real], weights=noisy[is_real])
     variance = np.average((every[is_real] - mean) ** 2, weights=noisy[is_real])
-    return float(mean * width), math.sqrt(variance + 1 / 12) * width
+    # If these bins hold only a part of the units, they are the middle of a wider curve.
+    covered = np.clip(noisy[is_real].sum() / count, 0.05, 0.99)
+    of_curve = is_real.sum() / 2 / special.ndtri((1 + covered) / 2)
+    return float(mean * width), max(
+        math.sqrt(variance + 1 / 12), float(of_curve)
+    ) * width
 
 
 def _weights(values: np.ndarray, units: np.ndarray) -> pd.Series:

@@ -44,6 +44,10 @@ class Ledger:
         with self._turn():
             return self._spent[None]
 
+    def affords(self, entries: Sequence[Entry]) -> bool:
+        with self._turn():
+            return self._with(entries)[1] <= self._budget
+
     def spend(self, entries: Sequence[Entry]) -> None:
         """Notes the entries on the disk, or else raises `OverBudget`."""
         with self._turn() as file:

@@ -11,6 +11,8 @@ from tffrun import errors
 from tffrun.privacy.masks import fingerprint
 from tffrun.records import summing
 from tffrun.records.private_statistics import Privacy
+from tffrun.records.selection import Selection
+from tffrun.records.site import Site
 from tffrun.records.statistics import Statistics
 from tffrun.transport import framing, service
 from tffrun.transport import protocol_pb2 as pb
@@ -92,6 +94,10 @@ def _answer(
             question.pooled,
             tells_spreads=worker.rules.min_sites == 1,
         )
+        if worker.budget and "sizes" in told:
+            told |= _rounds_left(
+                worker.site, worker.budget, question.selection, told["sizes"]
+            )
         found, numbers = told.pop("statistics", None), None
         if found and question.outline:
             common = Statistics.from_json(json.loads(question.outline))
@@ -119,6 +125,16 @@ def _answer(
         told["statistics"] = (outline if is_outline else found).to_json()
         told["has_numbers"] = bool(found.records)
     return pb.Answer(content=json.dumps(told))
+
+
+def _rounds_left(
+    site: Site, budget: site_budget.SiteBudget, selection: str, sizes: dict[str, int]
+) -> dict[str, int]:
+    """So that a run need not begin what it cannot finish."""
+    if not (plan := Selection.parse(selection).dp_sgd):
+        return {}
+    entries = [(site.own_id(client), plan.release(n)) for client, n in sizes.items()]
+    return {"rounds_left": budget.rounds_left(entries)}
 
 
 def _charge(worker: Worker, question: pb.Question, privacy: Privacy) -> None:

@@ -146,6 +146,14 @@ class Federation:
         """Those of metrics.csv that say who took part."""
         return ()
 
+    @property
+    def may_score_again(self) -> bool:
+        """Whether weights that have been evaluated may be so a second time."""
+        return True
+
+    def check_affords(self, rounds: range) -> None:
+        """Raises if a site's privacy budget would run out within these rounds."""
+
     def cohort(self, round_: int) -> list[str]:
         ids, settings = self.train.ids, self.settings
         wanted = settings.clients_per_round or len(ids)

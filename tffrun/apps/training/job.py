@@ -284,6 +284,7 @@ def _train(
                 return writer.publish(folder, run, trainer.weights(run.reached.state))
 
         if run.remaining:
+            work.data.check_affords(run.remaining)
             writer.withdraw(folder, run.reached.rounds)
         try:
             run.finish(progress, on_round)

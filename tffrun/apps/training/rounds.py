@@ -199,6 +199,8 @@ class Run:
         return row
 
     def _evaluate_last(self) -> None:
+        if "eval_loss" in self.history[-1] and not self._work.data.may_score_again:
+            return
         sums = self._evaluate(self.reached.state, self.history[-1])
         self.reached = dataclasses.replace(self.reached, held_out=sums)
 

@@ -61,7 +61,7 @@ class Search:
         ):
             raise errors.Error(
                 "--dp_epsilon is for the whole search, and is shared out before it. So "
-                "it needs --trials, and another oracle than hyperband."
+                "a grid needs --trials, and hyperband cannot be used."
             )
         names = [dimension.name for dimension in self.dimensions]
         for name in names:
@@ -119,6 +119,9 @@ class Search:
         """What must not change when it resumes, by flag and fit for JSON."""
         flags = changed_from_defaults(self.settings(self.first_values()))
         flags.pop("checkpoint_every", None)
+        if flags.get("dp_epsilon"):  # Each run's share follows from these.
+            flags |= {name: self.fixed.get(name) for name in ("dp_epsilon", "dp_delta")}
+            flags["trials"] = self.limit
         if self.seeds:
             flags.pop("seed", None)
             flags["seeds"] = ",".join(map(str, self.seeds))

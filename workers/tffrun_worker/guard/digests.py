@@ -33,7 +33,7 @@ def of_question(selection: str, question: str, is_comparison: bool) -> str:
     content = json.loads(question) if selection and question else {}
     if privacy := content.get("privacy"):
         content["privacy"] = privacy["by_client"]
-    return of_json([selection, content, is_comparison])
+    return of_json([selection and _without_noise(selection), content, is_comparison])
 
 
 def of_shard(shard: pb.Shard, of_blob: Callable[[pb.BlobRef], str]) -> str:

@@ -139,7 +139,8 @@ class HeldTotals:
             raise _refusal(
                 "it has been in a sum of the same round over other sites. The "
                 "difference of the two would show some site's own total. Go on with "
-                "the same sites, or begin a run with another --seed"
+                "the same sites. With --min_sites, the same work counts as the same "
+                "round, until the site restarts"
             )
         return held
 

@@ -5,6 +5,7 @@ in its selection. The noise multiplier is no part of the graph: the site hands i
 one that it charges for.
 """
 
+import bisect
 import hashlib
 import json
 import logging
@@ -16,6 +17,8 @@ from tffrun import errors
 from tffrun.privacy.ledger import Entry, Ledger, OverBudget
 from tffrun.runs import atomic
 from tffrun_worker.guard.rules import Forbidden
+
+_MOST_ROUNDS = 4**10
 
 _log = logging.getLogger(__name__)
 
@@ -61,11 +64,21 @@ class SiteBudget:
             *(epsilon, spent, self._ledger.path),
         )
 
+    def rounds_left(self, entries: Sequence[Entry]) -> int:
+        """Returns how many times the budget has room for the entries of one round."""
+        _check(entries)
+
+        def is_over(rounds: int) -> bool:
+            repeated = [(c, r._replace(steps=r.steps * rounds)) for c, r in entries]
+            return not self._ledger.affords(repeated)
+
+        ceiling = 1
+        while ceiling < _MOST_ROUNDS and not is_over(ceiling):
+            ceiling *= 4
+        return bisect.bisect_left(range(1, ceiling + 1), True, key=is_over)
+
     def spend(self, entries: Sequence[Entry]) -> None:
-        for _, release in entries:
-            is_sound = 1e-30 <= release.noise <= 1e30 and 0 <= release.delta < 1
-            if not (is_sound and release.steps >= 0 and 0 < release.rate <= 1):
-                raise not_private()
+        _check(entries)
         try:
             self._ledger.spend(entries)
         except OverBudget as over:
@@ -75,6 +88,13 @@ class SiteBudget:
             raise Forbidden(
                 "budget", "This site cannot write its privacy ledger."
             ) from None
+
+
+def _check(entries: Sequence[Entry]) -> None:
+    for _, release in entries:
+        is_sound = 1e-30 <= release.noise <= 1e30 and 0 <= release.delta < 1
+        if not (is_sound and release.steps >= 0 and 0 < release.rate <= 1):
+            raise not_private()
 
 
 def not_private() -> Forbidden:

@@ -35,6 +35,7 @@ _SHARE_OF_EPSILON, _SHARE_OF_DELTA = 0.3, 0.02
 _ROUGH, _FINE = 30, 700
 _MOST_WITHOUT_A_CLASS = 0.1
 _TOKENS_OF_A_TEXT = 100
+_FEW_CLIENTS = 50
 _PUBLIC_DATA = (
     "--public_data, a file of public or made-up records with the same columns"
 )
@@ -44,6 +45,12 @@ def fit(clients: population.Population, epsilon: float) -> Encoding:
     """`epsilon` is what the run is to spend, of which the survey may take a share."""
     settings, survey = clients.settings, clients.survey
     of_label, options = settings.config(LabelOptions), settings.config(FeatureOptions)
+    if settings.samples_in_secret and clients.clients < _FEW_CLIENTS:
+        _log.warning(
+            "Noise that hides one of only %d clients leaves little to learn from. "
+            "--dp_unit=record protects each record instead.",
+            clients.clients,
+        )
     if settings.public_data is not None:
         return fitting.fit(_of_public_data(settings, clients.schema), of_label, options)
 
@@ -56,16 +63,19 @@ def fit(clients: population.Population, epsilon: float) -> Encoding:
     if survey.label in question.counted:
         of_label = _with_task(of_label, survey, found)
     shown = _as_if_exact(found, survey, question)
+
+    def answer(asked: Question) -> Statistics:
+        names = [*asked.summarised, *asked.tokenized]
+        return dataclasses.replace(
+            shown, summaries={n: shown.summaries[n] for n in names}
+        )
+
     fitted = fitting.fit(
-        Survey(survey.schema, survey.label, lambda _: shown, lambda _: Statistics()),
+        Survey(survey.schema, survey.label, answer, lambda _: Statistics()),
         of_label,
         dataclasses.replace(options, scales_channels=False),
     )
-    left_out = {
-        name: f"Left out column {name!r}, in which the private survey found no common "
-        "value. Give --public_data to keep it."
-        for name in fitted.left_out
-    }
+    left_out = {name: _why_left_out(name, survey.schema) for name in fitted.left_out}
     return dataclasses.replace(fitted, left_out=left_out, survey_release=spent)
 
 
@@ -207,6 +217,19 @@ def _as_if_exact(found: Statistics, survey: Survey, question: Question) -> Stati
         summaries[name] = Summary(count, fractions=1, moments=(moments,))
     counts_ = {name: found.counts.get(name, {}) for name in survey.schema}
     return Statistics(count, summaries, counts_, dict.fromkeys(survey.schema, 0))
+
+
+def _why_left_out(name: str, schema: Schema) -> str:
+    if schema[name].kind == "text":
+        return (
+            f"Left out column {name!r}, in which the private survey found no common "
+            f"value. --public_data can name its categories, and --tokenize={name} "
+            "trains on its words."
+        )
+    return (
+        f"Left out column {name!r}, whose scale the private survey could not find "
+        "among so few units. --public_data can give it."
+    )
 
 
 def _ask_for(flags: str, what: str) -> NoReturn:

@@ -6,6 +6,7 @@ adds up what they tell, and sends graphs only to encode, check, train and evalua
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 from tffrun import errors
@@ -93,6 +94,8 @@ class AtSites:
             for site in sites
             for id_, size in site.parts[0]["sizes"].items()
         }
+        if settings.samples_in_secret:
+            _check_secret_samples(settings, sites, self.clients)
         units = sum(self.sizes.values()) if settings.dp_sgd else self.clients
         self.units_together = units / len(sites)
         is_apart = any(site.parts[0]["has_own_split"] for site in sites)
@@ -169,14 +172,6 @@ class AtSites:
             encoder = hosting.Encoder(encoding, self._host, ranges, is_sampled=False)
             encoder.check(self._evaluated, "held-out")
             held_out = encoder.in_groups(self._evaluated, "held-out")
-        has_min_sites = told.fewest_sites(self._sites.values()) > 1
-        is_sampled = settings.clients_per_round != settings.clients
-        if has_min_sites and settings.samples_in_secret and is_sampled:
-            raise errors.Error(
-                "A secret sample of clients may be at fewer sites than a site's "
-                f"--min_sites. Give --clients_per_round={settings.clients}, or "
-                "--dp_unit=record."
-            )
         most = None if settings.algorithm == "local" else CLIENTS_PER_ROUND
         return Consortium(
             settings,
@@ -208,6 +203,30 @@ def _within_budgets(settings: Settings, offers: dict[str, Any]) -> Settings:
     return (
         settings if settings.eval_data is not None else settings.filled(eval_fraction=0)
     )
+
+
+def _check_secret_samples(
+    settings: Settings, sites: Collection[KnownSite], clients: int
+) -> None:
+    """A sample cannot be added to, so a site must accept any that may be drawn."""
+    if not any(
+        count >= site.least
+        for site in sites
+        for count in site.counts(held_out=False).values()
+    ):
+        raise errors.Error(
+            "No client has as many training records as its site's --min_count, and "
+            "differential privacy samples each by itself. Use larger clients, or have "
+            "the sites lower their --min_count."
+        )
+    if (
+        told.fewest_sites(sites) > 1
+        and (settings.clients_per_round or CLIENTS_PER_ROUND) < clients
+    ):
+        raise errors.Error(
+            "A secret sample of clients may be at fewer sites than a site's "
+            f"--min_sites. Give --clients_per_round={clients}, or --dp_unit=record."
+        )
 
 
 def _check_min_sites(offers: dict[str, Any], quorum: int | None) -> None:

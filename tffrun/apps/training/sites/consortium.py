@@ -1,5 +1,6 @@
 """Runs each step with the sites that are there, and lets in those that come late."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -114,11 +115,6 @@ class Consortium:
             seen.add(name, sites[name].digest)
         self._check(sites.values())
         self.first = self._latest = self._federation(sorted(sites))
-        if not any(self.first.counts.values()):
-            raise errors.Error(
-                "No client has as many training records as its site's --min_count, and "
-                "differential privacy samples each by itself. Use larger clients."
-            )
 
     def attempt(
         self, work: Callable[[SiteFederation], T], purpose: str, round_: int
@@ -141,6 +137,27 @@ class Consortium:
             return once(
                 {name: present[name] for name in self._sites if name in present}
             )
+
+    def check_affords(self, rounds: range) -> None:
+        if not (plan := self._settings.dp_sgd):
+            return
+        selection = str(dataclasses.replace(self._selection, dp_sgd=plan))
+        for name in self._sites.keys() & self._holders.present().keys():
+            left = len(rounds)
+            with (
+                self._stating("a check of the site's privacy budget", 0),
+                contextlib.suppress(
+                    errors.SiteLost
+                ),  # The first round deals with that.
+            ):
+                left = self._holders.ask(name, selection).get("rounds_left", left)
+            if left < len(rounds):
+                most = rounds.start - 1 + left
+                fewer = f", or this noise and --rounds={most}" if most else ""
+                raise errors.Error(
+                    f"The privacy budget of {name} has room for {left} of the "
+                    f"{len(rounds)} rounds to come. Use more noise in a new run{fewer}."
+                )
 
     def deliver(
         self, folder: run_folder.RunFolder, scores: Scores, round_: int

@@ -26,6 +26,8 @@ class Sites(Protocol):
     ) -> T:
         """Has the sites that are there do `work`, which may take several tries."""
 
+    def check_affords(self, rounds: range) -> None: ...
+
     def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]: ...
 
 
@@ -49,6 +51,14 @@ class SiteFederation(Federation):
     @property
     def columns(self) -> Sequence[str]:
         return SITE_COLUMNS if self.all_sites.has_quorum else ()
+
+    @property
+    def may_score_again(self) -> bool:
+        """A site with --min_sites would refuse, unless all the same sites are there."""
+        return told.fewest_sites(self.sites.values()) <= 1
+
+    def check_affords(self, rounds: range) -> None:
+        self.all_sites.check_affords(rounds)
 
     def cohort(self, round_: int) -> list[str]:
         return self._with_enough_records(self._at_enough_sites(round_), round_)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 
 import tffrun
 from tests.sites.conftest import patients
-from tffrun.apps.training import processes
+from tffrun.apps.training import learner, processes
 from tffrun.apps.training.sites.consortium import Consortium
 from tffrun.privacy import accounting
 from tffrun.privacy.releases import Release
@@ -215,6 +216,24 @@ def test_a_site_holds_all_drivers_to_its_budget(consortium, tmp_path):
         f"{first.history[-1]['epsilon']:.3g} is spent"
         in consortium.workers["east"].log()
     )
+
+
+@pytest.mark.parametrize("engine", ["tensorflow", "compiled"])
+def test_a_sites_noise_follows_from_nothing_that_the_driver_knows(
+    consortium, tmp_path, monkeypatch, engine
+):
+    monkeypatch.setattr(learner, "secrets", SimpleNamespace(randbits=lambda _: 1))
+    settings = RECORDS | {"data": "workers", "public_data": patients(1), "rounds": 1}
+    consortium.start("east", patients(0))
+    with consortium.listen(["east"], engine=engine) as cluster:
+        first, second = (
+            tffrun.train(
+                cluster, **settings, dp_noise_multiplier=1, out=tmp_path / name
+            )
+            for name in "ab"
+        )
+
+    assert (first.model.get_weights()[-2] != second.model.get_weights()[-2]).all()
 
 
 def test_a_sites_budget_needs_approval(tmp_path):

@@ -47,7 +47,7 @@ def run(tmp_path):
 
 def test_more_rounds_and_a_moved_file_are_accepted(run):
     stored = claim(run, rounds=99, data="moved.csv")
-    assert (stored["format_version"], stored["settings"]["rounds"]) == (5, 99)
+    assert (stored["format_version"], stored["settings"]["rounds"]) == (6, 99)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_second_run_in_the_folder_is_refused(run):
     [
         ("metrics.csv", "mine", "is not empty"),
         ("settings.json", "[]", "is not empty"),
-        ("settings.json", '{"format_version": 6}', "is in format 6"),
+        ("settings.json", '{"format_version": 7}', "is in format 7"),
     ],
 )
 def test_someone_elses_folder_is_left_as_it_is(tmp_path, name, content, message):
@@ -142,7 +142,7 @@ def test_a_run_of_format_1_goes_on_as_it_began(cluster, format_1):
     assert [row["round"] for row in latest(out).history] == [1, 2, 3, 4]
     now = json.loads((out / "encoding.json").read_text())
     assert now["numbers"]["age"] == pytest.approx(encoding["numbers"]["age"], 1e-12)
-    assert json.loads((out / "settings.json").read_text())["format_version"] == 5
+    assert json.loads((out / "settings.json").read_text())["format_version"] == 6
 
 
 def test_a_killed_run_of_format_1_keeps_its_dates_and_ids_as_they_were(

@@ -144,9 +144,9 @@ def test_a_folder_takes_only_its_own_search_and_one_chief(make_search):
     assert stored["definition"].keys() == {"client_lr", "oracle", "objective"}
     file.write_text(json.dumps(stored | {"format_version": 2}))
     with folder.claim(search, {"it": "a"}):
-        assert json.loads(file.read_text())["format_version"] == 5
-    file.write_text(json.dumps(stored | {"format_version": 6}))
-    assert "is in format 6" in refusal(search)
+        assert json.loads(file.read_text())["format_version"] == 6
+    file.write_text(json.dumps(stored | {"format_version": 7}))
+    assert "is in format 7" in refusal(search)
     file.rename(folder.path / "notes.json")
     assert "is not empty" in refusal(search)
 

@@ -9,7 +9,7 @@ import tabulate
 
 from tffrun import errors
 from tffrun.apps.tuning import seeds
-from tffrun.apps.tuning.folder import Record
+from tffrun.apps.tuning.folder import Record, SearchFolder
 from tffrun.apps.tuning.search import Search, columns, summary
 from tffrun.runs import run_folder
 
@@ -79,6 +79,8 @@ def _privacy(search: Search) -> tuple[float, float] | None:
         return None
     from tffrun.privacy.ledger import Ledger
 
+    if not SearchFolder(search.out).as_begun(settings).choices.covers_encoding:
+        return None  # Its first trials have no ledger.
     paths = (search.out / "trials").glob(f"[0-9]*/**/{run_folder.LEDGER}")
     each = [Ledger(path, delta).epsilon for path in paths]
     return sum(each), delta * len(each)

@@ -1,6 +1,7 @@
 """A worker that is merely full gets less at a time, and is never lost."""
 
 import concurrent.futures
+import dataclasses
 
 import grpc
 import numpy as np
@@ -70,7 +71,9 @@ def test_driver_waits_past_its_timeout_for_another_to_leave_room(
         monkeypatch.setattr(watchdog, "STALL_SECONDS", 0.01)
         create = watchdog.Watchdog.__init__
         monkeypatch.setattr(
-            watchdog.Watchdog, "__init__", lambda s, b, _, q: create(s, b, 0, q)
+            watchdog.Watchdog,
+            "__init__",
+            lambda s, b, p: create(s, b, dataclasses.replace(p, timeout=0)),
         )
         waiting = threads.submit(call, second, 2)
         wait_until(lambda: caplog.text.count(f"Waiting for room on {small}") > 2)

@@ -71,17 +71,24 @@ def start_worker():
         yield start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def start_lasting_worker():
+    """Starts workers that end with the module. Together, all would fill the memory."""
     with _starter() as start:
         yield start
 
 
 @pytest.fixture(scope="session")
-def addresses(start_lasting_worker):
+def start_shared_worker():
+    with _starter() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def addresses(start_shared_worker):
     """Two CPU workers that tests share, and must leave running."""
     flags = "--device=cpu", "--max_concurrent_computation_calls=2"
-    workers = [start_lasting_worker(*flags) for _ in range(2)]
+    workers = [start_shared_worker(*flags) for _ in range(2)]
     return [worker.address for worker in workers]
 
 
@@ -93,16 +100,16 @@ def cluster(addresses):
 
 
 @pytest.fixture(scope="session")
-def stand_in_address(start_lasting_worker):
-    return start_lasting_worker("--device=xla_cpu").address
+def stand_in_address(start_shared_worker):
+    return start_shared_worker("--device=xla_cpu").address
 
 
 @pytest.fixture(scope="session")
-def gpu_address(start_lasting_worker):
+def gpu_address(start_shared_worker):
     if not tf.config.list_physical_devices("GPU"):
         pytest.skip("There is no GPU.")
     full_precision = {"NVIDIA_TF32_OVERRIDE": "0"}
-    return start_lasting_worker("--device=gpu", env=full_precision).address
+    return start_shared_worker("--device=gpu", env=full_precision).address
 
 
 @pytest.fixture(

@@ -23,11 +23,11 @@ def proxy():
 
 
 @pytest.fixture(scope="session")
-def switches(start_lasting_worker):
+def switches(start_shared_worker):
     """By name, those of two workers that dial out, and that tests share."""
     switches = {name: Switch(name) for name in ("north", "south")}
     for switch in switches.values():
-        switch.worker = start_lasting_worker(*switch.flags, *FLAGS)
+        switch.worker = start_shared_worker(*switch.flags, *FLAGS)
     yield switches
     for switch in switches.values():
         switch.shut()

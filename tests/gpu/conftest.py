@@ -20,18 +20,18 @@ def mock_cuda(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def gpu_worker(mock_cuda, start_lasting_worker):
+def gpu_worker(mock_cuda, start_shared_worker):
     """A worker with one GPU, which tests share."""
-    worker = start_lasting_worker("--device=gpu", env=mock_cuda.environment())
+    worker = start_shared_worker("--device=gpu", env=mock_cuda.environment())
     return GpuWorker(worker, mock_cuda)
 
 
 @pytest.fixture(scope="session")
-def two_gpu_worker(mock_cuda, start_lasting_worker):
+def two_gpu_worker(mock_cuda, start_shared_worker):
     """Another with two GPUs. A lone client may run on either.
 
     Each has one slot, so that two clients that run at once never share a GPU.
     """
     flags = "--device=gpu", "--max_concurrent_computation_calls=1"
-    worker = start_lasting_worker(*flags, env=mock_cuda.environment(gpus=2))
+    worker = start_shared_worker(*flags, env=mock_cuda.environment(gpus=2))
     return GpuWorker(worker, mock_cuda)

@@ -41,7 +41,6 @@ class Consortium(contextlib.ExitStack):
             self.callback(self.switches[name].shut)
         flags = *self.switches[name].flags, f"--data={path}", "--device=cpu", *flags
         self.workers[name] = self._start_worker(*flags)
-        self.callback(self.workers[name].process.kill)  # It holds half a gigabyte.
 
     def put_through(self, *names):
         for name in names:

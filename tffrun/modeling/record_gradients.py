@@ -197,8 +197,9 @@ def _of_a_filter(
     height, width, channels, filters = shape
     size = height * width * channels
     strides, dilations = op.get_attr("strides"), op.get_attr("dilations")
-    picks = np.eye(size, dtype=images.dtype.as_numpy_dtype).reshape(*shape[:3], size)
     if channels <= _FEW_CHANNELS:
+        picks = np.eye(size, dtype=images.dtype.as_numpy_dtype)
+        picks = picks.reshape(*shape[:3], size)
         padding = op.get_attr("padding").decode()
         patches = tf.nn.conv2d(images, picks, strides, padding, dilations=dilations)
     else:

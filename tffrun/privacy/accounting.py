@@ -5,17 +5,17 @@
 
 It uses privacy loss distributions (PLD), with rounding that errs upwards. Rényi
 accounting gives a looser bound quickly, and stands in where epsilon is huge.
+
+The libraries are imported on first use, as they would add a second to a worker's start.
 """
 
 import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
-import dp_accounting
 import numpy as np
-from dp_accounting.pld import privacy_loss_distribution as pld
-from scipy import optimize
 
 from tffrun.privacy.releases import Release
 
@@ -55,6 +55,7 @@ def worst_epsilon(units: Iterable[Iterable[Release]], delta: float) -> float:
 
 def noise_for(budget: float, spent: Callable[[float], float]) -> float | None:
     """Returns about the least noise whose epsilon is within the budget, if any is."""
+    from scipy import optimize
 
     def excess(logarithm: float) -> float:
         return math.log(np.clip(spent(math.exp(logarithm)), 1e-12, 1e12) / budget)
@@ -91,6 +92,8 @@ def _tight(releases: tuple[Release, ...], delta: float) -> float:
 
 
 def _loose(releases: tuple[Release, ...], delta: float) -> float:
+    import dp_accounting
+
     if not releases:
         return 0.0
     if (left := _left_of(delta, releases)) <= 0:
@@ -104,16 +107,18 @@ def _left_of(delta: float, releases: Iterable[Release]) -> float:
 
 
 @functools.lru_cache(64)
-def _distribution(
-    noise: float, rate: float, interval: float
-) -> pld.PrivacyLossDistribution:
-    return pld.from_gaussian_mechanism(
+def _distribution(noise: float, rate: float, interval: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution
+
+    return privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=interval
     )
 
 
 @functools.lru_cache(4096)
 def _renyi(noise: float, rate: float) -> np.ndarray:
+    import dp_accounting
+
     event = dp_accounting.PoissonSampledDpEvent(
         rate, dp_accounting.GaussianDpEvent(noise)
     )

@@ -1,5 +1,9 @@
 """What is found out about a network before it trains."""
 
+import importlib
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,6 +48,42 @@ def test_the_2nn_has_the_papers_size_and_its_first_weights_follow_the_seed(on):
     assert first.predictor.wired.network.model.count_params() == 199_210
     kernels = [each.weights.values().trainable[0] for each in (first, again, other)]
     assert np.array_equal(*kernels[:2]) and not np.array_equal(*kernels[1:])
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_first_weights_follow_the_seed_after_keras_was_seeded(on, package):
+    api = importlib.import_module(package)
+
+    def first_kernel():
+        work = on(AMOUNTS, lambda: api.Sequential([api.layers.Dense(3)]), seed=1)
+        return work.weights.values().trainable[0]
+
+    expected = first_kernel()
+    api.utils.set_random_seed(7)
+    tf.random.set_seed(None)
+    np.testing.assert_array_equal(first_kernel(), expected)
+    np.testing.assert_array_equal(first_kernel(), expected)
+
+
+def test_the_first_network_of_a_process_has_the_weights_of_any_later_one(tmp_path):
+    (tmp_path / "shifty.py").write_text(
+        "import random\n"
+        "random.seed(3)\n"
+        "def build():\n"
+        "    import keras\n"
+        "    return keras.Sequential([keras.Input([4]), keras.layers.Dense(3)])\n"
+    )
+    script = (
+        "import tffrun\n"
+        "from tffrun.modeling import loading, user_code\n"
+        "for seed in 1, 1, 2:\n"
+        "    with loading.building('shifty:build', seed):\n"
+        "        print(user_code.load('shifty:build')().get_weights()[0].tolist())\n"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+
+    first, again, other = output.splitlines()
+    assert first == again != other
 
 
 def test_a_function_is_found_in_the_working_folder(on, tmp_path, monkeypatch):

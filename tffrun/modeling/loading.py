@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import random
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.modeling import built_in, keras_file, networks, user_code
+from tffrun.modeling import built_in, keras_file, networks, seeding, user_code
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.networks import Network
 from tffrun.modeling.options import BUILT_IN, ModelOptions
@@ -52,20 +51,21 @@ def is_built_in(model: Any) -> bool:
 def building(model: Any, seed: int) -> Iterator[None]:
     """In this block, layers follow the seed and a failure becomes a `tffrun.Error`.
 
-    Keras draws the seeds of initialisers from `random`. TensorFlow's global seed stays
-    unset, as it would fix the noise of differential privacy.
+    The user's module is imported first, so that it cannot shift the draws that follow.
     """
-    state, policies = random.getstate(), _policies()
-    random.seed(seed)
+    policies = _policies()
     try:
         with (
             user_code.explained(f"{flag(model)} cannot be built"),
             networks.on_tensorflow(),
             tf.variable_creator_scope(_within_memory(flag(model))),
         ):
-            yield
+            if user_code.is_function(model):
+                with seeding.following(seed):  # It may make layers too.
+                    user_code.load(model)
+            with seeding.following(seed):
+                yield
     finally:
-        random.setstate(state)
         for module in _policies():  # The next model need not be one of mixed precision.
             module.set_global_policy(policies.get(module, "float32"))
 

@@ -55,6 +55,7 @@ def test_tffs_own_models_build_without_a_seed():
 def test_driver_does_without_the_slow_imports():
     script = (
         "import sys, tffrun.launch.startup as startup; startup.load_driver(); "
+        "from tffrun.modeling import networks; networks.keras_api(3); "
         "print(*sys.modules)"
     )
     slow = {"jax", "tensorflow_probability", "vizier"}

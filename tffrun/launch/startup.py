@@ -73,11 +73,18 @@ def import_tensorflow(*, with_keras: bool = True) -> None:
     TensorFlow Lite's converter from JAX stays off.
     """
     keras = ["keras.optimizers", "keras.src.optimizers", "tf_keras.src.optimizers"]
-    absent = {"jax", *([] if with_keras else keras)} - set(sys.modules)
+    with hiding("jax", *([] if with_keras else keras)):
+        import tensorflow  # noqa: F401
+
+
+@contextlib.contextmanager
+def hiding(*names: str) -> Iterator[None]:
+    """In this block, those of these modules that are not yet loaded seem absent."""
+    absent = set(names) - set(sys.modules)
     modules: dict[str, Any] = sys.modules
     modules.update(dict.fromkeys(absent))  # None makes an import fail at once.
     try:
-        import tensorflow  # noqa: F401
+        yield
     finally:
         for name in absent:
             del modules[name]

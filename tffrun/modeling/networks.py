@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tffrun import errors
+from tffrun.launch import startup
 
 _BACKEND = "KERAS_BACKEND"
 
@@ -141,8 +142,10 @@ def version_of(value: Any) -> int | None:
 
 def keras_api(version: int) -> ModuleType:
     name = "keras" if version == 3 else "tf_keras"
-    with contextlib.nullcontext() if name in sys.modules else on_tensorflow():
-        keras = importlib.import_module(name)
+    if name not in sys.modules:
+        with on_tensorflow(), startup.hiding("jax"):  # It is slow, and not needed.
+            importlib.import_module(name)
+    keras = importlib.import_module(name)
     if (backend := keras.backend.backend()) != "tensorflow":
         raise errors.Error(
             f"Keras 3 runs on {backend} here, and TFF needs it on TensorFlow. Set "

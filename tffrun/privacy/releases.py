@@ -18,6 +18,10 @@ class Release(NamedTuple):
     steps: int = 1
     delta: float = 0.0
 
+    def times(self, count: int) -> "Release":
+        """Returns what it amounts to if it is made that many times."""
+        return Release(self.noise, self.rate, self.steps * count, self.delta * count)
+
 
 @dataclasses.dataclass(frozen=True)
 class DpSgd:

@@ -49,9 +49,7 @@ class PlannedRounds:
         if steps := self._settings.dp_sgd:
             steps = dataclasses.replace(steps, noise=noise)
             each_round = list(map(steps.release, self._sizes.values()))
-        units = (
-            [*others, r._replace(steps=r.steps * self._rounds)] for r in each_round
-        )
+        units = ([*others, release.times(self._rounds)] for release in each_round)
         return accounting.worst_epsilon(units, self._delta)
 
     def noise(self, encoding: Encoding) -> float:
@@ -93,7 +91,7 @@ class Budget:
                 f"{self._ledger.path} is missing, so it is unknown what privacy the "
                 "run has spent. Put it back, or use another --out."
             )
-        self._ledger.spend([(None, self._of_clients._replace(steps=rounds))])
+        self._ledger.spend([(None, self._of_clients.times(rounds))])
 
     def spend_round(self, sizes: Mapping[str, int]) -> None:
         """Takes the round's clients. Raises `OverBudget` if it may not be run."""
@@ -130,14 +128,9 @@ class Budget:
     @property
     def _of_clients(self) -> Release:
         settings = self._settings
-        assert (
-            settings.dp_noise_multiplier
-            and settings.clients_per_round
-            and settings.clients
-        )
-        return Release(
-            settings.dp_noise_multiplier, settings.clients_per_round / settings.clients
-        )
+        noise = settings.dp_noise_multiplier
+        assert noise and settings.clients_per_round and settings.clients
+        return Release(noise, settings.clients_per_round / settings.clients)
 
 
 def _surveys(encoding: Encoding) -> list[Release]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from absl import flags
 
-from tffrun.apps.training.settings import FIELDS, RULES, Settings
+from tffrun.apps.training.flags import FIELDS, RULES
+from tffrun.apps.training.settings import Settings
 from tffrun.commands import entry
 
 _DEFINERS: dict[type, Callable[..., object]] = {

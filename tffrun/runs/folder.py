@@ -34,10 +34,8 @@ class Folder:
             raise errors.Error(
                 f"Cannot write to {self.path}: {error.strerror}."
             ) from None
-        if self.RECORD not in names and names - {
-            _LOCK,
-            atomic.DRAFT_PREFIX + self.RECORD,
-        }:
+        ours = {_LOCK, atomic.DRAFT_PREFIX + self.RECORD}
+        if self.RECORD not in names and names - ours:
             raise errors.Error(
                 f"{self.path} is not empty, and has no {self.RECORD}. Use a new or "
                 "empty folder as --out."

@@ -71,9 +71,9 @@ def client_optimizer(settings: Settings, constrain: Callable[[Any], Any]) -> Opt
         inner = optimizers.build_sgdm(
             settings.client_lr, settings.client_momentum or None
         )
-    constrained = _Constrained(inner, constrain)
-    strength = settings.algorithm == "fedprox" and settings.proximal_strength
-    return _Proximal(constrained, strength) if strength else constrained
+    if settings.algorithm == "fedprox" and settings.proximal_strength:
+        return _Proximal(_Constrained(inner, constrain), settings.proximal_strength)
+    return _Constrained(inner, constrain)
 
 
 class _Constrained(Optimizer):
@@ -144,14 +144,9 @@ def aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory
     if settings.aggregator:
         return _own_aggregator(settings.aggregator)
     if settings.samples_in_secret:
-        assert (
-            settings.dp_clip
-            and settings.dp_noise_multiplier
-            and settings.clients_per_round
-        )
-        private = NoisyMean(
-            settings.dp_clip, settings.dp_noise_multiplier, settings.clients_per_round
-        )
+        clip, noise = settings.dp_clip, settings.dp_noise_multiplier
+        assert clip and noise and settings.clients_per_round
+        private = NoisyMean(clip, noise, settings.clients_per_round)
         return tff.aggregators.as_weighted_aggregator(private)
     if settings.compression:
         return tff.learning.compression_aggregator(zeroing=robust, clipping=robust)

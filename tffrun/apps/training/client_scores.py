@@ -1,38 +1,70 @@
-"""Evaluates a model on each client, many clients to a call."""
+"""Evaluates a model on each client, many clients to a call, into clients.csv."""
 
+import contextlib
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import tffrun
-from tffrun.apps.training import prefetch
+from tffrun.apps.training import plots, prefetch
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.federation import Batching, Cohort
 from tffrun.apps.training.personal import Personal
 from tffrun.launch import progress
+from tffrun.modeling import metric_names
+from tffrun.runs.csv_files import write_table
 from tffrun.runs.seeds import Draw
 
 # A call holds the records of this many rounds, and so of at most this many clients.
 _COHORTS_A_CALL = 10
 _CLIENTS_A_CALL = 500
 
-TUNED = "finetuned"
+_TUNED = "finetuned"
 
 
-def columns(work: ClientWork) -> list[str]:
-    names = work.scoring.names
-    found = [f"{part}_{n}" for part in ("train", "eval") for n in ("examples", *names)]
-    tuned = [f"{TUNED}_{name}" for name in names if work.settings.finetune_epochs]
-    return ["client", *found, *tuned]
-
-
-def rows(
-    work: ClientWork, weights: Any, shows_progress: bool
-) -> Generator[dict, None, None]:
-    """Yields each client's metrics on its training records and its held-out ones.
+def write(
+    work: ClientWork, folder: Path, weights: Any, *, shows_progress: bool
+) -> list[str]:
+    """Writes clients.csv and clients.png, and returns lines for the run's summary.
 
     Args:
         weights: Of the one model, or a dict of each client's by its id.
     """
+    names = work.scoring.names
+    columns = ["client"]
+    for part in ("train", "eval"):
+        columns += [f"{part}_{name}" for name in ("examples", *names)]
+    if work.settings.finetune_epochs:
+        columns += [f"{_TUNED}_{name}" for name in names]
+    shown = str(work.settings.monitor).partition("_")[2] or work.scoring.score
+    spread: dict[str, list[float]] = {
+        f"{part}_{shown}": [] for part in ("eval", _TUNED, "train")
+    }
+
+    def noted(row: dict) -> dict:
+        for column in spread.keys() & row.keys():
+            spread[column].append(row[column])
+        return row
+
+    with contextlib.closing(_rows(work, weights, shows_progress)) as rows:
+        write_table(folder / "clients.csv", columns, map(noted, rows))
+    if spread[f"eval_{shown}"]:
+        del spread[f"train_{shown}"]
+    titled = {metric_names.title(column): v for column, v in spread.items() if v}
+    plots.spread(folder / "clients.png", titled, shown)
+    return [
+        f"Over {len(values)} clients, {title} has a mean of {np.mean(values):.4g}, and "
+        f"goes from {np.min(values):.4g} to {np.max(values):.4g}."
+        for title, values in titled.items()
+    ]
+
+
+def _rows(
+    work: ClientWork, weights: Any, shows_progress: bool
+) -> Generator[dict, None, None]:
+    """Yields each client's metrics on its training records and its held-out ones."""
     data, settings, personal = work.data, work.settings, Personal(work)
     parts = {"train": data.train, "eval": data.held_out_by_client}
     members = {part: set(clients.ids) for part, clients in parts.items()}
@@ -52,12 +84,12 @@ def rows(
         if epochs := settings.finetune_epochs:
             both = [c for c in cohorts["eval"].sizes if c in cohorts["train"].sizes]
             batching = Batching(settings.batch_size, epochs, is_shuffled=True)
-            cohorts[TUNED] = data.train.fetch(both, batching, seed)
+            cohorts[_TUNED] = data.train.fetch(both, batching, seed)
         return cohorts
 
     def scores(part: str, cohorts: dict[str, Cohort]) -> list:
         clients = cohorts[part]
-        if part == TUNED:
+        if part == _TUNED:
             held_out = dict(
                 zip(cohorts["eval"].sizes, cohorts["eval"].datasets, strict=True)
             )
@@ -77,7 +109,7 @@ def rows(
             table: dict[str, dict] = {client: {} for client in group}
             for part, clients in cohorts.items():
                 with tffrun.seeded(
-                    seed if part == TUNED else Draw.EVALUATION.seed(settings.seed)
+                    seed if part == _TUNED else Draw.EVALUATION.seed(settings.seed)
                 ):
                     each = scores(part, cohorts) if clients.sizes else []
                 for (id_, size), sums in zip(clients.sizes.items(), each, strict=True):

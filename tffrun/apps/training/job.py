@@ -11,8 +11,9 @@ import tffrun
 from tffrun import errors
 from tffrun.apps import well_known
 from tffrun.apps.training import population
+from tffrun.apps.training.flags import refuse_unknown
 from tffrun.apps.training.profile import Profile
-from tffrun.apps.training.settings import DEFAULTS, Settings, refuse_unknown
+from tffrun.apps.training.settings import DEFAULTS, Settings
 from tffrun.launch import connect, startup
 from tffrun.launch.progress import reporting
 from tffrun.modeling import metric_names, user_code
@@ -254,7 +255,13 @@ def _train(
     on_round: Callable[[dict[str, float]], Any] | None,
     delivers: bool,
 ) -> Result:
-    from tffrun.apps.training import learner, local_training, results, rounds
+    from tffrun.apps.training import (
+        client_scores,
+        learner,
+        local_training,
+        results,
+        rounds,
+    )
     from tffrun.apps.training.private.budget import Budget
 
     work, folder = job.work, job.folder
@@ -296,7 +303,9 @@ def _train(
             if settings.scores_clients:
                 with times.stage("evaluating each client"):
                     weights = trainer.weights(run.reached.state)
-                    notes = writer.score_clients(folder, weights, progress)
+                    notes = client_scores.write(
+                        work, folder.path, weights, shows_progress=progress
+                    )
         finally:
             model = publish()
         if delivers and not is_local:

@@ -10,7 +10,8 @@ import tensorflow_federated as tff
 
 from tffrun import errors
 from tffrun.apps.training import algorithms, scaffold
-from tffrun.apps.training.settings import RULES, Settings
+from tffrun.apps.training.flags import RULES
+from tffrun.apps.training.settings import Settings
 from tffrun.apps.training.stateful import StatefulProcess
 from tffrun.modeling import digests, user_code
 

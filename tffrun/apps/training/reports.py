@@ -17,9 +17,13 @@ def metric_columns(work: ClientWork, history: list[Row]) -> list[str]:
     columns = ["round", "train_loss", "train_accuracy", "eval_loss", "eval_accuracy"]
     columns += ["seconds"]
     for name in work.scoring.names:
-        columns += [f"train_{name}"] * (name in work.training.names) + [f"eval_{name}"]
-    columns += ["epsilon"] * settings.is_private
-    columns += ["client_lr"] * settings.varies_rate
+        if name in work.training.names:
+            columns.append(f"train_{name}")
+        columns.append(f"eval_{name}")
+    if settings.is_private:
+        columns.append("epsilon")
+    if settings.varies_rate:
+        columns.append("client_lr")
     columns += work.data.columns
     return list(dict.fromkeys([*columns, *(name for row in history for name in row)]))
 

@@ -1,14 +1,12 @@
 """Writes what a run leaves in its folder beside its metrics, and sums it up."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tffrun.apps.training import client_scores, plots
+from tffrun.apps.training import plots
 from tffrun.apps.training.client_work import ClientWork
 from tffrun.apps.training.rounds import Run
 from tffrun.modeling import export, loading, metric_names
@@ -73,41 +71,6 @@ class Results:
         variables.assign(self._first)  # The user may hold on to that network.
         return copy
 
-    def score_clients(
-        self, folder: run_folder.RunFolder, weights: Any, shows_progress: bool
-    ) -> list[str]:
-        """Writes clients.csv and its plot. Returns lines for the summary."""
-        work = self._work
-        name = str(self._settings.monitor).partition("_")[2] or work.scoring.score
-        spread: dict[str, list[float]] = {
-            "eval": [],
-            client_scores.TUNED: [],
-            "train": [],
-        }
-
-        def noted(rows: Iterator[dict]) -> Iterator[dict]:
-            for row in rows:
-                for part, values in spread.items():
-                    values += [row[key] for key in [f"{part}_{name}"] if key in row]
-                yield row
-
-        with contextlib.closing(
-            client_scores.rows(work, weights, shows_progress)
-        ) as rows:
-            write_table(
-                folder.path / "clients.csv", client_scores.columns(work), noted(rows)
-            )
-        if spread["eval"]:
-            del spread["train"]
-        titled = {metric_names.title(f"{p}_{name}"): v for p, v in spread.items() if v}
-        plots.spread(folder.path / "clients.png", titled, name)
-        return [
-            f"Over {len(values)} clients, {title} has a mean of "
-            f"{np.mean(values):.4g}, and goes from {np.min(values):.4g} to "
-            f"{np.max(values):.4g}."
-            for title, values in titled.items()
-        ]
-
     def notes(self, run: Run) -> list[str]:
         """What helps to judge the last round's scores."""
         scoring, monitor, lines = self._work.scoring, run.monitor, []
@@ -121,13 +84,12 @@ class Results:
             )
         best, kept = run.best
         if best and monitor.column:
-            lines.append(
+            line = (
                 f"Round {best['round']} was the best, with "
-                f"{metric_names.title(monitor.column)} "
-                f"{best[monitor.column]:.4g}."
-                + " It is in best.keras."
-                * bool(kept and self._saver and self._saver.is_writable)
+                f"{metric_names.title(monitor.column)} {best[monitor.column]:.4g}."
             )
+            is_saved = kept and self._saver and self._saver.is_writable
+            lines.append(f"{line} It is in best.keras." if is_saved else line)
         elif monitor.column:
             lines.append(f"No round has {monitor.column}, so none is kept as the best.")
         sums = run.reached.held_out
@@ -137,9 +99,8 @@ class Results:
                 f"Always guessing the {guess} gives held-out {scoring.score} "
                 f"{baseline:.4g}."
             )
-        if scoring.positive is not None and {"precision", "recall", "f1", "pr_auc"} & {
-            *scoring.asked
-        }:
+        needs_positive = {"precision", "recall", "f1", "pr_auc"} & set(scoring.asked)
+        if needs_positive and scoring.positive is not None:
             lines.append(
                 f"The positive class is {(target.classes or [])[scoring.positive]!r}."
             )

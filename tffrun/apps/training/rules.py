@@ -5,12 +5,13 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from tffrun import errors
 from tffrun.apps.training import schedules
 from tffrun.modeling import metric_names
-from tffrun.modeling.user_code import Given, is_function
+from tffrun.modeling.user_code import Given, is_function, is_object
 
 MOST = 99_999_999
 
@@ -30,9 +31,25 @@ class Rule:
     accepts: Callable[[Any], bool]
     takes_objects: bool = False
 
+    def checked(self, flag: str, value: Any) -> Any:
+        """Returns the value as `Settings` holds it, or raises an error for `flag`."""
+        if self.kind is list and isinstance(value, str):  # As a flag has it.
+            value = value.split(",")
+        if self is RENAMES and isinstance(value, Mapping):
+            value = [f"{old}:{new}" for old, new in value.items()]
+        if self.takes_objects and is_object(value):
+            value = Given(value)
+        if not self.accepts(value):
+            is_plain = isinstance(value, str | numbers.Number | list | tuple | None)
+            shown = repr(value)[:200] if is_plain else f"a {type(value).__name__}"
+            raise errors.Error(f"--{flag} must be {self.expected}, not {shown}.")
+        if self.kind is str and self is not LABEL:  # It may be a path or a function.
+            return value
+        return self.kind(value)  # One of JSON's types, and not one of NumPy's.
+
 
 def at_least(least: int, most: float = MOST) -> Rule:
-    limit = f" (up to {most:,})" * math.isfinite(most)
+    limit = f" (up to {most:,})" if math.isfinite(most) else ""
     return Rule(
         int,
         f"a whole number{limit}, {least} or more",

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,8 +74,8 @@ class Rows:
     def digest(self) -> str:
         """Of records in memory. It is the same whichever format they came from."""
         records, names = self.read(None, None), sorted(self.schema)
-        parts = (records[name] for name in names)
-        return digest(part for each in ([names], parts, [self.owners]) for part in each)
+        columns = (records[name] for name in names)
+        return digest(itertools.chain([names], columns, [self.owners]))
 
 
 Store = Rows | ClientSource
@@ -99,18 +98,16 @@ def opened(deliveries: Sequence[Delivery], options: ReadOptions) -> Data:
     by_client = [each for each in deliveries if isinstance(each, ByClient)]
     if by_client and not _stays(by_client, options):
         deliveries = list(map(whole, by_client))
-    first = deliveries[0]
-    is_whole = not (deliveries[1:] or isinstance(first, ByClient))
-    if is_whole and (found := split_column.find(first, options)):  # type: ignore[arg-type]
-        name, parts = found
-        ignored = [*options.ignore_columns, name]
-        options = dataclasses.replace(options, ignore_columns=ignored)
-        both: Any = _store(first, options, checks_flags=not options.schema)
-        return Data(*map(both.only, parts))
-    train = _store(first, options, checks_flags=not options.schema)
-    if not deliveries[1:]:
-        return Data(train)
-    return Data(train, _store(deliveries[1], like(options, train.schema)))
+    first, *others = deliveries
+    if others:
+        train = _store(first, options)
+        return Data(train, _store(others[0], like(options, train.schema)))
+    if isinstance(first, ByClient) or not (found := split_column.find(first, options)):
+        return Data(_store(first, options))
+    name, parts = found
+    ignored = [*options.ignore_columns, name]
+    both = _rows(first, dataclasses.replace(options, ignore_columns=ignored))
+    return Data(*map(both.only, parts))
 
 
 def like(options: ReadOptions, columns: Schema) -> ReadOptions:
@@ -122,9 +119,7 @@ def whole(clients: ByClient) -> Sheet:
     if np.isfinite(clients.nbytes):
         advice = "Keep its own clients, to read it by client."
         limits.check_memory(int(clients.nbytes), clients.where, advice)
-    if not (sheet := clients.gathered(clients.ids)):
-        raise errors.Error(f"{clients.where} holds no records.")
-    return sheet
+    return _gathered(clients, clients.ids)
 
 
 def _stays(splits: Sequence[ByClient], options: ReadOptions) -> bool:
@@ -142,38 +137,50 @@ def _stays(splits: Sequence[ByClient], options: ReadOptions) -> bool:
 
 def _sample(found: ByClient) -> Sheet:
     filled = (client for client in found.ids if found.read(client))
-    if not (sample := found.gathered(list(itertools.islice(filled, _SAMPLE_CLIENTS)))):
+    return _gathered(found, list(itertools.islice(filled, _SAMPLE_CLIENTS)))
+
+
+def _gathered(found: ByClient, ids: Sequence[str]) -> Sheet:
+    if not (sheet := found.gathered(ids)):
         raise errors.Error(f"{found.where} holds no records.")
-    return sample
+    return sheet
 
 
-def _store(
-    found: Delivery, options: ReadOptions, *, checks_flags: bool = False
-) -> Store:
-    def check(sheet: Sheet) -> None:
-        if checks_flags:
-            options.check(sheet.columns, sheet.where)
-        if not any(
-            name != options.client_column and not options.ignores(name)
-            for name in sheet.columns
-        ):
-            raise errors.Error(
-                f"{sheet.where} has no column to read. Its columns are "
-                f"{listing(sheet.columns)}."
-            )
+def _check_columns(sheet: Sheet, options: ReadOptions) -> None:
+    if not options.schema:  # Otherwise the flags name columns of the training data.
+        options.check(sheet.columns, sheet.where)
+    if all(n == options.client_column or options.ignores(n) for n in sheet.columns):
+        raise errors.Error(
+            f"{sheet.where} has no column to read. Its columns are "
+            f"{listing(sheet.columns)}."
+        )
 
+
+def _store(found: Delivery, options: ReadOptions) -> Store:
+    if isinstance(found, ByClient):
+        return _clients(found, options)
+    return _rows(found, options)
+
+
+def _rows(found: Sheet | ByRow, options: ReadOptions) -> Rows:
     if isinstance(found, Sheet):
-        check(found)
+        _check_columns(found, options)
         owners = schema.owners(found, options)
         return Rows.of(*schema.read(found, options), owners)
-    if isinstance(found, ByRow):
-        check(first := found.take(np.array([0]), None))
-        return _rows(found, first, options)
-    check(sample := _sample(found))
-    return _clients(found, sample, options)
+    columns = _sampled_schema(found, options)
+    settled = like(options, columns)
+
+    def read(rows: np.ndarray | None, names: Collection[str] | None) -> Records:
+        return schema.read(found.take(rows, list(names or columns)), settled)[1]
+
+    owners = schema.owners(found.take(None, [options.client_column or ""]), options)
+    return Rows(columns, found.count, owners, read, found.checksum)
 
 
-def _rows(found: ByRow, first: Sheet, options: ReadOptions) -> Rows:
+def _sampled_schema(found: ByRow, options: ReadOptions) -> Schema:
+    """The first record settles all columns but those that may be dates."""
+    first = found.take(np.array([0]), None)
+    _check_columns(first, options)
     names = list(first.columns)
     undecided = [
         n
@@ -187,17 +194,12 @@ def _rows(found: ByRow, first: Sheet, options: ReadOptions) -> Rows:
         rows = starts.astype(int)[:, None] + np.arange(_RECORDS_A_RUN)
         sample = found.take(np.unique(np.minimum(rows, found.count - 1)), undecided)
         columns |= schema.read(sample, options)[0]
-    columns = {name: columns[name] for name in names if name in columns}
-    settled = like(options, columns)
-
-    def read(rows: np.ndarray | None, names: Collection[str] | None) -> Records:
-        return schema.read(found.take(rows, list(names or columns)), settled)[1]
-
-    owners = schema.owners(found.take(None, [options.client_column or ""]), options)
-    return Rows(columns, found.count, owners, read, found.checksum)
+    return {name: columns[name] for name in names if name in columns}
 
 
-def _clients(found: ByClient, sample: Sheet, options: ReadOptions) -> ClientSource:
+def _clients(found: ByClient, options: ReadOptions) -> ClientSource:
+    sample = _sample(found)
+    _check_columns(sample, options)
     columns, first = schema.read(sample, options)
     nothing = Records(first.take(np.arange(0)).columns())
     settled = like(options, columns)

@@ -12,6 +12,7 @@ from tffrun.records.formats import (
     delimited,
     excel,
     file_bytes,
+    grids,
     hdf5,
     idx,
     leaf,
@@ -47,7 +48,7 @@ _REFUSED = {
 
 def deliver(path: Path, options: ReadOptions) -> Sequence[Delivery]:
     """Returns a file's training records, and its held-out ones if it has any."""
-    excel.file_of(path).stat()
+    excel.file_of(path).stat()  # Raises if there is no such file.
     suffix = file_bytes.suffix(path)
     if suffix in parquet.SUFFIXES:
         return [parquet.File(path, options).delivery()]
@@ -93,7 +94,9 @@ def table_reader(path: Path, options: ReadOptions) -> Callable[[], Iterator[Shee
     suffix = excel.file_of(path).suffix.lower()
     if suffix in parquet.SUFFIXES:
         return parquet.File(path, options).pieces
-    return (excel if suffix in excel.SUFFIXES else delimited).reader(path, options)
+    if suffix in excel.SUFFIXES:
+        return lambda: grids.pieces(lambda: excel.rows(path), None, path, options)
+    return delimited.reader(path, options)
 
 
 def refuse_by_name(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from tffrun import errors
 from tffrun.engines import host
@@ -47,13 +48,11 @@ def check_memory(size: int, what: object, advice: str) -> None:
         )
 
 
-def check_unpacked(
-    size: int, packed: int, limit: tuple[int, int], where: object
-) -> None:
+def check_unpacked(size: int, path: Path, limit: tuple[int, int]) -> None:
     least, ratio = limit
-    if size > max(least, ratio * packed):
+    if size > least and size > ratio * path.stat().st_size:
         raise errors.Error(
-            f"{where} unpacks to over {_amount(least)}, and to over {ratio:,} times "
+            f"{path} unpacks to over {_amount(least)}, and to over {ratio:,} times "
             "its size, which is the limit. If that is right, save it without "
             "compression."
         )

@@ -42,6 +42,7 @@ def _images_beside(
     """Returns the folder of whose images this one has the masks, if it has any."""
     for at in (at for at, name in enumerate(folder) if _MASKS.search(name)):
         stems = {_ENDING.sub("", _stem(name)) for name in folders[folder]}
+        example = root.joinpath(*folder, folders[folder][0])
         for other, names in folders.items():
             if (
                 len(other) == len(folder)
@@ -50,12 +51,7 @@ def _images_beside(
                 and split_names.parse(other[at])[0] == split_names.parse(folder[at])[0]
                 and 2 * len(stems.intersection(map(_stem, names))) > len(stems)
                 # Photographs of faces lie in `mask` and `bare`, with the same numbers.
-                and (
-                    _IMAGES.search(other[at])
-                    or pixels.has_few_colours(
-                        root.joinpath(*folder, folders[folder][0])
-                    )
-                )
+                and (_IMAGES.search(other[at]) or pixels.has_few_colours(example))
             ):
                 return other
     return None

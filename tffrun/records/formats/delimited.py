@@ -6,6 +6,7 @@ of each row, takes rows of any length, and notices a quotation mark that is left
 
 import collections
 import csv
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,16 +29,12 @@ def reader(path: Path, options: ReadOptions) -> Callable[[], Iterator[Sheet]]:
     """Returns a function that reads the file from its start."""
     # The setting is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.ROW_CHARACTERS))
-    encoding = file_bytes.encoding_of(path, options)
-    with file_bytes.lines(path, encoding) as file:
-        lines = map(
-            file.readline, [min(_LOOKED_AT, limits.ROW_CHARACTERS)] * grids.FIRST_ROWS
-        )
-        first = list(filter(None, lines))
+    encoding = file_bytes.decode(path, options)[1]
+    lines = file_bytes.lines(path, encoding, min(_LOOKED_AT, limits.ROW_CHARACTERS))
+    first = list(itertools.islice(lines, grids.FIRST_ROWS))
     separator = _separator(first, len(options.column_names))
-    return lambda: grids.pieces(
-        lambda: _rows(path, encoding, separator), separator, path, options
-    )
+    rows = functools.partial(_rows, path, encoding, separator)
+    return functools.partial(grids.pieces, rows, separator, path, options)
 
 
 def _separator(lines: list[str], width: int) -> str:
@@ -67,9 +64,9 @@ def _reader(lines: Iterator[str], separator: str, *, strict: bool) -> Iterator[l
 def _rows(path: Path, encoding: str, separator: str) -> Iterator[grids.Row]:
     start, read, size = 1, 0, 0  # The row's first line, the last line, the row's size.
 
-    def checked(lines: Iterator[str]) -> Iterator[str]:
+    def checked_lines() -> Iterator[str]:
         nonlocal read, size
-        for line in lines:
+        for line in file_bytes.lines(path, encoding, limits.ROW_CHARACTERS + 1):
             read, size = read + 1, size + len(line)
             if size > limits.ROW_CHARACTERS:
                 advice = "Put each record on a line." if read == start else _OPEN_QUOTE
@@ -80,15 +77,9 @@ def _rows(path: Path, encoding: str, separator: str) -> Iterator[grids.Row]:
             # A quoted cell may be followed by spaces at the end of its line.
             yield line.rstrip(" \r\n") + "\n"
 
-    with file_bytes.lines(path, encoding) as file:
-        lines = map(file.readline, itertools.repeat(limits.ROW_CHARACTERS + 1))
-        try:
-            for row in _reader(
-                checked(itertools.takewhile(bool, lines)), separator, strict=True
-            ):
-                yield start, row
-                start, size = read + 1, 0
-        except csv.Error as error:
-            raise errors.Error(
-                f"{path}, line {start}: {error}. {_OPEN_QUOTE}"
-            ) from None
+    try:
+        for row in _reader(checked_lines(), separator, strict=True):
+            yield start, row
+            start, size = read + 1, 0
+    except csv.Error as error:
+        raise errors.Error(f"{path}, line {start}: {error}. {_OPEN_QUOTE}") from None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import descriptor_pb2, message, message_factory
 
 from tffrun import errors
 from tffrun.records import sheets
@@ -23,13 +23,8 @@ _KNOWN_SIDES = {
 
 def sheet(serialised: Sequence[Any], options: ReadOptions, where: str) -> Sheet:
     try:
-        examples = [
-            {
-                entry.name: entry.feature
-                for entry in _example().FromString(s).all.entries
-            }
-            for s in serialised
-        ]
+        parsed = (_example().FromString(each).all.entries for each in serialised)
+        examples = [{e.name: e.feature for e in entries} for entries in parsed]
         names = sorted({name.decode() for example in examples for name in example})
     except (message.DecodeError, TypeError, UnicodeError):
         raise errors.Error(
@@ -101,6 +96,4 @@ def _example() -> Any:
                 added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 added.type = kind
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_factory.GetMessages([file])["Example"]

@@ -4,16 +4,14 @@ import contextlib
 import datetime
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tffrun import errors
 from tffrun.records import limits
 from tffrun.records.formats import grids
-from tffrun.records.options import ReadOptions
 from tffrun.records.records import listing
-from tffrun.records.sheets import Sheet
 
 SUFFIXES = (".xlsx", ".xlsm")
 
@@ -24,19 +22,14 @@ def file_of(path: Path) -> Path:
     return path.with_name(book) if book.lower().endswith(SUFFIXES) else path
 
 
-def reader(path: Path, options: ReadOptions) -> Callable[[], Iterator[Sheet]]:
-    """Returns a function that reads the sheet from its start."""
-    return lambda: grids.pieces(lambda: _rows(path), None, path, options)
-
-
-def _rows(path: Path) -> Iterator[grids.Row]:
+def rows(path: Path) -> Iterator[grids.Row]:
     import openpyxl
 
     file = file_of(path)
     try:
         with zipfile.ZipFile(file) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        limits.check_unpacked(size, file.stat().st_size, limits.UNPACKED_TEXT, file)
+        limits.check_unpacked(size, file, limits.UNPACKED_TEXT)
         with warnings.catch_warnings(action="ignore"):  # They are about styles.
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         with contextlib.closing(book):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tffrun import errors
-from tffrun.records import cells, limits, sheets
+from tffrun.records import cells, limits
 from tffrun.records.formats import file_bytes, pixels
 from tffrun.records.options import ReadOptions
 from tffrun.records.sheets import ByRow, Delivery, Sheet
@@ -51,9 +51,8 @@ class Listing:
             own["label"] = self.labels[taken]
         if "file" in options.written_columns:
             own["file"] = names
-        columns = dict(zip(options.named(own, self.root), own.values(), strict=True))
         return Sheet(
-            dict(columns),
+            dict(zip(options.named(own, self.root), own.values(), strict=True)),
             len(names),
             str(self.root),
             lambda row: os.path.join(self.root, names[row]),
@@ -68,16 +67,15 @@ def deliver_images(splits: Sequence[Listing], options: ReadOptions) -> list[Deli
     known = options.schema.get(options.renamed("image"))
     if known and len(known.shape) not in (2, 3):
         raise errors.Error(f"{splits[0].root} holds images, not {known}.")
-    spread = paths[:: -(-len(paths) // _LOOKED_AT)]
+    spread = paths[:: math.ceil(len(paths) / _LOOKED_AT)]
     form = pixels.Form.of(known) if known else pixels.common_form(spread, options)
     each = math.prod(form.shape) * np.dtype(form.dtype).itemsize
     most = options.most_bytes
     is_large = most is not None and len(paths) * max(each, _BYTES_A_FILE) > most
     if not (is_large or known or len(spread) == len(paths)):
         form = pixels.common_form(paths, options)
-    found = [
-        _images(s, form, known.shape if known else form.shape, options) for s in splits
-    ]
+    shape = known.shape if known else form.shape
+    found = [_images(split, form, shape, options) for split in splits]
     return [each if is_large else each.take(None, None) for each in found]
 
 
@@ -111,7 +109,7 @@ def _images(
         names = [*split.names, *(() if split.masks is None else split.masks)]
         return names, file_bytes.checksum(split.paths(names))
 
-    return sheets.ByRow(len(split.names), take, checksum)
+    return ByRow(len(split.names), take, checksum)
 
 
 def _texts(split: Listing, options: ReadOptions) -> np.ndarray:
@@ -123,6 +121,6 @@ def _texts(split: Listing, options: ReadOptions) -> np.ndarray:
             f"{limits.TEXT_FILE_BYTES >> 20:,} MB for one text. Split it."
         )
     limits.check_memory(sum(sizes), f"The texts such as {paths[0]}", "Use fewer.")
-    texts = (file_bytes.read_text(path, options) for path in paths)
+    texts = (file_bytes.decode(path, options)[0] for path in paths)
     texts = (text.replace("\r\n", "\n").replace("\r", "\n") for text in texts)
     return np.array([cells.spelled_one_way(text).encode() for text in texts], object)

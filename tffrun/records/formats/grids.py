@@ -1,8 +1,8 @@
 """Makes sheets of rows of text, as a CSV file or a workbook has them."""
 
-import collections
 import itertools
 import re
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -108,7 +108,7 @@ def _header(
     if not rows:
         raise errors.Error(f"{where} is empty.")
     filled = [sum(bool(cell.strip()) for cell in row) for _, row in rows]
-    usual = collections.Counter(reversed(filled)).most_common(1)[0][0]
+    usual = statistics.mode(reversed(filled))
     given = set(map(column_name, options.column_names))
     known = {options.label_column, options.client_column, *options.only_columns}
 
@@ -123,8 +123,7 @@ def _header(
     at = next(filter(is_header, range(len(rows))), None)
     is_named = at is not None
     if at is None:  # pandas leaves the column of row numbers without a name.
-        widths = [len(row) for _, row in rows]
-        width = collections.Counter(reversed(widths)).most_common(1)[0][0]
+        width = statistics.mode(len(row) for _, row in reversed(rows))
         at = next(
             at
             for at, (_, row) in enumerate(rows)
@@ -137,10 +136,11 @@ def _header(
         options.notes.say("title", where, said)
     below = [row for _, row in rows[at + 1 :]]
     if given and not is_named:
-        if is_replaced := _is_unlike(titles, below):
+        if _is_unlike(titles, below):
             said = f"{where}, line {line} is a header, which --column_names replaces."
             options.notes.say("header", where, said)
-        return options.column_names, at + is_replaced
+            return options.column_names, at + 1
+        return options.column_names, at
     if _is_a_record(titles, below, is_named):
         raise errors.Error(
             f"{where}, line {line}: expected a header that names every column, but it "

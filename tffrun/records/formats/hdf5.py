@@ -22,16 +22,13 @@ def deliver(path: Path, options: ReadOptions) -> ByClient:
     """Opens the file anew for each read."""
     packed = path.stat().st_size
 
-    def checked(size: int) -> int:
-        limits.check_unpacked(size, packed, limits.UNPACKED_COLUMNS, path)
-        return size
-
     def read(client: str) -> Sheet | None:
         where = f"{path}, client {client!r}"
         with _clients(path) as clients:
             features = _features(clients, client, path)
-            if not (size := checked(sum(each.nbytes for each in features.values()))):
+            if not (size := sum(each.nbytes for each in features.values())):
                 return None
+            limits.check_unpacked(size, path, limits.UNPACKED_COLUMNS)
             limits.check_memory(size, where, "Split it into several clients.")
             names = options.named(features, path)
             columns = {
@@ -48,7 +45,9 @@ def deliver(path: Path, options: ReadOptions) -> ByClient:
         size = sum(
             f.nbytes for c in sample for f in _features(clients, c, path).values()
         )
-    size = max(checked(size * len(ids) // max(len(sample), 1)), packed)
+    size = size * len(ids) // max(len(sample), 1)
+    limits.check_unpacked(size, path, limits.UNPACKED_COLUMNS)
+    size = max(size, packed)
     return ByClient(ids, read, str(path), size, lambda: file_bytes.checksum([path]))
 
 

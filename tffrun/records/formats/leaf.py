@@ -23,40 +23,41 @@ _BYTES_A_CHARACTER = 3  # While it is parsed.
 
 def deliver(paths: Sequence[Path], options: ReadOptions) -> Sheet:
     """Takes the files of one split."""
-    if not (parts := list(_clients(paths, options))):
+    parts = [sheet for path in paths for sheet in _clients(path, options)]
+    if not parts:
         raise errors.Error(f"{paths[0]} holds no records.")
     return sheets.joined(parts, paths[0], as_one=True)
 
 
-def _clients(paths: Sequence[Path], options: ReadOptions) -> Iterator[Sheet]:
-    for path in paths:
-        match _parsed(path, options):
-            case {"users": list(users), "user_data": dict(data)}:
-                for user in dict.fromkeys(map(str, users)):
-                    where = f"{path}, client {user!r}"
-                    if arrays := _arrays(data.pop(user, None), options, where):
-                        yield sheets.of_arrays(arrays, options, where).owned_by(user)
-                if data:
-                    _log.warning(
-                        "%s: left out %s, which 'users' does not list.",
-                        path,
-                        listing(data),
-                    )
-            case _:
-                raise errors.Error(
-                    f"{path} is not LEAF's JSON, which is an object with 'users' and "
-                    f"'user_data'. {WAY_IN}"
-                )
+def _clients(path: Path, options: ReadOptions) -> Iterator[Sheet]:
+    users, data = _parsed(path, options)
+    for user in dict.fromkeys(map(str, users)):
+        where = f"{path}, client {user!r}"
+        x, y = _arrays(data.pop(user, None), where)
+        if len(x) or len(y):
+            arrays = {"x": examples.as_images(x, options.image_size), "y": y}
+            yield sheets.of_arrays(arrays, options, where).owned_by(user)
+    if data:
+        unlisted = listing(data)
+        _log.warning("%s: left out %s, which 'users' does not list.", path, unlisted)
 
 
-def _parsed(path: Path, options: ReadOptions) -> Any:
+def _parsed(path: Path, options: ReadOptions) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the file's `users` and `user_data`."""
     size = path.stat().st_size * _BYTES_A_CHARACTER
     limits.check_memory(size, path, "Split it into several files.")
-    text = file_bytes.read_text(path, options)
+    text = file_bytes.decode(path, options)[0]
     try:
-        return json.loads(text, object_hook=_packed)
+        content = json.loads(text, object_hook=_packed)
     except (ValueError, RecursionError) as error:
         raise errors.Error(f"{path} is not valid JSON: {error}. {WAY_IN}") from None
+    match content:
+        case {"users": list(users), "user_data": dict(data)}:
+            return users, data
+    raise errors.Error(
+        f"{path} is not LEAF's JSON, which is an object with 'users' and 'user_data'. "
+        f"{WAY_IN}"
+    )
 
 
 def _packed(entry: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _array(values: list[Any], name: str) -> np.ndarray | None:
         return None
 
 
-def _arrays(entry: Any, options: ReadOptions, where: str) -> dict[str, np.ndarray]:
+def _arrays(entry: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(entry, dict) or not entry.keys() >= {"x", "y"}:
         raise errors.Error(
             f"{where} is in 'users', but has no 'x' and 'y' in 'user_data'. {WAY_IN}"
@@ -96,6 +97,4 @@ def _arrays(entry: Any, options: ReadOptions, where: str) -> dict[str, np.ndarra
                 f"{where}: {name!r} is not a list of texts, of numbers, or of arrays "
                 f"of one shape. {WAY_IN}"
             )
-    if not len(entry["x"]) and not len(entry["y"]):
-        return {}
-    return {"x": examples.as_images(entry["x"], options.image_size), "y": entry["y"]}
+    return entry["x"], entry["y"]

@@ -57,7 +57,7 @@ class _Array:
             raise _unreadable(self.path, self.member, error) from None
 
     def _at(self, rows: np.ndarray) -> np.ndarray:
-        """A memory map would keep every page that it touched."""
+        """Reads these rows. A memory map would keep every page that it touched."""
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
         content = np.empty((len(rows), size), np.uint8)
         starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
@@ -104,7 +104,7 @@ def deliver(path: Path, options: ReadOptions) -> list[Delivery]:
 
 
 def check_size(size: int, path: Path) -> None:
-    limits.check_unpacked(size, path.stat().st_size, limits.UNPACKED_ARRAYS, path)
+    limits.check_unpacked(size, path, limits.UNPACKED_ARRAYS)
     advice = "An .npz that np.savez wrote is read a few records at a time."
     limits.check_memory(size, path, advice)
 
@@ -118,16 +118,14 @@ def _by_split(
         split, rest = split_names.parse(title)
         splits.setdefault(split, {})[title] = rest or title
     plain = splits.pop(None, {})
-    if len(splits) > 1 or (
-        splits and all(map(options.ignores, map(column_name, plain)))
-    ):
+    all_are_marked = all(options.ignores(column_name(title)) for title in plain)
+    if len(splits) > 1 or (splits and all_are_marked):
         chosen = [plain | splits[s] for s in split_names.used(splits, options, path)]
-        is_clear = (split_names.TRAIN in splits or len(splits) == 1) and all(
-            options.ignores(column_name(title)) for title in plain
-        )
+        is_clear = all_are_marked and (split_names.TRAIN in splits or len(splits) == 1)
     else:  # A name such as test_score is then just a name.
-        chosen, is_clear = [dict(zip(titles, titles, strict=True))], bool(titles)
-        is_clear &= not any(r in plain for s in splits.values() for r in s.values())
+        chosen = [{title: title for title in titles}]
+        rests = (rest for split in splits.values() for rest in split.values())
+        is_clear = bool(titles) and plain.keys().isdisjoint(rests)
     if not is_clear:
         raise errors.Error(
             f"{path} holds the arrays [{listing(titles)}]. Expected names like x and "
@@ -140,11 +138,10 @@ def _by_split(
 def _located(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Array:
     try:
         with archive.open(member) as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            header = (
-                npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            )
-            shape, is_fortran, dtype = header(file)
+            if npy.read_magic(file) == (1, 0):
+                shape, is_fortran, dtype = npy.read_array_header_1_0(file)
+            else:
+                shape, is_fortran, dtype = npy.read_array_header_2_0(file)
             start = file.tell()
         size = math.prod(shape) * max(dtype.itemsize, 1)
         if size > member.file_size - start and not dtype.hasobject:

@@ -49,13 +49,13 @@ def _sheet(data: Any, options: ReadOptions, where: str) -> Sheet:
     x, y = data if isinstance(data, tuple | list) else (data, None)
     if isinstance(x, pd.DataFrame):
         sheet = _of_frame(x, options, where)
-    else:
+    elif isinstance(x, Mapping):
+        sheet = sheets.of_arrays(x, options, where)
+    else:  # It stands for the training data's array, if there was just one.
         arrays = [name for name, column in options.schema.items() if column.shape]
         arrays = [name for name in arrays if name != options.label_column]
         name = arrays[0] if len(arrays) == 1 else "x"
-        sheet = sheets.of_arrays(
-            x if isinstance(x, Mapping) else {name: x}, options, where
-        )
+        sheet = sheets.of_arrays({name: x}, options, where)
     if y is None:
         return sheet
     if isinstance(x, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
@@ -63,10 +63,10 @@ def _sheet(data: Any, options: ReadOptions, where: str) -> Sheet:
     label = options.label_column or "y"
     if isinstance(y, pd.Series):
         y = y.to_frame(label).reset_index(drop=True)
-    if isinstance(y, pd.DataFrame) and (options.label_columns or y.shape[1] == 1):
-        labels = _of_frame(
-            y if options.label_columns else y.set_axis([label], axis=1), options, where
-        )
+    if isinstance(y, pd.DataFrame) and options.label_columns:
+        labels = _of_frame(y, options, where)
+    elif isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        labels = _of_frame(y.set_axis([label], axis=1), options, where)
     else:
         labels = sheets.of_arrays({label: y}, options, where)
     if both := sheet.columns.keys() & labels.columns.keys():
@@ -98,9 +98,8 @@ def _of_frame(frame: pd.DataFrame, options: ReadOptions, where: str) -> Sheet:
         if isinstance(getattr(series.dtype, "categories", None), pd.IntervalIndex):
             series = series.astype("string")
         try:
-            columns[name] = pa.chunked_array(
-                pa.Table.from_pandas(series.to_frame("c"), preserve_index=False)["c"]
-            )
+            table = pa.Table.from_pandas(series.to_frame("c"), preserve_index=False)
+            columns[name] = table["c"]
         except pa.ArrowException:
             if isinstance(series.iloc[0], np.ndarray):
                 arrays[name] = _stacked(series, f"{where}: {name!r}")

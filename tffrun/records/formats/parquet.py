@@ -26,7 +26,7 @@ _MOST_VALUES_A_GROUP = 1_000_000  # A round decodes a row group for each client.
 
 
 class File:
-    """It opens the file anew for each read, so any thread may use it."""
+    """A Parquet file. It is opened anew for each read, so any thread may use it."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self._path, self._options = path, options
@@ -53,7 +53,8 @@ class File:
         if sum(self._values) <= 0 or metadata.num_rows <= 0:
             raise errors.Error(f"{path} has no rows below its header.")
         self._nbytes = sum(self._values) * _BYTES_A_VALUE
-        self._check_size(max(self._nbytes, sum(g.total_byte_size for g in groups)))
+        size = max(self._nbytes, sum(group.total_byte_size for group in groups))
+        limits.check_unpacked(size, path, limits.UNPACKED_COLUMNS)
 
     def delivery(self) -> Sheet | ByRow:
         options = self._options
@@ -80,7 +81,8 @@ class File:
         start, titles = 0, self._needed(None)
         with self._opened() as file:
             for batch in file.iter_batches(count, columns=titles, use_threads=False):
-                rows = np.arange(start, start := start + len(batch))
+                rows = np.arange(start, start + len(batch))
+                start += len(batch)
                 yield self._sheet(pa.Table.from_batches([batch]), rows)
 
     def _take(self, rows: np.ndarray | None, names: Collection[str] | None) -> Sheet:
@@ -107,7 +109,8 @@ class File:
         read = dict(zip(table.column_names, table.columns, strict=True))
         for column in read.values():
             if pa.types.is_dictionary(column.type):  # Repeated text is still packed.
-                self._check_size(sum(map(_characters, column.chunks)))
+                size = sum(map(_characters, column.chunks))
+                limits.check_unpacked(size, self._path, limits.UNPACKED_COLUMNS)
         columns = {name: read.get(title) for name, title in self._titles.items()}
         return arrow.sheet(columns, self._path, self._options, rows)
 
@@ -119,10 +122,6 @@ class File:
         owners = schema.written(self._take(None, [client]), client)
         runs = owners[np.concatenate([[True], owners[1:] != owners[:-1]])]
         return len(self._values) == 1 or len(runs) <= 2 * len(set(runs))
-
-    def _check_size(self, size: int) -> None:
-        packed = self._path.stat().st_size
-        limits.check_unpacked(size, packed, limits.UNPACKED_COLUMNS, self._path)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -104,12 +105,8 @@ def read(path: str, form: Form, options: ReadOptions) -> np.ndarray:
             say("depth", "have over 8 bits a value, and keep only the upper 8")
         if dtype == "uint8" and form.dtype == "uint16":
             say("depth", "have 8 bits a value, and are scaled to the others' 16")
-        layers = [
-            _values(page, path, mode, form.dtype)
-            for _, page in zip(
-                range(pages), ImageSequence.Iterator(image), strict=False
-            )
-        ]
+        used = itertools.islice(ImageSequence.Iterator(image), pages)
+        layers = [_values(page, path, mode, form.dtype) for page in used]
         if not mode.endswith("A") and _is_transparent(image):
             say("alpha", "have an alpha channel, which is left out")
     values = np.dstack(layers)
@@ -132,9 +129,8 @@ def read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
             return _black_and_white(np.asarray(image.convert("L"), np.int32), path)
         if len(image.getbands()) == 1:
             return np.asarray(image).astype(np.int32)
-        red, green, blue = np.moveaxis(
-            np.asarray(image.convert("RGB"), np.int32), -1, 0
-        )
+        colours = np.asarray(image.convert("RGB"), np.int32)
+    red, green, blue = np.moveaxis(colours, -1, 0)
     is_grey = (red == green) & (green == blue)
     return np.where(is_grey, red, 1 << 24 | red << 16 | green << 8 | blue)
 
@@ -163,9 +159,8 @@ def _values(page: Image.Image, path: str, mode: str, dtype: str) -> np.ndarray:
         if dtype == "uint16" and own == "uint8":
             return values * 257
         if is_deep_colour and dtype != "uint8":
-            return values * 256 + np.asarray(
-                _lower_bytes(path, page.tell()).convert(mode)
-            )
+            lower = _lower_bytes(path, page.tell())
+            return values * 256 + np.asarray(lower.convert(mode))
         return values
     grey = np.asarray(turned)
     if dtype == "uint8":
@@ -175,26 +170,22 @@ def _values(page: Image.Image, path: str, mode: str, dtype: str) -> np.ndarray:
 
 
 def _lower_bytes(path: str, page: int) -> Image.Image:
-    def swapped(text: str) -> str:
-        return _DEEP_COLOUR.sub(lambda m: m[1] + ("L" if m[2] == "B" else "B"), text)
+    """Decodes a page of 16-bit colour with its bytes in the other order."""
+
+    def swapped(args: Any) -> Any:
+        """Takes a decoder's raw mode, or a tuple that starts with it."""
+        if not isinstance(args, str):
+            return (swapped(args[0]), *args[1:])
+        return _DEEP_COLOUR.sub(lambda m: m[1] + ("L" if m[2] == "B" else "B"), args)
 
     with Image.open(path) as image:
         image.seek(page)
-        tiles: list[Any] = image.tile
-        image.tile = [
-            tile._replace(
-                args=swapped(args)
-                if isinstance(args, str)
-                else (swapped(args[0]), *args[1:])
-            )
-            for tile in tiles
-            for args in [tile.args]
-        ]
+        image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]
         return ImageOps.exif_transpose(image)
 
 
 def _raw_mode(image: Any) -> str:
-    """It is only known until the image is decoded."""
+    """Returns how the file stores a pixel, which Pillow forgets once it decodes it."""
     return str(image.tile[0].args) if image.tile else ""
 
 

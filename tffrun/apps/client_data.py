@@ -34,12 +34,7 @@ def deliver(data: Any, options: ReadOptions, where: str) -> Sequence[Delivery]:
     """Takes a `ClientData` of single records, or a pair to train and to test on."""
     is_pair = isinstance(data, tuple | list) and len(data) == 2
     splits = [_Split(each, options, where) for each in (data if is_pair else [data])]
-    is_few = all(len(split.ids) <= _MOST_CLIENTS for split in splits)
-    if (
-        options.most_bytes is not None
-        and is_few
-        and (found := _read_if_small(splits, options.most_bytes))
-    ):
+    if found := _read_if_small(splits, options.most_bytes):
         return found
     deliveries = [
         ByClient(list(split.ids), split.read, where, math.inf) for split in splits
@@ -54,8 +49,10 @@ def deliver(data: Any, options: ReadOptions, where: str) -> Sequence[Delivery]:
     return list(map(stores.whole, deliveries))
 
 
-def _read_if_small(splits: list["_Split"], room: int) -> list[Sheet] | None:
-    """Only reading them tells how large the clients are."""
+def _read_if_small(splits: list["_Split"], room: int | None) -> list[Sheet] | None:
+    """Reads the splits whole, and gives up once they take over `room` bytes."""
+    if room is None or any(len(split.ids) > _MOST_CLIENTS for split in splits):
+        return None
     found = []
     for split in splits:
         read = {}
@@ -99,7 +96,7 @@ class _Split:
         self.read = cachetools.cached(cache, lock=threading.Lock())(self._sheet)
 
     def is_steady(self) -> bool:
-        """If not, one read would train on a record that another holds out."""
+        """Whether reads agree. If not, one would train on what another holds out."""
         return all(
             digest(self._arrays(client).values())
             == digest(self._arrays(client).values())
@@ -109,9 +106,8 @@ class _Split:
     def _sheet(self, client: str) -> Sheet | None:
         if not (arrays := self._arrays(client)):
             return None
-        return sheets.of_arrays(
-            arrays, self._options, f"{self.where}, client {client!r}"
-        )
+        where = f"{self.where}, client {client!r}"
+        return sheets.of_arrays(arrays, self._options, where)
 
     def _arrays(self, client: str) -> _Arrays:
         try:
@@ -123,9 +119,9 @@ class _Split:
                 f"{self.where}: client {client!r} cannot be read. "
                 f"{type(error).__name__}: {getattr(error, 'message', error)}"
             ) from error
-        return {
-            n: np.concatenate([b[n] for b in batches]) for n in self._specs if batches
-        }
+        if not batches:
+            return {}
+        return {n: np.concatenate([batch[n] for batch in batches]) for n in self._specs}
 
     def _batches(self, client: str) -> Iterator[_Arrays]:
         import tensorflow as tf

@@ -23,12 +23,12 @@ from tffrun.records.stores import Data, Rows, Store
 def deliver(data: Any, options: ReadOptions) -> Sequence[Delivery]:
     """Returns the training records, and any test records, as their format has them."""
     where = user_code.describe(data)
-    if isinstance(data, user_code.Given) or user_code.is_function(data):
-        if not (isinstance(data, user_code.Given) and objects.is_data(data.value)):
-            startup.load_driver()
-        found = (
-            data.value if isinstance(data, user_code.Given) else user_code.load(data)()
-        )
+    is_given = isinstance(data, user_code.Given)
+    if is_given and objects.is_data(data.value):  # It needs no TensorFlow.
+        return objects.deliver(data.value, options, where)
+    if is_given or user_code.is_function(data):
+        startup.load_driver()
+        found = data.value if is_given else user_code.load(data)()
         reader = objects if objects.is_data(found) else client_data
         return reader.deliver(found, options, where)
     if data in well_known.NAMES:

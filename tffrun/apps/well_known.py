@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tffrun import errors
@@ -25,8 +25,7 @@ def deliver(name: str, options: ReadOptions) -> Sequence[Delivery]:
     elif name in _OF_KERAS:
         import tensorflow as tf
 
-        with _downloading(name, "~/.keras/datasets"):
-            splits = getattr(tf.keras.datasets, name).load_data()
+        splits = _downloaded(tf.keras.datasets, name, "~/.keras/datasets")
     else:
         return client_data.deliver(_clients(name, options.label_column), options, name)
     return [
@@ -38,8 +37,7 @@ def _clients(name: str, label_column: str | None) -> Any:
     """Returns the training and the test `ClientData`."""
     import tensorflow_federated as tff
 
-    with _downloading(name, "~/.tff"):
-        splits = getattr(tff.simulation.datasets, name).load_data()
+    splits = _downloaded(tff.simulation.datasets, name, "~/.tff")
     if name != "cifar100":
         return splits
     # Either label would give the other away.
@@ -51,11 +49,10 @@ def _clients(name: str, label_column: str | None) -> Any:
     return tuple(split.preprocess(with_one_label) for split in splits)
 
 
-@contextlib.contextmanager
-def _downloading(name: str, cache: str) -> Iterator[None]:
+def _downloaded(loaders: Any, name: str, cache: str) -> Any:
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            yield
+            return getattr(loaders, name).load_data()
     except Exception as error:  # Keras raises nothing more specific.
         raise errors.Error(
             f"Cannot load {name}: {error}\nIt is downloaded once, into {cache}. If "

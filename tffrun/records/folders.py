@@ -22,6 +22,8 @@ from tffrun.records.sheets import Delivery, Sheet
 
 # The names of the files of one kind, by the path of their folder.
 _Files = Mapping[Levels, list[str]]
+# The files of one split, each with what its path means.
+_Split = Mapping[Levels, Meaning]
 
 _KINDS = (
     dict.fromkeys(files.TABLE_SUFFIXES, "tables")
@@ -34,37 +36,36 @@ _TEXTS_AN_IMAGE = 10  # Images may each have a caption, and texts a stray pictur
 
 def deliver(path: Path, options: ReadOptions) -> Sequence[Delivery]:
     """Returns the training records of a file or a folder, and any held-out ones."""
-    if not path.is_dir():
-        return files.deliver(path, options)
-    folder = _Folder(path, options)
-    if found := [path / n for n in folder.all[()] if idx.NAME.fullmatch(n)]:
-        return idx.deliver(found, options)
-    return folder.deliver()
+    if path.is_dir():
+        return _Folder(path, options).deliver()
+    return files.deliver(path, options)
 
 
 class _Folder:
     def __init__(self, root: Path, options: ReadOptions) -> None:
         self._root, self._options = root, options
-        self.all = _without(dict(layouts.walk(root)), root, options.held_out_path)
+        self._all = _without(dict(layouts.walk(root)), root, options.held_out_path)
         self._kinds: dict[str, dict[Levels, list[str]]] = collections.defaultdict(dict)
-        for levels, names in self.all.items():
+        for levels, names in self._all.items():
             for name in names:
                 suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
                 self._kinds[_KINDS.get(suffix, "")].setdefault(levels, []).append(name)
 
     def deliver(self) -> Sequence[Delivery]:
+        if found := [self._root / n for n in self._all[()] if idx.NAME.fullmatch(n)]:
+            return idx.deliver(found, self._options)
         counts = collections.Counter(
             {k: sum(map(len, found.values())) for k, found in self._kinds.items()}
         )
         counts["images"] *= _TEXTS_AN_IMAGE
         if counts["tables"] and self._is_of_tables(counts):
-            return self._tables()
+            return list(map(self._tables, self._splits_of_many("tables")))
         if counts["images"] > counts["texts"]:
             return file_records.deliver_images(self._images(), self._options)
         if counts["HDF5 files"]:
             return self._hdf5()
         if counts["JSON files"] >= max(counts["texts"], 1):
-            splits = self._by_split(self._many("JSON files"), "JSON files")
+            splits = self._splits_of_many("JSON files")
             return [leaf.deliver(list(split), self._options) for split in splits]
         if counts["texts"]:
             return file_records.deliver_texts(self._texts(), self._options)
@@ -79,28 +80,24 @@ class _Folder:
         """A table of metadata may lie beside images, and a note beside anything."""
         if not (at_top := len(self._kinds["tables"].get((), ()))):
             return counts["tables"] >= max(counts["images"], counts["texts"])
-        subfolders = sum(len(levels) == 1 for levels in self.all)
+        subfolders = sum(len(levels) == 1 for levels in self._all)
         images_at_top = len(self._kinds["images"].get((), ()))
         return subfolders <= at_top and images_at_top <= _TEXTS_AN_IMAGE * at_top
 
-    def _tables(self) -> list[Sheet]:
-        found = []
-        for split in self._by_split(self._many("tables"), "tables"):
-            by_name: dict[Path, Path] = {}
-            for path in split:
-                name = file_bytes.unpacked(path).with_suffix("")
-                if by_name.setdefault(name, path) != path and split[path].client:
-                    raise errors.Error(
-                        f"{by_name[name]} and {path} would both be client "
-                        f"{split[path].client!r}."
-                    )
-            if not all(meaning.client for meaning in split.values()):
-                split = {
-                    p: dataclasses.replace(m, client=None) for p, m in split.items()
-                }
-            parts = [self._table(path, meaning) for path, meaning in split.items()]
-            found.append(sheets.joined(parts, self._root) if parts[1:] else parts[0])
-        return found
+    def _tables(self, split: Mapping[Path, Meaning]) -> Sheet:
+        """Puts one split's tables end to end. They are clients only if all are."""
+        by_name: dict[Path, Path] = {}
+        for path, meaning in split.items():
+            name = file_bytes.unpacked(path).with_suffix("")
+            if by_name.setdefault(name, path) != path and meaning.client:
+                raise errors.Error(
+                    f"{by_name[name]} and {path} would both be client "
+                    f"{meaning.client!r}."
+                )
+        if not all(meaning.client for meaning in split.values()):
+            split = {p: dataclasses.replace(m, client=None) for p, m in split.items()}
+        parts = [self._table(path, meaning) for path, meaning in split.items()]
+        return sheets.joined(parts, self._root) if parts[1:] else parts[0]
 
     def _table(self, path: Path, meaning: Meaning) -> Sheet:
         """A class's folder gives a column, and so does one of Hive's: `site=north`."""
@@ -110,16 +107,14 @@ class _Folder:
             key, _, cell = map(urllib.parse.unquote, level.partition("="))
             if cell:
                 cells[key] = "" if cell == "__HIVE_DEFAULT_PARTITION__" else cell
-        for name, cell in zip(
-            self._options.named(cells, path), cells.values(), strict=True
-        ):
-            sheet.columns.setdefault(
-                name, pa.chunked_array([pa.repeat(cell, sheet.count)])
-            )
+        names = self._options.named(cells, path)
+        for name, cell in zip(names, cells.values(), strict=True):
+            column = pa.chunked_array([pa.repeat(cell, sheet.count)])
+            sheet.columns.setdefault(name, column)
         return sheet.owned_by(meaning.client) if meaning.client else sheet
 
     def _hdf5(self) -> list[Delivery]:
-        splits = self._by_split(self._many("HDF5 files"), "HDF5 files")
+        splits = self._splits_of_many("HDF5 files")
         if len(largest := max(splits, key=len)) > 1:
             first, second, *_ = largest
             raise errors.Error(
@@ -128,8 +123,8 @@ class _Folder:
             )
         return [hdf5.deliver(min(split), self._options) for split in splits]
 
-    def _many(self, kind: str) -> dict[Path, Meaning]:
-        """Returns what the path means of each file that holds many records."""
+    def _splits_of_many(self, kind: str) -> list[dict[Path, Meaning]]:
+        """Returns each split's files, where each file holds many records."""
         paths = {}
         for levels, names in self._kinds[kind].items():
             plain = [level for level in levels if "=" not in level]
@@ -137,7 +132,7 @@ class _Folder:
                 if name[-3:].lower() != ".gz" or name[:-3] not in names:
                     # The files in one of Hive's folders are only pieces.
                     own = _stem(name, names) if plain == [*levels] else "part-00000"
-                    paths[self._root.joinpath(*levels, name)] = (*plain, own)
+                    paths[*levels, name] = (*plain, own)
         options = self._options
         if kind != "tables":  # They say themselves who their clients are.
             options = dataclasses.replace(
@@ -146,18 +141,15 @@ class _Folder:
         meanings = layouts.settle(
             self._root, [*paths.values()], options, of_clients=True
         )
-        return {path: meanings[own] for path, own in paths.items() if own in meanings}
-
-    def _by_split(
-        self, found: Mapping[Path, Meaning], kind: str
-    ) -> list[dict[Path, Meaning]]:
-        used = self._used_splits(found.values())
-        self._say_others([path.relative_to(self._root).parts for path in found], kind)
-        return [{p: m for p, m in found.items() if m.split == split} for split in used]
+        found = {path: meanings[own] for path, own in paths.items() if own in meanings}
+        return [
+            {self._root.joinpath(*path): meaning for path, meaning in split.items()}
+            for split in self._by_split(found, kind)
+        ]
 
     def _texts(self) -> list[Listing]:
         """Texts that lie in no folder by class are each a client."""
-        splits = self._records(self._kinds["texts"], "texts")
+        splits = self._splits_of_records(self._kinds["texts"], "texts")
         found = list(map(self._listing, splits))
         for at, each in enumerate(found):
             if each.labels is None:
@@ -174,7 +166,7 @@ class _Folder:
             for levels, names in found.items()
             if (kept := [name for name in names if (*levels, name) not in aside])
         }
-        splits = self._records(images, "images", aside)
+        splits = self._splits_of_records(images, "images", aside)
         classes = sorted({meaning.label or "" for meaning in splits[0].values()})
         # A run on masks has a label for each pixel, and one on classes has not.
         label = options.schema.get(options.renamed("label"))
@@ -201,23 +193,30 @@ class _Folder:
             for split in splits
         ]
 
-    def _records(
+    def _splits_of_records(
         self, found: _Files, kind: str, aside: Iterable[Levels] = ()
-    ) -> list[dict[Levels, Meaning]]:
+    ) -> list[_Split]:
         """Returns each split's files in order, where each file is one record."""
         if 2 * len(found.get((), ())) > sum(map(len, found.values())):
             found = {(): found[()]}
         folders = layouts.settle(self._root, [*found], self._options, of_clients=False)
-        paths = {
-            (*at, n): meaning for at, meaning in folders.items() for n in found[at]
-        }
-        self._say_others([*paths, *aside], kind)
-        return [
-            {path: paths[path] for path in sorted(paths) if paths[path].split == split}
-            for split in self._used_splits(folders.values())
-        ]
+        paths = sorted((*levels, name) for levels in folders for name in found[levels])
+        return self._by_split({path: folders[path[:-1]] for path in paths}, kind, aside)
 
-    def _listing(self, split: Mapping[Levels, Meaning]) -> Listing:
+    def _by_split(
+        self, found: Mapping[Levels, Meaning], kind: str, aside: Iterable[Levels] = ()
+    ) -> list[_Split]:
+        """Also says which files are neither `found` nor set `aside` as masks."""
+        splits = {meaning.split for meaning in found.values()}
+        used = split_names.used(splits, self._options, self._root)
+        every = {(*at, name) for at, names in self._all.items() for name in names}
+        if others := every.difference(found, aside):
+            example = self._root.joinpath(*min(others))
+            said = f"Left out {len(others)} files that are not among the {kind}"
+            self._options.notes.say("others", self._root, f"{said}, such as {example}.")
+        return [{p: m for p, m in found.items() if m.split == split} for split in used]
+
+    def _listing(self, split: _Split) -> Listing:
         labels = [os.fsencode(meaning.label or "") for meaning in split.values()]
         owners = [meaning.client for meaning in split.values()]
         return Listing(
@@ -239,17 +238,6 @@ class _Folder:
                 path = self._root.joinpath(*image)
                 raise errors.Error(f"{path} has {what} of the same name.")
         return np.array(["/".join(paired[image][0]) for image in images], object)
-
-    def _used_splits(self, meanings: Iterable[Meaning]) -> list[str]:
-        splits = {meaning.split for meaning in meanings}
-        return split_names.used(splits, self._options, self._root)
-
-    def _say_others(self, taken: Iterable[Levels], kind: str) -> None:
-        every = {(*at, name) for at, names in self.all.items() for name in names}
-        if others := every.difference(taken):
-            example = self._root.joinpath(*min(others))
-            said = f"Left out {len(others)} files that are not among the {kind}"
-            self._options.notes.say("others", self._root, f"{said}, such as {example}.")
 
 
 def _without(found: _Files, root: Path, held_out: Path | None) -> _Files:

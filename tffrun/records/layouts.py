@@ -10,7 +10,6 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tffrun import errors
 from tffrun.records import split_names
@@ -62,9 +61,9 @@ def settle(
     """
     spelled = split_names.set_off({name for path in paths for name in path})
     own = {tuple(spelled.get(name, name) for name in path): path for path in paths}
-    roles = _given_roles(folder, list(own), options, of_clients)
-    roles = roles or _found_roles(folder, list(own), options, of_clients)
-    return {own[p]: m for p, m in _meanings(list(own), roles, of_clients).items()}
+    tree = _Tree(folder, list(own), options, of_clients)
+    roles = tree.given_roles() or tree.found_roles()
+    return {own[path]: meaning for path, meaning in tree.meanings(roles).items()}
 
 
 def ambiguous(folder: Path, readings: Mapping[str, str]) -> errors.Error:
@@ -85,97 +84,167 @@ def roles_in(path: Levels, meaning: Meaning) -> str:
     )
 
 
-def _given_roles(
-    folder: Path, paths: Sequence[Levels], options: ReadOptions, of_clients: bool
-) -> list[str] | None:
-    """A run's --layout need not fit its other data, such as the test folder alone."""
-    has_train = any(path[1:] and path[0].lower() == TRAIN for path in paths)
-    plain = "client" if of_clients else "split/class" if has_train else "class"
-    if not (given := options.layout or (None if options.finds_layout else plain)):
-        return None
-    roles, must_fit = given.split("/"), options.layout and not options.schema
-    for level, role in enumerate(roles):
-        names = sorted({path[level] for path in paths if path[level:]})
-        is_marked = any(split_names.parse(name)[0] for name in names)
-        if must_fit and "split" in role and not is_marked:
+@dataclasses.dataclass(frozen=True)
+class _Tree:
+    """The paths in a folder, whose levels need roles. `settle` explains the fields."""
+
+    folder: Path
+    paths: Sequence[Levels]
+    options: ReadOptions
+    of_clients: bool
+
+    def meanings(self, roles: Sequence[str]) -> dict[Levels, Meaning]:
+        """Returns what each path means, if it fits these roles."""
+        at = _levels_of(roles)
+        has_train = "split" in at and TRAIN in _splits_at(self.paths, at["split"])
+        found = {}
+        for path in self.paths:
+            names, split = [unicodedata.normalize("NFC", name) for name in path], TRAIN
+            if at.get("split", len(path)) < len(path):
+                marked, names[at["split"]] = split_names.parse(names[at["split"]])
+                if not marked and has_train:
+                    continue
+                split = marked or TRAIN
+            # A held-out table needs no client, as with test.csv beside train/north.csv.
+            fits = len(path) == len(roles) or split != TRAIN
+            if not (fits if self.of_clients else len(path) >= len(roles)):
+                continue
+            names += [""] * len(roles)
+            named = {role: names[level] for role, level in at.items()}
+            client, label = named.get("client"), named.get("class")
+            found[path] = Meaning(split, client or None, label)
+        return found
+
+    def given_roles(self) -> list[str] | None:
+        """Returns the roles in --layout, or those of a run that finds no layouts.
+
+        A run's --layout need not fit its other data, such as the test folder alone.
+        """
+        paths, given = self.paths, self.options.layout
+        must_fit = given and not self.options.schema
+        if not given:
+            if self.options.finds_layout:
+                return None
+            has_train = any(path[1:] and path[0].lower() == TRAIN for path in paths)
+            of_records = "split/class" if has_train else "class"
+            given = "client" if self.of_clients else of_records
+        roles = given.split("/")
+        for level, role in enumerate(roles):
+            if must_fit and "split" in role and not any(_splits_at(paths, level)):
+                names = listing(sorted(_names_at(paths, level)), 4) or "none"
+                raise errors.Error(
+                    f"--layout={given} needs names such as train and test, but that "
+                    f"level of {self.folder} has {names}. See --eval_data."
+                )
+        if "split" in roles and TRAIN not in _splits_at(paths, roles.index("split")):
+            roles.remove("split")
+        if self.meanings(roles):
+            return roles
+        if must_fit:
             raise errors.Error(
-                f"--layout={given} needs names such as train and test, but that level "
-                f"of {folder} has {listing(names, 4) or 'none'}. See --eval_data."
+                f"--layout={given} has {given.count('/') + 1} levels, but "
+                f"{self.folder} has paths such as {'/'.join(paths[0])!r}."
             )
-    if "split" in roles and not _has_splits(paths, roles.index("split")):
-        roles.remove("split")
-    if _meanings(paths, roles, of_clients):
+        return None
+
+    def found_roles(self) -> list[str]:
+        """Returns the roles that the names allow, or raises if they allow several."""
+        readings = self._readings()
+        summaries = {"/".join(roles): self._summary(roles) for roles in readings}
+        if len(summaries) > 1:
+            raise ambiguous(self.folder, summaries)
+        roles, layout = readings[0], "/".join(readings[0])
+        if lost := self._lost_clients(roles):
+            raise errors.Error(
+                f"{self.folder.joinpath(*lost[0])} is in no split, unlike the other "
+                f"clients' records. Put train in its name, or give --layout={layout} "
+                "to skip it."
+            )
+        if len(roles) > 1 + ("split" in roles):
+            said = f"{self.folder} is read as --layout={layout}: {summaries[layout]}"
+            self.options.notes.say("layout", self.folder, said)
         return roles
-    if must_fit:
-        raise errors.Error(
-            f"--layout={given} has {given.count('/') + 1} levels, but {folder} has "
-            f"paths such as {'/'.join(paths[0])!r}."
-        )
-    return None
 
+    def _lost_clients(self, roles: Sequence[str]) -> list[Levels]:
+        """Returns the paths of clients of which the reading would leave nothing."""
+        at = _levels_of(roles)
+        if "client" not in at or at["client"] > at.get("split", -1):
+            return []
+        end = at["client"] + 1
+        kept = {path[:end] for path in self.meanings(roles)}
+        least = end + 1 if self.of_clients and at["client"] < at["split"] else end
+        return [p for p in self.paths if len(p) >= least and p[:end] not in kept]
 
-def _found_roles(
-    folder: Path, paths: Sequence[Levels], options: ReadOptions, of_clients: bool
-) -> list[str]:
-    readings = {
-        "/".join(roles): _summary(paths, roles, of_clients)
-        for roles in _readings(paths, options, of_clients)
-    }
-    if len(readings) > 1:
-        raise ambiguous(folder, readings)
-    ((layout, summary),) = readings.items()
-    roles = layout.split("/") if layout else []
-    if lost := _lost_clients(paths, roles, of_clients):
-        raise errors.Error(
-            f"{folder.joinpath(*lost[0])} is in no split, unlike the other clients' "
-            f"records. Put train in its name, or give --layout={layout} to skip it."
-        )
-    if len(roles) > 1 + ("split" in roles):
-        said = f"{folder} is read as --layout={layout}: {summary}"
-        options.notes.say("layout", folder, said)
-    return roles
+    def _readings(self) -> list[list[str]]:
+        """Returns the roles of the levels, in each way that the names allow."""
+        paths, depths = self.paths, [len(path) for path in self.paths]
+        for at in range(max(depths)):
+            if _is_split_level(_names_at(paths, at), is_last=at == max(depths) - 1):
+                trained = [
+                    (*path[:at], split_names.parse(path[at])[1], *path[at + 1 :])
+                    for path in paths
+                    if TRAIN in _splits_at([path], at)
+                ]
+                found = self._roles(trained, is_whole=False)
+                return [_with_split(roles, at) for roles in found]
+        depth = min(filter(None, depths), default=0)
+        deep = [path for path in paths if len(path) >= depth]
+        found = self._roles(deep, is_whole=True)
+        for at in range(depth):
+            if _may_be_split_level(_names_at(deep, at), self.of_clients):
+                return [*found, _with_split(found[0], at)]
+        return found
 
+    def _roles(self, paths: Sequence[Levels], *, is_whole: bool) -> list[list[str]]:
+        """Returns the possible roles of the levels that name no split.
 
-def _lost_clients(
-    paths: Sequence[Levels], roles: Sequence[str], of_clients: bool
-) -> list[Levels]:
-    """Returns the paths of clients of which the reading would leave nothing."""
-    at = _levels_of(roles)
-    if "client" not in at or at["client"] > at.get("split", -1):
-        return []
-    kept = _meanings(paths, roles, of_clients)
-    clients = {path[: at["client"] + 1] for path in kept}
-    return [
-        path
-        for path in paths
-        if len(path) > at["client"] + (of_clients and at["client"] < at["split"])
-        and path[: at["client"] + 1] not in clients
-    ]
+        Args:
+            is_whole: Whether the data has no splits, so that a lone table is a client.
+        """
+        depth = min(map(len, paths))
+        if not self.of_clients:  # Files may lie loose beside the folders.
+            depth = min((len(p) for p in paths if p and p[-1]), default=depth)
+        paths = [path for path in paths if len(path) >= depth]
+        names = [_names_at(paths, level) for level in range(depth)]
+        if not self.of_clients:
+            found = _client_and_class_levels(names, self.options.classes)
+        elif self.options.client_column:
+            found = []
+        elif is_whole and len(paths) == 1 and not _SHARD.fullmatch(paths[0][-1]):
+            found = [{0: "client"}]
+        else:
+            found = [{level: "client"} for level in _client_levels(paths, names)]
+        return [[roles.get(n, "*") for n in range(depth)] for roles in found or [{}]]
 
-
-def _readings(
-    paths: Sequence[Levels], options: ReadOptions, of_clients: bool
-) -> list[list[str]]:
-    """Returns the roles of the levels, in each way that the names allow."""
-    depths = [len(path) for path in paths]
-    depth = min(depths) if of_clients else min(filter(None, depths), default=0)
-    for level in range(max(depths)):
-        if _is_split_level(paths, level, is_last=level == max(depths) - 1):
-            trained = [path for path in paths if _has_splits([path], level)]
-            rests = [(*p[:level], _rest(p[level]), *p[level + 1 :]) for p in trained]
-            found = _roles(rests, options, of_clients, is_whole=False)
-            return [_with_split(roles, level) for roles in found]
-    deep = [path for path in paths if len(path) >= depth]
-    found = _roles(deep, options, of_clients, is_whole=True)
-    for level in range(depth):
-        if _may_be_split_level({path[level] for path in deep}, of_clients):
-            return [*found, _with_split(found[0], level)]
-    return found
+    def _summary(self, roles: Sequence[str]) -> str:
+        found = self.meanings(roles).values()
+        trained = [each for each in found if each.split == TRAIN]
+        names: dict[str, set] = {
+            "the classes": {each.label for each in trained},
+            "the clients": {each.client for each in trained},
+            "the held-out split": {each.split for each in found} - {TRAIN},
+        }
+        said = [
+            f"{what} {listing(sorted(given), 4)}"
+            for what, values in names.items()
+            if (given := set(filter(None, values)))
+        ]
+        return (" and ".join(said) or "only what is named train") + "."
 
 
 def _with_split(roles: list[str], level: int) -> list[str]:
     role = "split" if roles[level] == "*" else f"split+{roles[level]}"
     return [*roles[:level], role, *roles[level + 1 :]]
+
+
+def _is_split_level(names: set[str], *, is_last: bool) -> bool:
+    parsed = [split_names.parse(name) for name in names]
+    trained = {rest for split, rest in parsed if split == TRAIN}
+    held_out = {rest for split, rest in parsed if split not in (None, TRAIN)}
+    if trained and all(split for split, _ in parsed):
+        return True
+    # `train` can also be a class, beside `car` and `ship`.
+    return bool(trained & held_out) or ("" in trained and not is_last)
 
 
 def _may_be_split_level(names: set[str], of_clients: bool) -> bool:
@@ -187,44 +256,6 @@ def _may_be_split_level(names: set[str], of_clients: bool) -> bool:
     # As classes, `train` and `blood_test` are nothing to ask about.
     is_bare = (s not in (None, TRAIN) and rest in ("", *names) for s, rest in parsed)
     return others > 1 and any(is_bare)
-
-
-def _is_split_level(paths: Sequence[Levels], level: int, *, is_last: bool) -> bool:
-    names = {path[level] for path in paths if path[level:]}
-    parsed = [split_names.parse(name) for name in names]
-    trained = {rest for split, rest in parsed if split == TRAIN}
-    held_out = {rest for split, rest in parsed if split not in (None, TRAIN)}
-    if trained and all(split for split, _ in parsed):
-        return True
-    # `train` can also be a class, beside `car` and `ship`.
-    return bool(trained & held_out) or ("" in trained and not is_last)
-
-
-def _roles(
-    paths: Sequence[Levels], options: ReadOptions, of_clients: bool, *, is_whole: bool
-) -> list[list[str]]:
-    """Returns the possible roles of the levels that name no split.
-
-    Args:
-        is_whole: Whether the data has no splits. Only then is a lone table a client.
-    """
-    depth = min(map(len, paths))
-    if not of_clients:  # Files may lie loose beside the folders.
-        depth = min((len(path) for path in paths if path and path[-1]), default=depth)
-    paths = [path for path in paths if len(path) >= depth]
-    names = [{path[level] for path in paths} for level in range(depth)]
-    if of_clients:
-        clients = [] if options.client_column else _client_levels(paths, names)
-        is_lone = is_whole and len(set(paths)) == 1 and not options.client_column
-        if is_lone and not _SHARD.fullmatch(paths[0][-1]):
-            clients = [0]
-        pairs: list[Any] = [(level, None) for level in clients]
-    else:
-        pairs = _client_and_class_levels(names, options.classes)
-    return [
-        [{client: "client", label: "class"}.get(level, "*") for level in range(depth)]
-        for client, label in pairs or [(None, None)]
-    ]
 
 
 def _client_levels(paths: Sequence[Levels], names: Sequence[set[str]]) -> list[int]:
@@ -241,7 +272,7 @@ def _client_levels(paths: Sequence[Levels], names: Sequence[set[str]]) -> list[i
 
 def _client_and_class_levels(
     names: Sequence[set[str]], classes: Collection[str]
-) -> list[Any]:
+) -> list[dict[int | None, str]]:
     """For images and texts. `classes` are those of the training data, if known."""
     levels = range(len(names))
     varying = [
@@ -258,8 +289,9 @@ def _client_and_class_levels(
         # A few names that come again in each folder are what classes usually are.
         if len(names[inner]) < len(names[outer]):
             of_classes = [inner]
+    clients = [*of_clients, *varying]
     return [
-        (next((n for n in [*of_clients, *varying] if n != label), None), label)
+        {label: "class", next((n for n in clients if n != label), None): "client"}
         for label in of_classes
     ]
 
@@ -268,48 +300,9 @@ def _levels_of(roles: Sequence[str]) -> dict[str, int]:
     return {part: n for n, role in enumerate(roles) for part in role.split("+")}
 
 
-def _meanings(
-    paths: Sequence[Levels], roles: Sequence[str], of_clients: bool
-) -> dict[Levels, Meaning]:
-    at = _levels_of(roles)
-    has_train = "split" in at and _has_splits(paths, at["split"])
-    found = {}
-    for path in paths:
-        names, split = [unicodedata.normalize("NFC", name) for name in path], TRAIN
-        if at.get("split", len(path)) < len(path):
-            marked, names[at["split"]] = split_names.parse(names[at["split"]])
-            if not marked and has_train:
-                continue
-            split = marked or TRAIN
-        # A held-out table needs no client, as with test.csv beside train/north.csv.
-        fits = len(path) == len(roles) or split != TRAIN
-        if not (fits if of_clients else len(path) >= len(roles)):
-            continue
-        names += [""] * len(roles)
-        client, label = (names[at[r]] if r in at else None for r in ("client", "class"))
-        found[path] = Meaning(split, client or None, label)
-    return found
+def _names_at(paths: Sequence[Levels], level: int) -> set[str]:
+    return {path[level] for path in paths if level < len(path)}
 
 
-def _summary(paths: Sequence[Levels], roles: Sequence[str], of_clients: bool) -> str:
-    found = _meanings(paths, roles, of_clients).values()
-    trained = [each for each in found if each.split == TRAIN]
-    names: dict[str, set] = {
-        "the classes": {each.label for each in trained},
-        "the clients": {each.client for each in trained},
-        "the held-out split": {each.split for each in found} - {TRAIN},
-    }
-    said = [
-        f"{what} {listing(sorted(given), 4)}"
-        for what, values in names.items()
-        if (given := set(filter(None, values)))
-    ]
-    return (" and ".join(said) or "only what is named train") + "."
-
-
-def _has_splits(paths: Sequence[Levels], level: int) -> bool:
-    return any(p[level:] and split_names.parse(p[level])[0] == TRAIN for p in paths)
-
-
-def _rest(name: str) -> str:
-    return split_names.parse(name)[1]
+def _splits_at(paths: Sequence[Levels], level: int) -> set[str | None]:
+    return {split_names.parse(name)[0] for name in _names_at(paths, level)}

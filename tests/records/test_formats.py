@@ -39,6 +39,12 @@ def test_parquet_text_stays_text(tmp_path):
     assert read(tmp_path).train.lists["zip"] == [b"02139", b"7", b"010"]
 
 
+def test_a_float32_column_may_have_no_value_at_all(tmp_path):
+    table = pa.table({"x": pa.array([None, None], pa.float32()), "y": [0, 1]})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    assert np.isnan(read(path).train.columns["x"]).all()
+
+
 def test_parquet_lists_are_arrays_and_a_label_may_lack_steps(tmp_path):
     x = np.arange(12, dtype="u1").reshape(2, 2, 3)
     y = [[1, None], [2, 3]]

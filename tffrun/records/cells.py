@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,6 +16,7 @@ from tffrun.records.sheets import Sheet
 
 _CELLS_AT_ONCE = 100_000
 _MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none|\?|[-+]?(inf|infinity|∞))$"
+_POINT_MAY_GROUP = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"  # As in 1.250.
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 
 
@@ -95,11 +97,7 @@ class Cells:
 
     def distinct(self) -> tuple[pa.Array, np.ndarray]:
         """Returns the distinct cells, and which of them each row has."""
-        if len(self._codes) < len(self._distinct.cells):
-            own, codes = np.unique(self._codes, return_inverse=True)
-        else:
-            is_own = np.bincount(self._codes) > 0
-            own, codes = np.flatnonzero(is_own), (np.cumsum(is_own) - 1)[self._codes]
+        codes, own = pd.factorize(self._codes)
         return self._distinct.cells.take(own), codes
 
     def without(self, words: Sequence[str]) -> "Cells":
@@ -145,14 +143,11 @@ def plain_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, bool] | None:
         values = pc.if_else(pc.equal(column, ""), None, column).cast(pa.float64())
     except pa.ArrowException:
         return None
-    has_point = pc.match_substring(column, ".")
-    if pc.any(has_point).as_py():
-        pointed = column.filter(has_point)[:_CELLS_AT_ONCE]
-        if pc.all(
-            pc.match_substring_regex(pointed, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
-        ).as_py():
-            return None
-    return values.to_numpy(), pc.any(has_point).as_py()
+    pointed = column.filter(pc.match_substring(column, "."))[:_CELLS_AT_ONCE]
+    # If no cell has a point, Arrow's `all` gives None.
+    if pc.all(pc.match_substring_regex(pointed, _POINT_MAY_GROUP)).as_py():
+        return None
+    return values.to_numpy(), len(pointed) > 0
 
 
 def mark_proofs(cells: Cells) -> np.ndarray:
@@ -160,11 +155,6 @@ def mark_proofs(cells: Cells) -> np.ndarray:
     point, comma = (~np.isnan(cells.numbers(mark)) for mark in ".,")
     proofs = point & ~comma, comma & ~point
     return np.array([cells.in_each_file(rows) > 0 for rows in proofs])
-
-
-def depends_on_mark(cells: Cells) -> np.ndarray:
-    """Marks the cells that are two different numbers, as 1,234 is."""
-    return np.abs(cells.numbers(".") - cells.numbers(",")) > 0
 
 
 def as_numbers(cells: Cells, proofs: np.ndarray, decimal: str | None) -> np.ndarray:

@@ -3,7 +3,6 @@
 The result has one spelling: YYYY-MM-DD, YYYY-MM-DD HH:MM:SS or HH:MM:SS.
 """
 
-import contextlib
 import datetime
 import re
 
@@ -19,6 +18,7 @@ from tffrun.records.options import ReadOptions
 
 _DAY, _MONTH, _YEAR = range(len(ORDERS))
 _CODE = r"^[\d\-/.:]+$"
+_PLAIN = r"^([012]\d{3}-\d\d-\d\d)?$", r"^(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)?$"
 _DATE_NAME = re.compile(r"date|datum|time|when|(^|_)(day|ts|at|on)$")
 
 
@@ -67,20 +67,14 @@ def read(
 
 def read_plain(cells: pa.ChunkedArray) -> np.ndarray | None:
     """Reads cells that are all in the one spelling, much faster than `read` does."""
-    for pattern in (
-        r"^([012]\d{3}-\d\d-\d\d)?$",
-        r"^(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)?$",
-    ):
-        if (
-            pc.any(pc.not_equal(cells, "")).as_py()
-            and pc.all(pc.match_substring_regex(cells, pattern)).as_py()
-        ):
-            with contextlib.suppress(pa.ArrowInvalid):
-                pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.timestamp("s"))
-                return (
-                    pc.replace_substring(cells, "T", " ").cast(pa.binary()).to_numpy()
-                )
-    return None
+    is_plain = any(pc.all(pc.match_substring_regex(cells, p)).as_py() for p in _PLAIN)
+    if not (is_plain and pc.any(pc.not_equal(cells, "")).as_py()):
+        return None
+    try:
+        pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.timestamp("s"))
+    except pa.ArrowInvalid:  # There is no such day.
+        return None
+    return pc.replace_substring(cells, "T", " ").cast(pa.binary()).to_numpy()
 
 
 def may_be_meant(name: str, numbers: np.ndarray) -> bool:
@@ -158,10 +152,9 @@ def _of_numbers(
 ) -> np.ndarray:
     """--date_format may be meant for another column, and is then passed over."""
     likely = date_formats.likely_format(numbers)
-    kinds = (
-        [likely] if likely == "%Y%m%d" and "%" not in str(given) else [given, likely]
-    )
-    for kind in filter(None, kinds):
+    if likely == "%Y%m%d" and "%" not in str(given):
+        given = None
+    for kind in filter(None, [given, likely]):
         values, has_day, has_clock = date_formats.of_numbers(numbers, kind)
         odd = filled & np.isnat(values)
         if 2 * odd.sum() <= filled.sum():

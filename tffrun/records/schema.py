@@ -80,6 +80,7 @@ class _Reader:
         self._labels = options.labels_among(self.names)
         self.schema: dict[str, Column] = {}
         self.arrays: dict[str, np.ndarray] = {}
+        self._doubts: dict[str, str] = {}  # Why a column's dates stay text.
         # Columns whose own cells leave their decimal mark open wait for the others.
         self._waiting: list[tuple[Cells, np.ndarray]] = []
         self._proofs = np.zeros((2, len(sheet.starts)), bool)
@@ -111,9 +112,11 @@ class _Reader:
             return cells.cast(pa.float64(), safe=False).to_numpy()
         if self._sheet.starts[1:] or self._options.decimal == ",":
             return None
-        if found := cell_values.plain_numbers(cells.cast(pa.string())):
-            self._proofs[0] |= found[1]
-        return found and found[0]
+        if not (found := cell_values.plain_numbers(cells.cast(pa.string()))):
+            return None
+        values, has_point = found
+        self._proofs[0] |= has_point
+        return values
 
     def _plain_times(self, name: str, cells: pa.ChunkedArray) -> np.ndarray | None:
         options = self._options
@@ -122,10 +125,9 @@ class _Reader:
         return dates.read_plain(cells) if cells.type == pa.string() else None
 
     def _may_be_times(self, name: str) -> bool:
-        is_open = name not in self._labels and self._options.finds_dates
-        return self._asked_kind(name) == "time" or (
-            is_open and not self._asked_kind(name)
-        )
+        if kind := self._asked_kind(name):
+            return kind == "time"
+        return name not in self._labels and self._options.finds_dates
 
     def _asked_kind(self, name: str) -> str | None:
         """Returns what the column must be, whatever it looks like."""
@@ -150,11 +152,9 @@ class _Reader:
             if not other.any():
                 return self._numeric_cells(cells)
             if kind or is_number.sum() >= other.sum():
-                unlike = (
-                    "as the column must be" if kind else "unlike most of the column"
-                )
+                why = "as the column must be" if kind else "unlike most of the column"
                 raise errors.Error(
-                    f"{cells.first(other)} is not a number, {unlike} "
+                    f"{cells.first(other)} is not a number, {why} "
                     f"({cells.counted(other)}). Mend it, or see --missing_values, "
                     "--text_columns and --ignore_columns."
                 )
@@ -165,12 +165,14 @@ class _Reader:
             message = f"{cells.first(dressed)} {said} ({cells.counted(dressed)})."
             self._say("text", name, message)
         text = cells.mapped(lambda cell: cell_values.spelled_one_way(cell).encode())
-        return self._keep(name, text, self.schema.get(name, Column("text")))
+        return self._text(name, text)
 
     def _numeric_cells(self, cells: Cells) -> None:
         own = cell_values.mark_proofs(cells)
         self._proofs |= own
-        is_open = ~(own[0] | own[1])[cells.files] & cell_values.depends_on_mark(cells)
+        # Such as 1,234, in a file in which no cell of the column proves a mark.
+        is_either = np.abs(cells.numbers(".") - cells.numbers(",")) > 0
+        is_open = is_either & ~(own[0] | own[1])[cells.files]
         if is_open.any() and not self._options.decimal:
             self._waiting.append((cells, own))
         else:
@@ -192,7 +194,7 @@ class _Reader:
             if kind or not options.defers_doubts:
                 raise
             self._say("doubt", name, f"{error} Until then it is offered as text.")
-            self.schema[name] = Column("text", doubt=str(error))
+            self._doubts[name] = str(error)
             return False
         if found:
             self._keep(name, found[0], Column("time", order=found[1]))
@@ -222,9 +224,11 @@ class _Reader:
             with contextlib.suppress(pa.ArrowInvalid):  # They are bytes, and no text.
                 if self._dates(*Cells.of(self._sheet, [name])):
                     return None
-        return self._keep(
-            name, text, self.schema.get(name, Column("text", text.shape[1:]))
-        )
+        return self._text(name, text)
+
+    def _text(self, name: str, text: np.ndarray) -> None:
+        doubt = self._doubts.get(name)
+        self._keep(name, text, Column("text", text.shape[1:], doubt=doubt))
 
     def _numbers(self, name: str, values: np.ndarray) -> None:
         dtype = np.int32 if values.dtype == bool else values.dtype.newbyteorder("=")
@@ -249,11 +253,9 @@ class _Reader:
 
     def _keep(self, name: str, values: np.ndarray, column: Column) -> None:
         self.schema[name], self.arrays[name] = column, values
-        may_lack = values.dtype.kind == "f" or (is_text(values) and values.ndim == 1)
-        if (
-            may_lack
-            and (empty := is_missing(values).reshape(len(values), -1).any(1)).any()
-        ):
+        if not (values.dtype.kind == "f" or (is_text(values) and values.ndim == 1)):
+            return
+        if (empty := is_missing(values).reshape(len(values), -1).any(1)).any():
             count = f"{empty.sum()}{' or more' if self._sheet.is_part else ''}"
             place = f"{self._sheet.place(int(empty.argmax()))}, column {name!r}"
             finite = "" if is_text(values) else "finite "

@@ -105,9 +105,8 @@ class Labelling:
     def _shaped(self, records: Records) -> tuple[Records, np.ndarray]:
         """Also returns the record that each new one is from."""
         if self.piece_length:
-            cut, rows = tokens.pieces(
-                records[self.label], self.tokens, self.piece_length
-            )
+            texts = records[self.label]
+            cut, rows = tokens.pieces(texts, self.tokens, self.piece_length)
             return Records({self.label: cut, ORIGIN: rows}), rows
         if self.parts[1:]:
             others = records.columns(n for n in records.arrays if n not in self.parts)
@@ -118,17 +117,15 @@ class Labelling:
         values = records[name]
         if not is_text(values) or values.ndim > 1 or self.piece_length:
             return values
-        words = pd.Series(values, dtype=object).isin(
-            [w.encode() for w in self.no_label]
-        )
-        return np.where(words, np.array(b"", object), values)
+        words = [word.encode() for word in self.no_label]
+        is_word = pd.Series(values, dtype=object).isin(words)
+        return np.where(is_word, np.array(b"", object), values)
 
     def _numbers(self, records: Records, name: str) -> np.ndarray:
         values = self._cells(records, name)
         if not is_text(values):  # An array is one head's label.
-            return values.reshape(len(values), math.prod(values.shape[1:])).astype(
-                float
-            )
+            width = math.prod(values.shape[1:])
+            return values.reshape(len(values), width).astype(float)
         meanings = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0) | {"": np.nan}
         codes, cells = pd.factorize(values.ravel())
         for cell in map(plain, cells):

@@ -51,15 +51,12 @@ def alike(
     both = np.concatenate([_one_each(train_labels)[rows], _one_each(labels)])
     known, wanted = np.split(pd.factorize(both, sort=True)[0], [len(rows)])
     order = np.argsort(known, kind="stable")
-    first, end = (
-        np.searchsorted(known[order], wanted, side) for side in ("left", "right")
-    )
+    first = np.searchsorted(known[order], wanted, "left")
+    end = np.searchsorted(known[order], wanted, "right")
     places = np.minimum(rng.integers(first, np.maximum(end, first + 1)), len(rows) - 1)
     chosen, ids = owners[order[places]], list(train_rows)
-    return {
-        ids[owner]: own
-        for owner, own in pd.Series(chosen).groupby(chosen).indices.items()
-    }
+    by_owner = pd.Series(chosen).groupby(chosen).indices
+    return {ids[owner]: own for owner, own in by_owner.items()}
 
 
 def _one_each(labels: np.ndarray) -> np.ndarray:

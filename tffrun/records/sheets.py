@@ -104,25 +104,20 @@ def is_text(values: Values) -> bool:
     return values is not None and values.type == pa.string()
 
 
-def of_arrays(
-    arrays: Mapping[Any, Any],
-    options: ReadOptions,
-    where: object,
-    rows: np.ndarray | None = None,
-) -> Sheet:
-    """Makes a sheet of arrays whose first axis runs over the records.
-
-    For a part of a file, `rows` says where in the file its records are.
-    """
+def of_arrays(arrays: Mapping[Any, Any], options: ReadOptions, where: object) -> Sheet:
+    """Makes a sheet of arrays whose first axis runs over the records."""
     named = dict(zip(options.named(arrays, where), arrays.values(), strict=True))
     columns = {n: np.asarray(v) if options.needs(n) else None for n, v in named.items()}
-    return of_columns(columns, where, rows)
+    return of_columns(columns, where)
 
 
 def of_columns(
     columns: Mapping[str, Values], where: object, rows: np.ndarray | None = None
 ) -> Sheet:
-    """Does the same for columns that have their names already."""
+    """Makes a sheet of columns that have their names already.
+
+    For a part of a file, `rows` says where in the file its records are.
+    """
     read = {name: values for name, values in columns.items() if values is not None}
     for name, values in read.items():
         if isinstance(values, np.ndarray) and not (values.ndim and values.size):

@@ -17,8 +17,7 @@ _LOOKED_AT = 25  # Records, before a whole column is read.
 
 def candidates(sheet: Sheet, options: ReadOptions) -> Iterator[str]:
     """Yields the columns that have a split's name among their first cells."""
-    labels = options.labels_among(sheet.columns)
-    others = [*labels, options.client_column]
+    others = [*options.labels_among(sheet.columns), options.client_column]
     for name, values in sheet.columns.items():
         if name in others or not options.may_name_splits(name):
             continue
@@ -30,7 +29,8 @@ def find(
     found: Sheet | ByRow, options: ReadOptions
 ) -> tuple[str, list[np.ndarray]] | None:
     """Returns the column's name, and the training rows and the held-out ones."""
-    for name, sheet in _whole_candidates(found, options):
+    for name in candidates(_sample(found), options):
+        sheet = found if isinstance(found, Sheet) else found.take(None, [name])
         codes, cells = pd.factorize(schema.written(sheet, name))
         splits = [_split_of(cell) or "" for cell in cells]
         each = np.array(splits)[codes]
@@ -47,15 +47,12 @@ def find(
     return None
 
 
-def _whole_candidates(
-    found: Sheet | ByRow, options: ReadOptions
-) -> Iterator[tuple[str, Sheet]]:
+def _sample(found: Sheet | ByRow) -> Sheet:
     if isinstance(found, Sheet):
-        return ((name, found) for name in candidates(found, options))
+        return found
     first = found.take(np.array([0]), None).columns
     texts = [name for name, values in first.items() if sheets.is_text(values)]
-    sample = found.take(np.arange(min(_LOOKED_AT, found.count)), texts)
-    return ((name, found.take(None, [name])) for name in candidates(sample, options))
+    return found.take(np.arange(min(_LOOKED_AT, found.count)), texts)
 
 
 def _first_cells(values: Any) -> set:

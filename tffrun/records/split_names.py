@@ -59,8 +59,9 @@ def set_off(names: Iterable[str]) -> dict[str, str]:
 
 def used(splits: Collection[str | None], options: ReadOptions, where: object) -> list:
     """Returns the training split and one held-out split, and names any others."""
-    chosen = [split for split in _SPELLINGS if split in splits][:2]
-    if others := [split for split in _SPELLINGS if split in splits][2:]:
+    found = [split for split in _SPELLINGS if split in splits]
+    chosen, others = found[:2], found[2:]
+    if others:
         said = f"the {chosen[-1]} split is held out, and {listing(others)} is not used"
         options.notes.say("splits", str(where), f"{where}: {said}.")
     return chosen

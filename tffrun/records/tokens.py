@@ -33,9 +33,8 @@ def pieces(texts: np.ndarray, unit: str, length: int) -> tuple[np.ndarray, np.nd
     rows, ends = np.repeat(np.arange(len(texts)), counts), np.cumsum(sizes)
     within = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
     starts = (ends - sizes)[rows] + within * length
-    return _joined(
-        tokens, starts, np.minimum(length + 1, ends[rows] - starts), unit
-    ), rows
+    lengths = np.minimum(length + 1, ends[rows] - starts)
+    return _joined(tokens, starts, lengths, unit), rows
 
 
 def endings(texts: np.ndarray, unit: str, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -83,6 +83,20 @@ def test_each_step_has_a_label_but_padding_and_a_stray_id_is_refused(save_run):
         predict("new.npz")
 
 
+def test_a_mask_with_a_channel_may_have_an_unknown_class(save_run):
+    def build():
+        return keras.Sequential([keras.layers.Conv2D(3, 1)])
+
+    images = rng.normal(size=(20, 4, 4, 3)).astype("f4")
+    masks = rng.integers(3, size=(20, 4, 4, 1))
+    np.savez("data.npz", x=images, y=masks)
+    save_run(data="data.npz", model=build)
+    masks[0, 0, :2] = 7
+    np.savez("new.npz", x=images, y=masks)
+
+    assert predict("new.npz")[0].unseen == {"y": 2}
+
+
 def test_the_next_token_follows_the_end_of_each_text(save_run):
     def build(input_shape, outputs):
         words = keras.layers.Embedding(outputs, 4)

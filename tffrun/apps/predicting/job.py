@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,17 +110,13 @@ def predict(
         from tffrun.apps.predicting import writing
 
         with reporting("Loading the model", enabled=progress):
-            table = writing.Table(
-                found,
-                None if model is None else given.model,
-                given.metric_names,
-                reader,
-                first[0],
-            )
+            code = None if model is None else given.model
+            table = writing.Table(found, code, given.metric_names, reader, first[0])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            table.write(path, itertools.chain([first], chunks), keep_columns, progress)
+            table.write(path, itertools.chain([first], chunks), progress)
         except OSError as error:
-            reason, at = error.strerror or error, os.fspath(error.filename or path)
+            reason, at = error.strerror or error, error.filename or path
             raise errors.Error(f"Cannot write {path}: {reason} ({at}).") from None
-    return Result(path, table.rows, table.metrics, table.unseen, table.notes)
+    unseen = dict(table.unfamiliar.unseen)
+    return Result(path, table.rows, table.metrics, unseen, table.notes)

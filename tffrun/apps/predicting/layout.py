@@ -43,7 +43,8 @@ def predicted(encoding: Encoding) -> Target:
 
 
 def header(target: Target, kept: Sequence[str]) -> list[str]:
-    own = list(columns(target, np.zeros([0, *_shape(target)], np.float32)))
+    steps = target.label_shape if target.task == "classification" else []
+    own = list(columns(target, np.zeros([0, *steps, target.outputs], np.float32)))
     taken = set(map(column_name, own))
     for name in kept:
         if column_name(name) in taken:
@@ -83,12 +84,6 @@ def as_written(cells: np.ndarray) -> list[Any]:
         collections.UserString(cell) if _NEGATIVE.fullmatch(cell) else cell
         for cell in cells
     ]
-
-
-def _shape(target: Target) -> list[int]:
-    if target.task == "classification":
-        return [*target.label_shape, target.outputs]
-    return [target.outputs]
 
 
 def _of_numbers(target: Target, values: np.ndarray) -> dict[str, Sequence[Any]]:

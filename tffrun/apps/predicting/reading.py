@@ -1,13 +1,11 @@
 """Reads new records as the run read its own, and checks that they fit the model."""
 
-import collections
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from tffrun import errors
@@ -17,13 +15,11 @@ from tffrun.records import files, schema, sheets, stores, streaming
 from tffrun.records.cells import Cells
 from tffrun.records.labelling import Labelling
 from tffrun.records.options import Column, ReadOptions
-from tffrun.records.records import Columns, Records, listing, plain
+from tffrun.records.records import Columns, Records, column_name, listing
 from tffrun.records.sheets import ByClient, Sheet
 from tffrun.runs.run_folder import Record
 
 _log = logging.getLogger(__name__)
-
-_EXAMPLES = 3
 
 
 class Reader:
@@ -31,11 +27,12 @@ class Reader:
 
     Attributes:
         label: The columns that the label is made of.
+        kept: Those to copy beside the predictions, as the user has spelled them.
     """
 
     def __init__(self, record: Record, data: Any, kept: Sequence[str]) -> None:
         encoding: Any = record.encoding
-        self._data, self._where = data, user_code.describe(data)
+        self._data, self._where, self.kept = data, user_code.describe(data), kept
         self._classes = encoding["classes"] or [""]
         inputs = [each["columns"] for each in encoding["inputs"].values()]
         self._features = [
@@ -66,22 +63,21 @@ class Reader:
         """Yields all records in their order, with the cells that are to be kept."""
         with files.explained(self._where):
             for sheet, count in self._sheets():
-                names = listing(sheet.columns)
+                names = f"Its columns are {listing(sheet.columns)}."
                 read = {n for n, values in sheet.columns.items() if values is not None}
                 read -= {*self._options.ignore_columns}
                 if absent := [name for name in self._features if name not in read]:
                     raise errors.Error(
                         f"{self._where} lacks {listing(absent)}, which the model "
-                        f"needs. Its columns are {names}. See --rename_columns."
+                        f"needs. {names} See --rename_columns."
                     )
                 kept = {}
-                for name in self._options.written_columns:
-                    if name not in sheet.columns:
+                for title in self.kept:
+                    if (name := column_name(title)) not in sheet.columns:
                         raise errors.Error(
-                            f"{self._where} has no column {name!r} to keep. Its "
-                            f"columns are {names}."
+                            f"{self._where} has no column {name!r} to keep. {names}"
                         )
-                    kept[name] = schema.written(sheet, name)[:count]
+                    kept[title] = schema.written(sheet, name)[:count]
                 yield schema.read(sheet, self._options)[1].take(np.arange(count)), kept
 
     def labels(self, records: Records) -> np.ndarray:
@@ -112,30 +108,3 @@ class Reader:
                 *(self._where, splits[0].count, splits[1].count),
             )
         yield from ((sheet, sheet.count) for sheet in splits)
-
-
-class UnseenValues:
-    """Counts the values that training did not have, by column."""
-
-    def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
-        self._examples: dict[str, list] = {}
-
-    def add(self, name: str, values: np.ndarray) -> None:
-        if len(values):
-            self.counts[name] += len(values)
-            first = pd.unique(values)[:_EXAMPLES].tolist()
-            known = dict.fromkeys([*self._examples.get(name, ()), *first])
-            self._examples[name] = list(known)[:_EXAMPLES]
-
-    def add_categories(self, records: Records, encoding: Any) -> None:
-        for each in encoding.inputs.values():
-            for name in each.columns if each.form != "text" else ():
-                if name in encoding.categories:
-                    known = [b"", *map(str.encode, encoding.categories[name])]
-                    values = records[name]
-                    self.add(name, values[~pd.Index(values, object).isin(known)])
-
-    def examples(self, name: str) -> str:
-        values = self._examples[name]
-        return listing([v if isinstance(v, str) else plain(v) for v in values])

@@ -33,19 +33,16 @@ class Scorer:
         self.sums: dict[str, Any] = {}
         self._predictor, self._encoding = predictor, predictor.encoding
         self._steps: dict[str, Any] = {}
-        shapes = [
-            self.metrics.objective.shape,
-            *(feed.shape for feed in self._encoding.feeds),
-        ]
+        shapes = [self.metrics.objective.shape]
+        shapes += [feed.shape for feed in self._encoding.feeds]
         most = 256 if self._encoding.arrays or self._encoding.texts else 8192
         fitting = _VALUES_A_BATCH // max(map(math.prod, shapes))
         self._batch_size = min(max(fitting, 1), most)
 
     def labels(self, columns: Columns) -> tuple[Columns, np.ndarray]:
-        """The encoded labels, and where a label is given that the model has not."""
+        """Encodes the label's columns, and marks labels that the model has not."""
         target = self._encoding.target
-        names = filter(None, [target.label, target.padded_by])
-        batch = {name: tf.constant(columns[name]) for name in names}
+        batch = {name: tf.constant(values) for name, values in columns.items()}
         labels = {n: each.numpy() for n, each in self._encoding.labels(batch).items()}
         if not target.classes:
             return labels, np.zeros(columns[target.label].shape, bool)
@@ -76,7 +73,7 @@ class Scorer:
                         self._run(_taken(batch, counts), _taken(own, counts))
                     own = None
             values = self._run(batch, own)
-            if scale := None if target.heads else target.label_scale:
+            if (scale := target.label_scale) and not target.heads:
                 values = values.astype(float) * scale.deviation + scale.mean
             yield values
 

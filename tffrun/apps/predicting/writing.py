@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from tffrun.apps.predicting import layout
-from tffrun.apps.predicting.reading import Reader, UnseenValues
+from tffrun.apps.predicting.reading import Reader
 from tffrun.apps.predicting.scoring import Scorer
-from tffrun.apps.predicting.shifts import Shifts
 from tffrun.apps.predicting.trained import Trained
+from tffrun.apps.predicting.unfamiliar import Unfamiliar
 from tffrun.launch.progress import bar
-from tffrun.records.records import Columns, Records, column_name, listing
+from tffrun.records.records import Columns, Records, listing
 from tffrun.runs import restoring
 from tffrun.runs.csv_files import write_table
 
 _log = logging.getLogger(__name__)
+
+_Chunks = Iterable[tuple[Records, Columns]]
 
 
 class Table:
@@ -42,50 +44,38 @@ class Table:
         has_loss = predictor.own.loss_owner or predictor.loss
         self._lacks_loss = restoring.has_own_loss(run.record) and not has_loss
         self._predicted = layout.predicted(predictor.encoding)
-        self._run, self._reader, self._asked = run, reader, asked
+        self._reader, self._asked = reader, asked
         self._scorer = Scorer(predictor, list(dict.fromkeys([*run.metrics, *asked])))
         self._encoding, self._target = predictor.encoding, predictor.encoding.target
-        self._unseen_values = UnseenValues()
-        self._shifts = Shifts(predictor.encoding)
+        self.unfamiliar = Unfamiliar(predictor.encoding)
         self._lacking: list[str] = []  # The columns that the metrics would need.
         self.rows = self._blank = 0
         self.metrics: dict[str, float] = {}
         self.notes: list[str] = []
 
-    @property
-    def unseen(self) -> dict[str, int]:
-        return dict(self._unseen_values.counts)
-
-    def write(
-        self,
-        out: Path,
-        chunks: Iterable[tuple[Records, Columns]],
-        kept: Sequence[str],
-        progress: bool,
-    ) -> None:
-        header = layout.header(self._predicted, kept)
+    def write(self, out: Path, chunks: _Chunks, progress: bool) -> None:
+        header = layout.header(self._predicted, self._reader.kept)
         with bar(enabled=progress, unit=" records") as shown:
-            write_table(out, header, self._rows(chunks, kept, shown.update))
-        self._warn()
+            write_table(out, header, self._rows(chunks, shown.update))
+        self.unfamiliar.warn()
+        if self._blank:
+            _log.warning(
+                "%d records have no prediction: their text or sequence is empty, or "
+                "the model's output is not finite.",
+                self._blank,
+            )
         self._sum_up()
 
-    def _rows(
-        self,
-        chunks: Iterable[tuple[Records, Columns]],
-        kept: Sequence[str],
-        advance: Callable[[int], Any],
-    ) -> Iterator[dict[str, Any]]:
-        for records, written in chunks:
-            self._unseen_values.add_categories(records, self._encoding)
+    def _rows(self, chunks: _Chunks, advance: Callable[[int], Any]) -> Iterator[dict]:
+        for records, kept in chunks:
             features, done = records.columns(self._encoding.columns), 0
             self._encoding.check(features)
-            self._shifts.add(features)
+            self.unfamiliar.add_features(features)
             for values in self._scorer.predict(features, self._labels(records)):
                 count = len(values)
                 columns = layout.columns(self._predicted, values)
-                for name in kept:
-                    cells = written[column_name(name)][done : done + count]
-                    columns[name] = layout.as_written(cells)
+                for name, cells in kept.items():
+                    columns[name] = layout.as_written(cells[done : done + count])
                 for row in zip(*columns.values(), strict=True):
                     yield dict(zip(columns, row, strict=True))
                 is_blank = (~np.isfinite(values)).reshape(count, -1).all(1)
@@ -101,37 +91,16 @@ class Table:
         if target.task in ("next_token", "reconstruction") or self._lacking:
             return None
         given = self._reader.labels(records)
-        columns = records.columns(filter(None, [target.padded_by])) | {
-            target.label: given
-        }
-        y, unknown = self._scorer.labels(columns)
+        padding = records.columns(filter(None, [target.padded_by]))
+        y, unknown = self._scorer.labels(padding | {target.label: given})
         if target.one_hot:
-            given = np.array([str(row) for row in given[unknown].tolist()], object)
-        else:
-            given = (
-                records[target.label] if target.label in records.arrays else given
-            )[unknown]
-        self._unseen_values.add(target.label, given)
+            rows = given[unknown].tolist()
+            unseen = np.array([str(row).encode() for row in rows], object)
+        else:  # A label is named as it is written, unless several columns make it.
+            is_column = target.label in records.arrays
+            unseen = (records[target.label] if is_column else given)[unknown].ravel()
+        self.unfamiliar.add_unseen(target.label, unseen)
         return y
-
-    def _warn(self) -> None:
-        for name, count in self.unseen.items():
-            message = (
-                "Column %r has %d labels that the model does not know, such as %s. "
-                "They count in no metric."
-                if name == self._target.label
-                else "Column %r has an unseen category in %d records, such as %s. It "
-                "counts as an empty cell."
-            )
-            _log.warning(message, name, count, self._unseen_values.examples(name))
-        for warning in self._shifts.warnings():
-            _log.warning("%s", warning)
-        if self._blank:
-            _log.warning(
-                "%d records have no prediction: their text or sequence is empty, or "
-                "the model's output is not finite.",
-                self._blank,
-            )
 
     def _sum_up(self) -> None:
         scoring, sums, target = self._scorer.metrics, self._scorer.sums, self._target
@@ -143,9 +112,8 @@ class Table:
             if target.heads:
                 return
         if not sums.get("labels"):
-            cause = (
-                f"column {listing(self._lacking)}" if self._lacking else "known label"
-            )
+            lacking = listing(self._lacking)
+            cause = f"column {lacking}" if lacking else "known label"
             say = _log.warning if self._asked else _log.info
             say("There are no metrics, since the data has no %s.", cause)
             return

@@ -125,6 +125,17 @@ def test_digests_that_follow_the_seed_split_no_group(settings):
     assert members() == [["a1"], ["a2"], ["b1"]]
 
 
+def test_noisy_surveys_that_find_other_vocabularies_split_no_group(caplog):
+    for seed, words in enumerate([["a"], ["a", "b"]]):
+        path = write(f"a{seed}", seed=seed, dp_epsilon=3, digests={"model": str(seed)})
+        encoding = {"format_version": 6, "label": "y", "classes": [0, 1]}
+        encoding |= {"categories": {}, "numbers": {}, "times": {}, "arrays": {}}
+        encoding["texts"] = {"note": {"length": 4, "vocabulary": words}}
+        (path / "encoding.json").write_text(json.dumps(encoding))
+    assert members() == [["a0", "a1"]]
+    assert "same content" not in caplog.text
+
+
 def test_a_sample_whose_size_follows_the_seed_splits_no_group(caplog):
     write("a", seed=1, survey_clients=210)
     write("b", seed=2, survey_clients=230)

@@ -84,7 +84,7 @@ def _scope(run: Run, name: str) -> str:
             [run.digests[code.VERSIONS], run.architecture, run.encoding, flags]
         )
     if name == "model":
-        # A network's shape follows the categories that the training records have.
+        # A network's shape follows the encoding, and so the split or a noisy survey.
         is_file = str(run.settings[name]).endswith(".keras")
         return "" if is_file else json.dumps([run.architecture, run.encoding])
     names = _READING + _SPLITTING if _follows_seed(run) else _READING

@@ -30,7 +30,7 @@ class Run:
         settings: With the defaults of those that its release did not have.
         architecture: What a search's hypermodel chose for it, beside settings.
         digests: Of the content of `data`, `eval_data` and `model`.
-        encoding: Its columns, categories and classes, as text that can be compared.
+        encoding: What its network's shape follows from, as text that can be compared.
         history: The rows of metrics.csv by round, with their finite numbers only.
     """
 
@@ -106,16 +106,26 @@ def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
     record = RunFolder(path, DEFAULTS).read()
     if not all(isinstance(record.settings[name], int) for name in ("rounds", "seed")):
         raise errors.Error(f"{path / 'settings.json'} has no whole rounds and seed.")
-    outline = None
-    if encoding := record.encoding:  # Without the means, which differ with every split.
-        facts = [encoding[kind] for kind in ("label", "classes", "categories")]
-        facts += [sorted(encoding[kind]) for kind in ("numbers", "times", "texts")]
-        facts += [{name: each["shape"] for name, each in encoding["arrays"].items()}]
-        outline = json.dumps(facts, sort_keys=True)
+    outline = _outline(record.encoding) if record.encoding else None
     history = _read_history(path / "metrics.csv")
     if record.choices != Choices():  # It splits and trains as an earlier release did.
         architecture = architecture | {"defaults": "earlier"}
     return Run(path, record.settings, architecture, record.digests, outline, history)
+
+
+def _outline(encoding: dict[str, Any]) -> str:
+    """Leaves out the means, which differ with every split."""
+    arrays, times, texts = encoding["arrays"], encoding["times"], encoding["texts"]
+    facts = [
+        encoding["label"],
+        encoding["classes"],
+        encoding["categories"],
+        sorted(encoding["numbers"]),
+        {name: [a["shape"], a.get("ids", 0)] for name, a in arrays.items()},
+        {name: time["parts"] for name, time in times.items()},
+        {name: [t["length"], len(t["vocabulary"])] for name, t in texts.items()},
+    ]
+    return json.dumps(facts, sort_keys=True)
 
 
 def _read_history(file: Path) -> dict[int, dict[str, float]]:

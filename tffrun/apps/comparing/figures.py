@@ -135,17 +135,19 @@ def _comparable(runs: list[Run]) -> list[Run]:
         if not _is_complete(run):
             _log.warning("%s It is left out of its group's figures.", _cut_short(run))
     if len({run.last_round for run in complete}) > 1:
+        causes = [f"--{n}" for n in ("patience", "dp_epsilon") if runs[0].settings[n]]
         _log.warning(
-            "--patience ended runs of one group in different rounds: %s. Each counts "
-            "with its last, and their curve ends with the shortest.",
+            "%s ended runs of one group in different rounds: %s. Each counts with its "
+            "last, and their curve ends with the shortest.",
+            " or ".join(causes) or "--patience",
             ", ".join(f"{run.path} in {run.last_round}" for run in complete),
         )
     return complete
 
 
 def _is_complete(run: Run) -> bool:
-    """Whether it has had all its rounds, or has run out of patience."""
-    if run.last_round >= run.settings["rounds"]:
+    """Whether it has had all its rounds, or has run out of privacy or patience."""
+    if run.last_round >= run.settings["rounds"] or run.has_spent_budget():
         return True
     monitor = metric_names.column(run.settings["monitor"] or "loss")
     rows = ({"round": n, monitor: value} for n, value in _curve(run, monitor).items())

@@ -1,0 +1,53 @@
+"""Comparisons of private runs that are really trained."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tffrun
+from tests.sites.conftest import patients
+
+SMALL = {"model": "logreg", "batch_size": 200, "clients": 3, "progress": False}
+RECORDS = SMALL | {"dp_unit": "record", "dp_epsilon": 8}
+
+
+def digest_of_model(result):
+    return json.loads((result.out / "settings.json").read_text())["digests"]["model"]
+
+
+def test_a_private_surveys_wider_dates_make_no_other_model(cluster, tmp_path, caplog):
+    days = pd.Timestamp(2015, 1, 1) + pd.to_timedelta(np.arange(3000), "D")
+    table = patients(0, 3000).assign(seen=days.strftime("%Y-%m-%d"))
+    plain = tffrun.train(**SMALL, data=table, rounds=1, out=tmp_path / "plain")
+    private = tffrun.train(**RECORDS, data=table, rounds=1, out=tmp_path / "private")
+    assert digest_of_model(plain) != digest_of_model(private)
+
+    rows = tffrun.compare([plain, private]).rows
+
+    assert "same content" not in caplog.text
+    assert [row["dp_epsilon"] for row in rows] == [None, 8]
+    assert "model" not in rows[0]
+
+
+@pytest.mark.parametrize("unit", ["client", "record"])
+def test_a_run_that_has_spent_its_budget_is_finished(cluster, tmp_path, caplog, unit):
+    settings = SMALL | {"dp_unit": unit, "dp_epsilon": 8, "clients_per_round": 2}
+    spent, stopped = tmp_path / "spent", tmp_path / "stopped"
+    tffrun.train(**settings, rounds=3, out=spent)
+    result = tffrun.train(**settings, rounds=9, out=spent)
+    assert "Stopped before round" in str(result)
+    tffrun.train(**settings, rounds=9, seed=1, out=stopped, on_round=lambda _: True)
+
+    (row,) = tffrun.compare([spent, stopped], metric="epsilon").rows
+
+    assert (row["folders"], row["runs_left_out"]) == (str(spent), 1)
+    assert f"{spent} has only" not in caplog.text
+    assert f"{stopped} has only 1 of 9 rounds" in caplog.text
+
+    killed = shutil.copytree(spent, tmp_path / "killed")
+    (killed / "unfinished.txt").touch()
+    tffrun.compare(killed, metric="epsilon")
+    assert f"{killed} has only" in caplog.text

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import logging
-import statistics
 from collections.abc import Iterable, Sequence
 
 from tffrun import errors
 from tffrun.apps.comparing.groups import Group
 from tffrun.apps.comparing.runs import Run
 from tffrun.apps.training.monitoring import Monitor
+from tffrun.apps.tuning.seeds import Spread, pooled
 from tffrun.modeling import metric_names
 
 _DEFAULTS = [
@@ -22,39 +22,27 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
-    """A mean, and the sample standard deviation if there is more than one value."""
-
-    mean: float
-    deviation: float | None
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        deviation = statistics.stdev(values) if len(values) > 1 else None
-        return cls(statistics.fmean(values), deviation)
-
-
-@dataclasses.dataclass(frozen=True)
 class Figures:
     """A group's results.
 
     Attributes:
         counted: Those of its runs that the figures are of.
-        final: Each metric that all of those have in their last round.
+        final: Each column of metrics.csv that all of those have in their last round.
     """
 
     group: Group
     counted: list[Run]
     final: dict[str, Spread]
 
+    @property
+    def count(self) -> str:
+        """How many runs count, and of how many if some do not."""
+        counted, found = len(self.counted), len(self.group.runs)
+        return str(counted) if counted == found else f"{counted} of {found}"
+
     def curve(self, metric: str) -> dict[int, Spread]:
         """For the rounds in which every run has a value."""
-        first, *_ = curves = [_curve(run, metric) for run in self.counted]
-        return {
-            round_: Spread.of([curve[round_] for curve in curves])
-            for round_ in first
-            if all(round_ in curve for curve in curves)
-        }
+        return pooled([run.curve(metric) for run in self.counted])
 
     def rounds_to(self, metric: str, target: float) -> list[int] | None:
         """The first round as good as `target`, of each run that has one.
@@ -65,11 +53,7 @@ class Figures:
             return None
         sign = 1 if metric_names.is_better_high(metric) else -1
         reached = (
-            [
-                r
-                for r, value in _curve(run, metric).items()
-                if sign * (value - target) >= 0
-            ]
+            [r for r, v in run.curve(metric).items() if sign * (v - target) >= 0]
             for run in self.counted
         )
         return [rounds[0] for rounds in reached if rounds]
@@ -90,16 +74,12 @@ def in_order(names: Iterable[str]) -> list[str]:
 def of(group: Group) -> Figures:
     runs = _comparable([run for run in group.runs if run.history])
     rows = [run.history[run.last_round] for run in runs]
-    final = {}
-    for name in in_order(name for row in rows for name in row):
-        lacking = [r for r, row in zip(runs, rows, strict=True) if name not in row]
-        if not lacking:
-            final[name] = Spread.of([row[name] for row in rows])
-        elif len(lacking) < len(runs):
-            _log.warning(
-                "%s ends without %s, so its group has no mean of that.",
-                *(lacking[0].path, name),
-            )
+    final = pooled(rows)
+    for name in in_order(name for row in rows for name in row if name not in final):
+        lacking = next(run for run in runs if name not in run.history[run.last_round])
+        _log.warning(
+            "%s ends without %s, so its group has no mean of that.", lacking.path, name
+        )
     return Figures(group, runs, final)
 
 
@@ -130,9 +110,9 @@ def _comparable(runs: list[Run]) -> list[Run]:
         end = max(evaluated or shared)
         for run in runs:
             _log.warning("%s Its group is shown at round %d.", _cut_short(run), end)
-        return [_until(run, end) for run in runs]
+        return [run.until(end) for run in runs]
     for run in runs:
-        if not _is_complete(run):
+        if run not in complete:
             _log.warning("%s It is left out of its group's figures.", _cut_short(run))
     if len({run.last_round for run in complete}) > 1:
         causes = [f"--{n}" for n in ("patience", "dp_epsilon") if runs[0].settings[n]]
@@ -150,7 +130,7 @@ def _is_complete(run: Run) -> bool:
     if run.last_round >= run.settings["rounds"] or run.has_spent_budget():
         return True
     monitor = metric_names.column(run.settings["monitor"] or "loss")
-    rows = ({"round": n, monitor: value} for n, value in _curve(run, monitor).items())
+    rows = ({"round": n, monitor: value} for n, value in run.curve(monitor).items())
     patience, every = run.settings["patience"], run.settings["eval_every"]
     return Monitor(monitor, patience, every, rows).has_run_out
 
@@ -160,12 +140,3 @@ def _cut_short(run: Run) -> str:
         f"{run.path} has only {run.last_round} of {run.settings['rounds']} rounds: it "
         "diverged, was stopped or is still going."
     )
-
-
-def _until(run: Run, end: int) -> Run:
-    history = {round_: row for round_, row in run.history.items() if round_ <= end}
-    return dataclasses.replace(run, history=history)
-
-
-def _curve(run: Run, metric: str) -> dict[int, float]:
-    return {r: row[metric] for r, row in sorted(run.history.items()) if metric in row}

@@ -41,7 +41,7 @@ def draw(every: Sequence[Figures], metric: str, target: float | None) -> Any:
     named = shown if len(shown) > 1 else every
     names = groups.labels([each.group for each in named])
     labels = [
-        _label(name, each)
+        textwrap.fill(f"{name} (n={each.count})", 70)
         for name, each in zip(names, named, strict=True)
         if any(each is one for one in shown)
     ]
@@ -101,12 +101,6 @@ def _best(every: list[Figures], metric: str) -> list[Figures]:
     is_high = metric_names.is_better_high(metric)
     ranked = sorted(every, key=lambda each: each.final[metric].mean, reverse=is_high)
     return ranked[: len(_MARKERS)]
-
-
-def _label(name: str, each: Figures) -> str:
-    counted, found = len(each.counted), len(each.group.runs)
-    count = str(counted) if counted == found else f"{counted} of {found}"
-    return textwrap.fill(f"{name} (n={count})", 70)
 
 
 def _title(metric: str) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 
 from tffrun import errors
 from tffrun.apps.training.settings import DEFAULTS
-from tffrun.apps.tuning import folder as search_folder
 from tffrun.apps.tuning import search
+from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.privacy.releases import Release
 from tffrun.runs.checkpoints import SITE_COLUMNS
 from tffrun.runs.choices import Choices
@@ -46,6 +46,14 @@ class Run:
     @property
     def last_round(self) -> int:
         return max(self.history, default=0)
+
+    def curve(self, metric: str) -> dict[int, float]:
+        rows = sorted(self.history.items())
+        return {round_: row[metric] for round_, row in rows if metric in row}
+
+    def until(self, end: int) -> "Run":
+        history = {round_: row for round_, row in self.history.items() if round_ <= end}
+        return dataclasses.replace(self, history=history)
 
     def has_spent_budget(self) -> bool:
         """Whether it has ended, and --dp_epsilon has no room for another round."""
@@ -111,7 +119,7 @@ def _find(path: Path, architecture: dict[str, Any], depth: int) -> Iterator[Run]
 
 def _find_trials(path: Path) -> Iterator[Run]:
     """A trial that Hyperband has promoted is only the start of the later one."""
-    record = search_folder.SearchFolder(path).load()
+    record = SearchFolder(path).load()
     try:
         rows = {row["trial"]: dict(row) for row in record.ranking}
     except (KeyError, TypeError, ValueError):
@@ -119,7 +127,7 @@ def _find_trials(path: Path) -> Iterator[Run]:
     known = {*search.columns(record.definition["objective"]), *DEFAULTS}
     for trial in sorted(rows.keys() - {row.get("continues") for row in rows.values()}):
         own = {name: v for name, v in rows[trial].items() if name not in known}
-        folder = search_folder.SearchFolder(path).run(trial)
+        folder = SearchFolder(path).run(trial)
         if rows[trial].get("status") == "failed":
             _log.warning("%s failed. %s", folder, rows[trial].get("error", ""))
         if folder.exists():

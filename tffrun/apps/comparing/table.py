@@ -6,7 +6,8 @@ from typing import Any
 import tabulate
 
 from tffrun.apps.comparing import groups
-from tffrun.apps.comparing.figures import Figures, Spread, in_order
+from tffrun.apps.comparing.figures import Figures, in_order
+from tffrun.apps.tuning.seeds import Spread
 
 
 def as_text(every: Sequence[Figures], metric: str, target: float | None) -> str:
@@ -20,14 +21,13 @@ def as_text(every: Sequence[Figures], metric: str, target: float | None) -> str:
         header.append(f"rounds to {metric} {groups.text(target)}")
     rows = []
     for each in every:
-        counted, found = len(each.counted), len(each.group.runs)
         ends = [run.last_round for run in each.counted]
         row = [_printable(groups.text(v)) for v in each.group.settings.values()]
-        row.append(str(counted) if counted == found else f"{counted} of {found}")
+        row.append(each.count)
         row.append(" to ".join(map(str, sorted({min(ends), max(ends)}))))
         row += [_spread_text(each.final.get(name)) for name in names]
         if target is not None:
-            row.append(_target_text(each.rounds_to(metric, target), counted))
+            row.append(_target_text(each.rounds_to(metric, target), len(ends)))
         rows.append(row)
     return tabulate.tabulate(rows, header, disable_numparse=True)
 
@@ -50,9 +50,8 @@ def rows(
         if target is not None:
             rounds = each.rounds_to(metric, target)
             row |= {"target_metric": metric, "target": target}
-            row |= _spread_cells(
-                "rounds_to_target", Spread.of(rounds) if rounds else None
-            )
+            spread = Spread.of(rounds) if rounds else None
+            row |= _spread_cells("rounds_to_target", spread)
             row["never_reached"] = None if rounds is None else len(ends) - len(rounds)
         row["folders"] = "; ".join(str(run.path) for run in each.counted)
         found.append(row)
@@ -72,11 +71,9 @@ def _spread_text(spread: Spread | None) -> str:
     if spread is None:
         return "-"
     mean = _rounded(spread.mean, 4)
-    return (
-        mean
-        if spread.deviation is None
-        else f"{mean} ± {_rounded(spread.deviation, 2)}"
-    )
+    if spread.deviation is None:
+        return mean
+    return f"{mean} ± {_rounded(spread.deviation, 2)}"
 
 
 def _rounded(value: float, digits: int) -> str:

@@ -1,10 +1,27 @@
 """Scoring a setting by its mean over several seeds."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self, TypeVar
 
 from tffrun import errors
 from tffrun.apps.training.settings import RULES
+
+K = TypeVar("K")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A mean, and the sample standard deviation if there is more than one value."""
+
+    mean: float
+    deviation: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        return cls(statistics.fmean(values), deviation)
 
 
 def parse(given: str | Iterable[int | str]) -> tuple[int, ...]:
@@ -27,13 +44,10 @@ def deviation_of(column: str) -> str:
     return f"{column}_std"
 
 
-def pooled(runs: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The mean and the sample deviation of each metric that every run has."""
-    figures = {}
-    for name in runs[0]:
-        if all(name in run for run in runs):
-            values = [run[name] for run in runs]
-            figures[name] = statistics.fmean(values)
-            if len(values) > 1:
-                figures[deviation_of(name)] = statistics.stdev(values)
-    return figures
+def pooled(runs: Sequence[Mapping[K, float]]) -> dict[K, Spread]:
+    """The spread of each figure that every run has."""
+    return {
+        key: Spread.of([run[key] for run in runs])
+        for key in runs[0]
+        if all(key in run for run in runs)
+    }

@@ -30,11 +30,15 @@ def run(search: Search, trial: Trial, cluster: tffrun.Cluster) -> dict[str, floa
         try:
             runs.append(_train(search, trial, seed, cluster))
         except errors.Error as error:
-            error.args = (
-                f"With seed {seed}: {error}",
-            )  # Its kind says who is at fault.
+            # It stays the same error, since its kind says who is at fault.
+            error.args = (f"With seed {seed}: {error}",)
             raise
-    return seeds.pooled(runs)
+    metrics = {}
+    for name, spread in seeds.pooled(runs).items():
+        metrics[name] = spread.mean
+        if spread.deviation is not None:
+            metrics[seeds.deviation_of(name)] = spread.deviation
+    return metrics
 
 
 def _train(

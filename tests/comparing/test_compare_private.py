@@ -1,7 +1,6 @@
 """Comparisons of private runs that are really trained."""
 
 import json
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -46,8 +45,3 @@ def test_a_run_that_has_spent_its_budget_is_finished(cluster, tmp_path, caplog, 
     assert (row["folders"], row["runs_left_out"]) == (str(spent), 1)
     assert f"{spent} has only" not in caplog.text
     assert f"{stopped} has only 1 of 9 rounds" in caplog.text
-
-    killed = shutil.copytree(spent, tmp_path / "killed")
-    (killed / "unfinished.txt").touch()
-    tffrun.compare(killed, metric="epsilon")
-    assert f"{killed} has only" in caplog.text

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import tffrun
-from tffrun.apps.training.settings import FIELDS
+from tffrun.apps.training.flags import FIELDS
 
 COMMAND = str(Path(sys.executable).with_name("tffrun-tune"))
 EXAMPLE = Path(__file__).parents[2] / "examples/search.py"

@@ -18,7 +18,7 @@ from typing import Any
 from absl import flags
 
 from tffrun import errors
-from tffrun.apps.training.settings import RULES
+from tffrun.apps.training.flags import RULES
 from tffrun.apps.tuning import result, roles, seeds, space
 from tffrun.apps.tuning.search import ORACLES, Search
 from tffrun.commands import cluster_flags, entry, train_flags

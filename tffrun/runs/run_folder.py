@@ -14,6 +14,7 @@ from tffrun.runs.folder import Folder
 SETTINGS = "settings.json"
 ENCODING = "encoding.json"
 UNFINISHED = "unfinished.txt"
+BUDGET_SPENT = "budget_spent.txt"
 LEDGER = "privacy.jsonl"
 # What a site gets of a finished run, as far as the run has it.
 DELIVERED = (

@@ -127,7 +127,7 @@ def _comparable(runs: list[Run]) -> list[Run]:
 
 def _is_complete(run: Run) -> bool:
     """Whether it has had all its rounds, or has run out of privacy or patience."""
-    if run.last_round >= run.settings["rounds"] or run.has_spent_budget():
+    if run.last_round >= run.settings["rounds"] or run.has_spent_budget:
         return True
     monitor = metric_names.column(run.settings["monitor"] or "loss")
     rows = ({"round": n, monitor: value} for n, value in run.curve(monitor).items())

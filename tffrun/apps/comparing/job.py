@@ -11,7 +11,7 @@ from typing import Any
 from tffrun import errors
 from tffrun.apps.comparing import figures, groups, table
 from tffrun.apps.comparing import runs as run_folders
-from tffrun.apps.training.settings import Location
+from tffrun.apps.training.flags import Location
 from tffrun.runs import csv_files
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """Finds run folders, and reads their settings and metrics."""
 
-import collections
 import csv
 import dataclasses
 import json
@@ -14,10 +13,9 @@ from tffrun import errors
 from tffrun.apps.training.settings import DEFAULTS
 from tffrun.apps.tuning import search
 from tffrun.apps.tuning.folder import SearchFolder
-from tffrun.privacy.releases import Release
 from tffrun.runs.checkpoints import SITE_COLUMNS
 from tffrun.runs.choices import Choices
-from tffrun.runs.run_folder import LEDGER, UNFINISHED, RunFolder
+from tffrun.runs.run_folder import BUDGET_SPENT, RunFolder
 
 _DEEPEST = 2  # Folders between one that is named and a run or a search.
 
@@ -55,27 +53,9 @@ class Run:
         history = {round_: row for round_, row in self.history.items() if round_ <= end}
         return dataclasses.replace(self, history=history)
 
+    @property
     def has_spent_budget(self) -> bool:
-        """Whether it has ended, and --dp_epsilon has no room for another round."""
-        budget = self.settings["dp_epsilon"]
-        has_results = (self.path / "curves.png").exists()
-        if not budget or not has_results or (self.path / UNFINISHED).exists():
-            return False
-        from tffrun.privacy import accounting
-
-        # A `Ledger` would open the file for writing.
-        spent = collections.defaultdict(list)
-        try:
-            for line in (self.path / LEDGER).read_bytes().splitlines():
-                for client, release in json.loads(line):
-                    spent[client].append(Release(*release))
-        except (OSError, TypeError, ValueError):
-            return False
-        # Another round repeats each client's last release, or the last one of all.
-        common = spent.pop(None, [])
-        units = [common + own for own in spent.values()] or [common]
-        further = (releases + releases[-1:] for releases in units)
-        return accounting.worst_epsilon(further, self.settings["dp_delta"]) > budget
+        return (self.path / BUDGET_SPENT).exists()
 
 
 def read(paths: Iterable[Path]) -> list[Run]:

@@ -10,7 +10,8 @@ from typing import Any
 from tffrun import errors
 from tffrun.apps.predicting import reading, trained
 from tffrun.apps.training import rules
-from tffrun.apps.training.settings import Location, Settings
+from tffrun.apps.training.flags import Location
+from tffrun.apps.training.settings import Settings
 from tffrun.launch import startup
 from tffrun.launch.progress import reporting
 

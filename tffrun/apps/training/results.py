@@ -45,7 +45,7 @@ class Results:
                 f"This run went on after round {done} and has not ended, so any model "
                 "here is from before that. Repeat the training command to finish it.\n"
             )
-        for name in ("clients.png", "confusion.csv"):
+        for name in ("clients.png", "confusion.csv", run_folder.BUDGET_SPENT):
             (folder.path / name).unlink(missing_ok=True)
 
     def publish(self, folder: run_folder.RunFolder, run: Run, weights: Any) -> Any:
@@ -53,6 +53,8 @@ class Results:
         plots.curves(folder.path / "curves.png", run.history, self._work.scoring.names)
         if run.reached.held_out is not None and "confusion" in run.reached.held_out:
             self._write_confusion(folder, run.reached.held_out)
+        if run.early_end:
+            (folder.path / run_folder.BUDGET_SPENT).write_text(f"{run.early_end}\n")
         notice = folder.path / run_folder.UNFINISHED
         if self._saver is None:
             notice.unlink(missing_ok=True)

@@ -10,12 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training.settings import (
-    DEFAULTS,
-    FIRST_NAMES,
-    Settings,
-    refuse_unknown,
-)
+from tffrun.apps.training.flags import refuse_unknown
+from tffrun.apps.training.settings import DEFAULTS, FIRST_NAMES, Settings
 from tffrun.apps.tuning import seeds, space
 from tffrun.modeling import metric_names
 

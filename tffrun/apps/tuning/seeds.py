@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
 from tffrun import errors
-from tffrun.apps.training.settings import RULES
+from tffrun.apps.training.flags import RULES
 
 K = TypeVar("K")
 

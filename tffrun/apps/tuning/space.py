@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tffrun import errors
-from tffrun.apps.training import rules, settings
+from tffrun.apps.training import flags, rules
 
 # These say what the data is or how to report, so trials must agree on them.
 _SHARED = (
@@ -18,7 +18,7 @@ _SHARED = (
 )
 SEARCHABLE = tuple(
     name
-    for name, rule in settings.RULES.items()
+    for name, rule in flags.RULES.items()
     if name not in _SHARED and rule.kind is not list
 )
 
@@ -41,7 +41,7 @@ class Dimension:
 
     def declare(self, hp: Any) -> None:
         """Adds it to a `keras_tuner.HyperParameters`."""
-        kind = settings.RULES[self.name].kind
+        kind = flags.RULES[self.name].kind
         if self.scale != "choice":
             declare = hp.Int if kind is int else hp.Float
             declare(self.name, *self.values, sampling=self.scale)
@@ -54,7 +54,7 @@ class Dimension:
 
     def refuse_continuous(self) -> None:
         """A grid takes choices, or every whole number of a linear range."""
-        kind = settings.RULES[self.name].kind
+        kind = flags.RULES[self.name].kind
         if self.scale == "choice" or (self.scale, kind) == ("linear", int):
             return
         low, high = self.values
@@ -80,7 +80,7 @@ def parse(name: str, spec: str | Iterable[Any]) -> Dimension:
 
 
 def refuse_unsearchable(name: str) -> None:
-    settings.refuse_unknown([name])
+    flags.refuse_unknown([name])
     if name not in SEARCHABLE:
         raise errors.Error(
             f"{name} is the same for every trial. These can be searched: "
@@ -90,7 +90,7 @@ def refuse_unsearchable(name: str) -> None:
 
 def _parse(name: str, spec: str | Iterable[Any]) -> Dimension:
     refuse_unsearchable(name)
-    rule = settings.RULES[name]
+    rule = flags.RULES[name]
     if isinstance(spec, str):
         scale, _, rest = spec.strip().partition(":")
         texts = rest.split("," if scale == "choice" else ":")

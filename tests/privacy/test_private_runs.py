@@ -142,6 +142,17 @@ def test_arrays_are_encoded_about_as_in_a_plain_run(tmp_path, dtype):
     assert private == plain
 
 
+def test_an_array_beside_a_category_is_not_taken_for_ids(tmp_path):
+    rng = np.random.default_rng(0)
+    features = {"x": rng.normal(size=(2000, 4)), "ward": rng.choice(["a", "b"], 2000)}
+    data = features, np.arange(2000) % 2
+
+    plan = tffrun.train(**RECORDS, data=data, dp_epsilon=8, out=tmp_path, dry_run=True)
+
+    assert plan.encoding["arrays"]["x"]["ids"] == 0
+    assert plan.encoding["inputs"]["x"]["form"] == "standard"
+
+
 def test_an_amount_and_a_date_are_scaled_privately(cluster, tmp_path):
     table = wards().drop(columns=["who", "label"])
     days = pd.Timestamp(2015, 1, 1) + pd.to_timedelta(table.index, "D")

@@ -67,7 +67,9 @@ def fit(clients: population.Population, epsilon: float) -> Encoding:
     def answer(asked: Question) -> Statistics:
         names = [*asked.summarised, *asked.tokenized]
         return dataclasses.replace(
-            shown, summaries={n: shown.summaries[n] for n in names}
+            shown,
+            summaries={n: shown.summaries[n] for n in names},
+            highest=dict.fromkeys(asked.highest, 0),
         )
 
     fitted = fitting.fit(
@@ -216,7 +218,7 @@ def _as_if_exact(found: Statistics, survey: Survey, question: Question) -> Stati
         moments = Moments(counts, mean, count * deviation**2, counts)
         summaries[name] = Summary(count, fractions=1, moments=(moments,))
     counts_ = {name: found.counts.get(name, {}) for name in survey.schema}
-    return Statistics(count, summaries, counts_, dict.fromkeys(survey.schema, 0))
+    return Statistics(count, summaries, counts_)
 
 
 def _why_left_out(name: str, schema: Schema) -> str:

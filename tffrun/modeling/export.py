@@ -24,10 +24,7 @@ def model_of(predictor: Predictor) -> Any:
         return wired.network.model
     with networks.in_single_precision(keras):
         raw = {name: _raw_input(keras, encoding, name) for name in encoding.columns}
-        inputs = wired.inputs(
-            encoding, [feed.in_layers(raw) for feed in encoding.feeds]
-        )
-        output = _loadable(wired).outputs(inputs, None)
+        output = _loadable(wired).outputs(wired.inputs_for(encoding, raw), None)
         if not target.heads:
             output = predictor.objective().predictions(wired.joined(output))
         scale = target.label_scale or Scale(0.0, 1.0)
@@ -51,18 +48,12 @@ def network_in(saved: Any) -> Any:
 
 
 def _raw_input(keras: Any, encoding: Encoding, name: str) -> Any:
+    shape, dtype = [1], "float64" if name in encoding.numbers else "string"
     if array := encoding.arrays.get(name):
-        is_raw = any(
-            each.form == "raw"
-            for each in encoding.inputs.values()
-            if name in each.columns
-        )
-        dtypes = {"uint8": "float32", "int64": "int64" if is_raw else "float64"}
-        return networks.named_input(
-            keras, name, array.shape, dtypes.get(array.dtype, array.dtype)
-        )
-    dtype = "float64" if name in encoding.numbers else "string"
-    return networks.named_input(keras, name, [1], dtype)
+        forms = [each.form for each in encoding.inputs.values() if name in each.columns]
+        dtypes = {"uint8": "float32", "int64": "int64" if "raw" in forms else "float64"}
+        shape, dtype = array.shape, dtypes.get(array.dtype, array.dtype)
+    return networks.named_input(keras, name, shape, dtype)
 
 
 def _loadable(wired: Wired) -> Wired:

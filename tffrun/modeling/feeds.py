@@ -2,25 +2,27 @@
 
 A feed has two halves. `encode` runs once for each record, and gives compact values that
 travel to the workers. `expand` runs in each step, and gives what the network takes.
-`in_layers` is `encode` again for the saved model, in layers that plain Keras loads.
+
+Both also take Keras's symbolic tensors, and then become layers of the saved model that
+plain Keras loads. A single value has the shape [records, 1] there, and not [records].
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tffrun import errors
-from tffrun.modeling import ops
+from tffrun.modeling import networks, ops
 from tffrun.modeling.times import Time
 from tffrun.modeling.tokens import Text
 from tffrun.modeling.values import Batch, Scale, given, positions
 
 Shape = tuple[int, ...]
-_Raw = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,34 +78,19 @@ class Vector:
     def shape(self) -> Shape:
         return (sum(self._widths.values()),)
 
-    @property
-    def scale(self) -> Scale:
-        """That of the numbers, side by side."""
-        scales = self.numbers.values()
-        return Scale([s.mean for s in scales], [s.deviation for s in scales])
-
     def encode(self, batch: Batch) -> Any:
         compact = collections.OrderedDict()
-        if self.numbers:
-            numbers = tf.stack([tf.cast(batch[n], tf.float64) for n in self.numbers], 1)
-            compact["numbers"] = _numbers(numbers, self.scale, self.raw_dtype)
+        if scales := self.numbers.values():
+            numbers = _stacked([ops.cast(batch[n], "float64") for n in self.numbers])
+            scale = Scale([s.mean for s in scales], [s.deviation for s in scales])
+            compact["numbers"] = _numbers(numbers, scale, self.raw_dtype)
         if self.categories:
-            places = [positions(batch[n], v) for n, v in self.categories.items()]
-            compact["categories"] = tf.stack(places, axis=1)
+            places = [_places(batch[n], v) for n, v in self.categories.items()]
+            compact["categories"] = _stacked(places)
         if self.times:
-            compact["times"] = self._times({n: batch[n][:, None] for n in self.times})
-        return compact
-
-    def in_layers(self, raw: _Raw) -> Any:
-        compact = {}
-        if self.numbers:
-            numbers = ops.joined([raw[name] for name in self.numbers])
-            compact["numbers"] = _numbers(numbers, self.scale, self.raw_dtype)
-        if self.categories:
-            places = [_looked_up(raw[n], v) for n, v in self.categories.items()]
-            compact["categories"] = ops.joined(places)
-        if self.times:
-            compact["times"] = self._times(raw)
+            texts = {name: _as_column(batch[name]) for name in self.times}
+            features = [time.features(texts[n]) for n, time in self.times.items()]
+            compact["times"] = ops.joined(features)
         return compact
 
     def expand(self, compact: Any) -> Any:
@@ -111,15 +98,14 @@ class Vector:
         for index, values in enumerate(self.categories.values()):
             places = compact["categories"][:, index] - 1
             parts.append(ops.of(places).one_hot(places, len(values)))
-        parts += [compact["times"]] if self.times else []
+        if self.times:
+            parts.append(compact["times"])
         vector = ops.joined([ops.cast(p, ops.dtype_of(parts[0])) for p in parts])
         widths = self._widths
         if self.columns == list(widths):
             return vector
-        starts = dict(
-            zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False)
-        )
-        order = [starts[n] + place for n in self.columns for place in range(widths[n])]
+        ends = dict(zip(widths, itertools.accumulate(widths.values()), strict=True))
+        order = [at for n in self.columns for at in range(ends[n] - widths[n], ends[n])]
         return ops.of(vector).take(vector, order, axis=1)
 
     @property
@@ -127,9 +113,6 @@ class Vector:
         widths = dict.fromkeys(self.numbers, 1)
         widths |= {name: len(values) for name, values in self.categories.items()}
         return widths | {name: time.width for name, time in self.times.items()}
-
-    def _times(self, raw: _Raw) -> Any:
-        return ops.joined([time.features(raw[n]) for n, time in self.times.items()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,13 +127,9 @@ class Whole:
         return tuple(self.array.shape)
 
     def encode(self, batch: Batch) -> Any:
-        values = self.in_layers(batch)
-        return tf.cast(values, self.array.dtype) if self._stays_whole else values
-
-    def in_layers(self, raw: _Raw) -> Any:
-        values = raw[self.array.name]
-        if self._stays_whole:
-            return values
+        values, dtype = batch[self.array.name], self.array.dtype
+        if dtype == "uint8" or (dtype == "int64" and self.raw_dtype):  # It stays whole.
+            return values if _is_symbolic(values) else tf.cast(values, dtype)
         return _numbers(values, self.array.scale, self.raw_dtype)
 
     def expand(self, compact: Any) -> Any:
@@ -158,11 +137,6 @@ class Whole:
         if self.raw_dtype or self.array.dtype != "uint8":
             return compact
         return self.array.scale.in_single_precision(compact)
-
-    @property
-    def _stays_whole(self) -> bool:
-        dtype = self.array.dtype
-        return dtype == "uint8" or (dtype == "int64" and bool(self.raw_dtype))
 
 
 class _Compact:
@@ -184,10 +158,10 @@ class Tokens(_Compact):
         return (self.text.length,)
 
     def encode(self, batch: Batch) -> Any:
-        return self.text.ids(batch[self.name])
-
-    def in_layers(self, raw: _Raw) -> Any:
-        return self.text.in_layers(raw[self.name])
+        texts = batch[self.name]
+        return (
+            self.text.in_layers(texts) if _is_symbolic(texts) else self.text.ids(texts)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,10 +173,7 @@ class Index(_Compact):
     shape: Shape = (1,)
 
     def encode(self, batch: Batch) -> Any:
-        return positions(batch[self.name], self.values)[:, None]
-
-    def in_layers(self, raw: _Raw) -> Any:
-        return _looked_up(raw[self.name], self.values)
+        return _as_column(_places(batch[self.name], self.values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,10 +184,7 @@ class Verbatim(_Compact):
     shape: Shape = (1,)
 
     def encode(self, batch: Batch) -> Any:
-        return batch[self.name][:, None]
-
-    def in_layers(self, raw: _Raw) -> Any:
-        return raw[self.name]
+        return _as_column(batch[self.name])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,9 +205,6 @@ class Preprocessed(_Compact):
         is_named = isinstance(made, dict)
         return collections.OrderedDict(sorted(made.items())) if is_named else made
 
-    def in_layers(self, raw: _Raw) -> Any:
-        return raw[self.name]
-
 
 Feed = Vector | Whole | Tokens | Index | Verbatim | Preprocessed
 
@@ -256,7 +221,21 @@ def _numbers(values: Any, scale: Scale, raw_dtype: str | None) -> Any:
     return ops.cast(of.where(of.isnan(values), means, values), raw_dtype)
 
 
-def _looked_up(text: Any, values: list[str]) -> Any:
-    return ops.keras_of(text).layers.StringLookup(vocabulary=values, oov_token="\0")(
-        text
-    )
+def _places(texts: Any, values: list[str]) -> Any:
+    """Returns each text's place among the values from 1, or 0 for none."""
+    if not _is_symbolic(texts):
+        return positions(texts, values)
+    lookup = ops.keras_of(texts).layers.StringLookup(vocabulary=values, oov_token="\0")
+    return lookup(texts)
+
+
+def _stacked(columns: list[Any]) -> Any:
+    return ops.joined(columns) if _is_symbolic(columns[0]) else tf.stack(columns, 1)
+
+
+def _as_column(values: Any) -> Any:
+    return values if _is_symbolic(values) else values[:, None]
+
+
+def _is_symbolic(values: Any) -> bool:
+    return networks.version_of(values) is not None

@@ -28,25 +28,28 @@ class Text:
     vocabulary: list[str]
 
     def ids(self, text: tf.Tensor, extra: int = 0) -> tf.Tensor:
-        """With `extra` tokens beyond the length."""
-        length = self.length + extra
-        known = self.vocabulary[len(RESERVED) :]
+        """Numbers each text's tokens, with `extra` ones beyond the length."""
+        length, known = self.length + extra, self.vocabulary[len(RESERVED) :]
+        text = _spaced(text, self.tokens)
+        if self.tokens == "chars":
+            cut = tf.strings.unicode_split(text, "UTF-8")
+        else:
+            cut = tf.strings.split(text)
         ids = tf.ragged.map_flat_values(
-            lambda tokens: positions(tokens, known) + 1,
-            _split(text, self.tokens)[:, :length],
+            lambda tokens: positions(tokens, known) + 1, cut[:, :length]
         )
         return ids.to_tensor(0, shape=[None, length])
 
     def in_layers(self, text: Any) -> Any:
         """`ids` again, in layers that plain Keras loads."""
+        known = self.vocabulary[len(RESERVED) :]
         if ops.is_of_keras_3(text):
-            known = self.vocabulary[len(RESERVED) :]
             return token_layers.ids(text, self.tokens, known, self.length)
         return ops.keras_of(text).layers.TextVectorization(
             standardize=None,
             split="character" if self.tokens == "chars" else "whitespace",
             output_sequence_length=self.length,
-            vocabulary=self.vocabulary[len(RESERVED) :],
+            vocabulary=known,
             encoding="utf-8",
         )(_spaced(text, self.tokens))
 
@@ -54,13 +57,6 @@ class Text:
 def vocabulary(counts: Mapping[str, int], size: int) -> list[str]:
     commonest = sorted(counts, key=lambda token: -counts[token])
     return [*RESERVED, *commonest][:size]
-
-
-def _split(text: tf.Tensor, tokens: str) -> tf.RaggedTensor:
-    text = _spaced(text, tokens)
-    if tokens == "chars":
-        return tf.strings.unicode_split(text, "UTF-8")
-    return tf.strings.split(text)
 
 
 def _spaced(text: Any, tokens: str) -> Any:

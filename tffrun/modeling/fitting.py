@@ -30,17 +30,14 @@ _NAME_OF_AN_ID = re.compile(r"(.*[\W_])?(id|uid|key|index|no\.?|nr\.?|number|mrn
 
 def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Encoding:
     """Returns an encoding that is not yet wired to a network."""
-    label, schema = survey.label, survey.schema
+    label, schema, weight = survey.label, survey.schema, options.weight_column
     predicts_tokens = of_label.task == "next_token"
     names = [label] if predicts_tokens else features(survey, options)
-    # Pixels are divided by 255, whatever their values.
-    measured = [
-        n for n in names if not (schema[n].shape and schema[n].dtype == "uint8")
-    ]
-    measured += filter(None, [label, options.weight_column])
+    measured = [name for name in names if not holds_pixels(schema[name])]
+    measured += filter(None, [label, weight])
     first = survey.train(Question(list(dict.fromkeys(measured)), label=label))
     known = first.summaries
-    if weight := options.weight_column:
+    if weight:
         _check_weights(weight, schema[weight], known[weight], first.records)
     target = Target(label, of_label.task or "reconstruction")
     if label and of_label.task not in ("next_token", "reconstruction"):
@@ -52,35 +49,37 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
         kinds[_kind(name, schema[name], known.get(name), options)].append(name)
     # Values are only asked for now, as those of a nearly unique column may be secret.
     with_ids = [n for n in kinds["array"] if holds_ids(schema[n], options)]
-    question = Question(
-        counted=kinds["category"],
-        tokenized=kinds["text"],
-        highest=with_ids,
-        unit=options.tokens,
-    )
-    is_needed = kinds["category"] or kinds["text"] or with_ids
-    second = survey.train(question) if is_needed else Statistics()
+    second = Statistics()
+    if kinds["category"] or kinds["text"] or with_ids:
+        question = Question(
+            counted=kinds["category"],
+            tokenized=kinds["text"],
+            highest=with_ids,
+            unit=options.tokens,
+        )
+        second = survey.train(question)
 
-    left_out = {
-        name: f"Left out column {name!r}, which is empty." for name in kinds["empty"]
-    }
+    left_out = {n: f"Left out column {n!r}, which is empty." for n in kinds["empty"]}
     left_out |= {name: _nearly_unique(name, schema[name]) for name in kinds["id"]}
     categories = {}
     for name in kinds["category"]:
         counts, records = second.counts[name], known[name].count
+        is_nearly_unique = 2 * len(counts) > records >= _LEAST_TO_JUDGE
         if not counts:
             left_out[name] = (
                 f"Left out column {name!r}, all of whose values are too rare at their "
                 "sites to be reported. See the workers' --min_count."
             )
-        elif 2 * len(counts) > records >= _LEAST_TO_JUDGE and not _is_kept(
-            name, options
-        ):
+        elif is_nearly_unique and not _is_kept(name, options):
             left_out[name] = _nearly_unique(name, schema[name])
         else:
             categories[name] = _commonest(name, counts, options)
+    numbers, whole = {}, []
     for name in kinds["number"]:
         surveys.point_out_codes(name, known[name])
+        numbers[name] = surveys.scale_of(known[name], 0, by_channel=False)
+        if known[name].count == first.records and not known[name].fractions:
+            whole.append(name)
     texts = {name: _text(name, second, options) for name in kinds["text"]}
     if predicts_tokens:
         text = texts[label]
@@ -88,19 +87,12 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
     is_own = options.as_in_fit and not loading.is_built_in(options.model)
     encoding = Encoding(
         target,
-        {n: surveys.scale_of(known[n], 0, by_channel=False) for n in kinds["number"]},
+        numbers,
         categories,
         {n: times.fit(known[n].moments[0], schema[n].order) for n in kinds["time"]},
-        {
-            n: _array(n, schema[n], known.get(n), second, options)
-            for n in kinds["array"]
-        },
+        {n: _array(n, schema[n], known, second, options) for n in kinds["array"]},
         texts,
-        [
-            name
-            for name in kinds["number"]
-            if known[name].count == first.records and not known[name].fractions
-        ],
+        whole,
         weight=weight,
         left_out=left_out,
         outputs=target.outputs,
@@ -113,7 +105,7 @@ def fit(survey: Survey, of_label: LabelOptions, options: FeatureOptions) -> Enco
 
 
 def features(survey: Survey, options: FeatureOptions) -> list[str]:
-    """They are sorted, so that the order of a table's columns changes nothing."""
+    """Returns their names, sorted so that the order of the columns changes nothing."""
     others = sorted(survey.schema.keys() - {survey.label, options.weight_column})
     for flag in ("feature_columns", "tokenize", "number_columns"):
         if unknown := [name for name in getattr(options, flag) if name not in others]:
@@ -225,22 +217,24 @@ def _commonest(
     return kept
 
 
+def holds_pixels(column: Column) -> bool:
+    """Pixels are divided by 255 whatever their values, so they are not measured."""
+    return bool(column.shape) and column.dtype == "uint8"
+
+
 def holds_ids(column: Column, options: FeatureOptions) -> bool:
-    return (
-        options.model == "lstm"
-        and "int" in str(column.dtype)
-        and len(column.shape) == 1
-    )
+    is_whole_sequence = "int" in str(column.dtype) and len(column.shape) == 1
+    return is_whole_sequence and options.model == "lstm"
 
 
 def _array(
     name: str,
     column: Column,
-    summary: Summary | None,
+    known: Mapping[str, Summary],
     found: Statistics,
     options: FeatureOptions,
 ) -> Array:
-    rows = 0
+    shape, rows = list(column.shape), 0
     if name in found.highest:
         if found.highest[name] >= _MOST_IDS:
             raise errors.Error(
@@ -248,16 +242,12 @@ def _array(
                 f"to {found.highest[name]}. If they are amounts, save them as floats."
             )
         rows = max(found.highest[name] + 1, options.vocabulary_size or 0)
-    if summary is None:
-        return Array(name, list(column.shape), Scale(0.0, 255.0), "uint8", rows)
-    scale = surveys.scale_of(
-        summary, len(column.shape), by_channel=options.scales_channels
-    )
+    if (summary := known.get(name)) is None:  # It holds pixels.
+        return Array(name, shape, Scale(0.0, 255.0), "uint8", rows)
+    scale = surveys.scale_of(summary, len(shape), by_channel=options.scales_channels)
     dtype = {"float16": "float32"}.get(str(column.dtype), str(column.dtype))
     dtype = "int64" if "int" in dtype else dtype
-    return Array(
-        name, list(column.shape), scale, dtype, rows, surveys.is_padded(summary)
-    )
+    return Array(name, shape, scale, dtype, rows, surveys.is_padded(summary))
 
 
 def _text(name: str, found: Statistics, options: FeatureOptions) -> tokens.Text:
@@ -270,6 +260,5 @@ def _text(name: str, found: Statistics, options: FeatureOptions) -> tokens.Text:
     usual = math.ceil(lengths.mean + 3 * lengths.deviation)
     length = options.sequence_length or min(usual, _LONGEST[options.tokens])
     size = options.vocabulary_size or _VOCABULARY_SIZE
-    return tokens.Text(
-        options.tokens, length, tokens.vocabulary(found.counts[name], size)
-    )
+    vocabulary = tokens.vocabulary(found.counts[name], size)
+    return tokens.Text(options.tokens, length, vocabulary)

@@ -33,7 +33,7 @@ def chosen(network: Network, encoding: Encoding, options: ModelOptions) -> Encod
             return input_
         array = encoding.arrays.get(columns[0])
         are_ids = "int" in str(input_.dtype) or bool(array and array.ids)
-        if not (input_.form == "raw" or are_ids or _is_raw(columns[0], options)):
+        if not (input_.form == "raw" or are_ids or is_raw(columns[0], options)):
             return input_
         dtype = input_.dtype
         if is_subclassed and options.as_in_fit:
@@ -65,7 +65,7 @@ def of_label(
     if not target.label_scale or options.scales_by_first_layer:
         return encoding
     can_be = losses.standardises_label(loss, Range[encoding.gives[0]])
-    if can_be and not _is_raw(target.label, options):
+    if can_be and not is_raw(target.label, options):
         return encoding
     target = dataclasses.replace(target, label_scale=Scale(0.0, 1.0))
     return dataclasses.replace(encoding, target=target)
@@ -120,7 +120,8 @@ def _numeric(input_: Input, encoding: Encoding) -> list[str]:
     return [n for n in input_.columns if n in encoding.numbers or n in encoding.arrays]
 
 
-def _is_raw(column: str, options: ModelOptions) -> bool:
+def is_raw(column: str, options: ModelOptions) -> bool:
+    """Whether the flags leave a column's numbers as they are."""
     if options.scaling != "auto":
         return options.scaling == "raw"
     if loading.is_built_in(options.model):

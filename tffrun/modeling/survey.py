@@ -33,7 +33,7 @@ class Survey:
     schema: Schema
     label: str
     train: Ask
-    held_out: Ask
+    held_out: Ask = lambda _: Statistics()
     is_apart: bool = False
     other_labels: Sequence[str | float] | None = ()
 
@@ -61,10 +61,8 @@ def is_id(summary: Summary, *, is_named_so: bool) -> bool:
     """Whether whole numbers hardly repeat, although chance would have them do so."""
     # As if they were spread evenly. Several sites may each have all of them.
     span = math.sqrt(12 * summary.moments[0].deviation ** 2 + 1)
-    chances, repeats = (
-        summary.count - 1,
-        summary.count - min(summary.distinct, 1.5 * span),
-    )
+    chances = summary.count - 1
+    repeats = summary.count - min(summary.distinct, 1.5 * span)
     if summary.fractions or chances < 10 or repeats > 0.1 * chances:
         return False
     expected = chances + span * math.expm1(-chances / span)

@@ -16,13 +16,13 @@ from tffrun import errors
 from tffrun.apps import reading
 from tffrun.apps.training import at_driver, population
 from tffrun.apps.training.settings import Settings
-from tffrun.modeling import fitting, loading
+from tffrun.modeling import fitting, scaling
 from tffrun.modeling.encoding import Encoding
-from tffrun.modeling.options import FeatureOptions, LabelOptions
-from tffrun.modeling.survey import Survey
+from tffrun.modeling.options import FeatureOptions, LabelOptions, ModelOptions
+from tffrun.modeling.survey import Ask, Survey
 from tffrun.privacy import accounting
 from tffrun.records import private_statistics
-from tffrun.records.options import Schema
+from tffrun.records.options import Column, Schema
 from tffrun.records.private_statistics import Privacy
 from tffrun.records.records import listing
 from tffrun.records.statistics import Moments, Question, Statistics, Summary
@@ -60,23 +60,16 @@ def fit(clients: population.Population, epsilon: float) -> Encoding:
         privacy = clients.settle(_privacy(clients, question, epsilon))
         found = survey.train(dataclasses.replace(question, privacy=vars(privacy)))
         spent = list(privacy.release)
-    if survey.label in question.counted:
+    label = survey.label
+    if label in question.counted:
         of_label = _with_task(of_label, survey, found)
-    shown = _as_if_exact(found, survey, question)
-
-    def answer(asked: Question) -> Statistics:
-        names = [*asked.summarised, *asked.tokenized]
-        return dataclasses.replace(
-            shown,
-            summaries={n: shown.summaries[n] for n in names},
-            highest=dict.fromkeys(asked.highest, 0),
-        )
-
-    fitted = fitting.fit(
-        Survey(survey.schema, survey.label, answer, lambda _: Statistics()),
-        of_label,
-        dataclasses.replace(options, scales_channels=False),
-    )
+    elif (
+        label in question.summarised and not found.summaries.get(label, Summary()).count
+    ):
+        _ask_for(_PUBLIC_DATA, f"how large the label {label!r} is")
+    shown = Survey(survey.schema, label, _as_if_exact(found, survey.schema, question))
+    options = dataclasses.replace(options, scales_channels=False)
+    fitted = fitting.fit(shown, of_label, options)
     left_out = {name: _why_left_out(name, survey.schema) for name in fitted.left_out}
     return dataclasses.replace(fitted, left_out=left_out, survey_release=spent)
 
@@ -90,8 +83,7 @@ def _of_public_data(settings: Settings, schema: Schema) -> Survey:
     store = at_driver.labelled(store, labelling, "--public_data")
     records, _ = at_driver.sample_of(at_driver.as_clients(store, settings), 0, settings)
     columns = labelling.schema(schema)
-    ask = at_driver.asking(records, columns)
-    return Survey(columns, labelling.label, ask, lambda _: Statistics())
+    return Survey(columns, labelling.label, at_driver.asking(records, columns))
 
 
 def _question(
@@ -101,10 +93,7 @@ def _question(
     label, schema = survey.label, survey.schema
     if of_label.task == "next_token":
         return Question(tokenized=[label], unit=options.tokens, label=label)
-    is_ours = loading.is_built_in(settings.model)
-    is_scaled = settings.scaling == "standard" or (
-        settings.scaling == "auto" and is_ours
-    )
+    of_model = settings.config(ModelOptions)
     summarised, counted = [], []
     for name in sorted({*fitting.features(survey, options)} - {*options.tokenize}):
         column = schema[name]
@@ -112,9 +101,10 @@ def _question(
             if not options.vocabulary_size:
                 _ask_for("--vocabulary_size", f"how high the ids in {name!r} go")
         elif column.kind == "text" or name in options.text_columns:
-            counted += [] if column.shape else [name]
-        elif column.kind == "time" or (
-            is_scaled and not (column.shape and column.dtype == "uint8")
+            if not column.shape:
+                counted.append(name)
+        elif column.kind == "time" or not (
+            scaling.is_raw(name, of_model) or fitting.holds_pixels(column)
         ):
             summarised.append(name)
     if label and of_label.task != "reconstruction":
@@ -192,33 +182,31 @@ def _with_task(
     return dataclasses.replace(of_label, task="classification")
 
 
-def _as_if_exact(found: Statistics, survey: Survey, question: Question) -> Statistics:
-    """Fills in all else that `fitting.fit` asks, with figures that say nothing."""
-    summaries, count = {}, max(found.records, 1)
-    for name, column in survey.schema.items():
+def _as_if_exact(found: Statistics, schema: Schema, question: Question) -> Ask:
+    """Answers `fitting.fit` from the survey, and else with figures that say nothing."""
+    count = max(found.records, 1)
+
+    def summary(name: str, column: Column) -> Summary:
         mean, deviation = np.array(0.0), np.array(1.0)
         if name in question.tokenized:
             mean = np.array(float(_TOKENS_OF_A_TEXT))
         if name in question.summarised:
-            summary = found.summaries.get(name, Summary())
-            if (
-                not summary.count
-                and name == survey.label
-                and name not in question.counted
-            ):
-                _ask_for(_PUBLIC_DATA, f"how large the label {name!r} is")
-            if not summary.count and name != survey.label and not column.shape:
-                summaries[name] = Summary()
-                continue
-            if summary.count:
-                mean, deviation = summary.moments[0].mean, summary.moments[0].deviation
+            if (noisy := found.summaries.get(name, Summary())).count:
+                mean, deviation = noisy.moments[0].mean, noisy.moments[0].deviation
+            elif name != question.label and not column.shape:
+                return Summary()  # The column counts as empty, and is left out.
         if column.kind == "time":  # Its hour, weekday and season are all taken to vary.
             mean, deviation = np.r_[mean, np.zeros(6)], np.r_[deviation, np.ones(6)]
         counts = np.full(np.shape(mean), count)
         moments = Moments(counts, mean, count * deviation**2, counts)
-        summaries[name] = Summary(count, fractions=1, moments=(moments,))
-    counts_ = {name: found.counts.get(name, {}) for name in survey.schema}
-    return Statistics(count, summaries, counts_)
+        return Summary(count, fractions=1, moments=(moments,))
+
+    return lambda asked: Statistics(
+        count,
+        {n: summary(n, schema[n]) for n in [*asked.summarised, *asked.tokenized]},
+        {n: found.counts.get(n, {}) for n in [*asked.counted, *asked.tokenized]},
+        dict.fromkeys(asked.highest, 0),
+    )
 
 
 def _why_left_out(name: str, schema: Schema) -> str:

@@ -158,7 +158,7 @@ class Encoding:
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
-        return list(map(self.feed, self.inputs.values()))
+        return list(map(self._feed, self.inputs.values()))
 
     @property
     def columns(self) -> list[str]:
@@ -172,7 +172,7 @@ class Encoding:
         named = dict(zip(self.inputs, shapes, strict=True))
         return shapes[0] if len(shapes) == 1 else named
 
-    def feed(self, input_: Input) -> Feed:
+    def _feed(self, input_: Input) -> Feed:
         first, raw_dtype = input_.columns[0], None
         if self.preprocess:
             return feeds.Preprocessed(first, self.preprocess, self.schema[first].shape)
@@ -205,7 +205,9 @@ class Encoding:
 
     def blank(self, name: str) -> tf.Tensor:
         """Returns one record's zeros or empty text. A label may be several columns."""
-        column = self.schema.get(name) or Column("number", self._label_shape)
+        if not (column := self.schema.get(name)):
+            parts = (self.schema[part].shape for part in self.target.label_columns)
+            column = Column("number", (sum(map(math.prod, parts)),))
         dtype = tf.float64 if column.kind == "number" else tf.string
         return tf.zeros([1, *column.shape], dtype)
 
@@ -219,14 +221,14 @@ class Encoding:
         """Raises if the network would not get these values as they are."""
         for name in self.arrays.keys() & columns.keys():
             self.arrays[name].check(columns[name])
-        for input_ in self.inputs.values():
-            for name in input_.columns if "int" in str(input_.dtype) else ():
-                values = columns[name]
-                if values.dtype.kind == "f" and (values % 1 > 0).any():
-                    raise errors.Error(
-                        f"The model takes {name!r} as whole numbers, but it holds "
-                        f"{values[values % 1 > 0][0]:g}."
-                    )
+        integers = [each for each in self.inputs.values() if "int" in str(each.dtype)]
+        for name in (name for each in integers for name in each.columns):
+            values = columns[name]
+            if values.dtype.kind == "f" and (values % 1 > 0).any():
+                raise errors.Error(
+                    f"The model takes {name!r} as whole numbers, but it holds "
+                    f"{values[values % 1 > 0][0]:g}."
+                )
 
     def encode(self, batch: Batch) -> collections.OrderedDict:
         """Returns `x` with the compact values of each feed, and the `labels`."""
@@ -249,11 +251,9 @@ class Encoding:
         else:
             y = target.encode(batch)
             values = y if values.dtype == tf.string else values
-        return (
-            {"y": y, "label": tf.cast(values, target.dtype)}
-            if target.dtype
-            else {"y": y}
-        )
+        if target.dtype:
+            return {"y": y, "label": tf.cast(values, target.dtype)}
+        return {"y": y}
 
     def offering(self, order: Sequence[str] = ()) -> "Encoding":
         """Fills in `offered`. The table's columns are in that order, or by kind."""
@@ -269,6 +269,7 @@ class Encoding:
         return dataclasses.replace(self, inputs=inputs)
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the target's fields and the encoding's own in one object."""
         content = dataclasses.asdict(dataclasses.replace(self, preprocess=None))
         del content["preprocess"]
         return content.pop("target") | content
@@ -278,25 +279,18 @@ class Encoding:
         def array(scale: dict[str, Any], **others: Any) -> Array:
             return Array(scale=Scale(**scale), **others)
 
-        def own(kind: Any) -> dict[str, Any]:
+        def fields_of(kind: Any) -> dict[str, Any]:
             names = (field.name for field in dataclasses.fields(kind))
             return {name: content[name] for name in names if name in content}
 
         kinds: dict[str, Any] = {"numbers": Scale, "times": Time, "arrays": array}
         kinds |= {"texts": Text, "schema": Column, "inputs": Input}
-        fields: dict[str, Any] = own(cls) | {
-            key: {name: make(**each) for name, each in content[key].items()}
-            for key, make in kinds.items()
-        }
-        scale = content["label_scale"] and Scale(**content["label_scale"])
-        return cls(
-            dataclasses.replace(Target(**own(Target)), label_scale=scale), **fields
-        )
-
-    @property
-    def _label_shape(self) -> Shape:
-        parts = (self.schema[name].shape for name in self.target.label_columns)
-        return (sum(map(math.prod, parts)),)
+        content = dict(content)
+        for key, make in kinds.items():
+            content[key] = {name: make(**each) for name, each in content[key].items()}
+        if scale := content["label_scale"]:
+            content["label_scale"] = Scale(**scale)
+        return cls(Target(**fields_of(Target)), **fields_of(cls))
 
     @property
     def _needed(self) -> list[str]:

@@ -38,21 +38,31 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
     if task == "regression" and is_text:
         raise errors.Error(f"Regression needs numbers, but {label!r} holds text.")
     is_binary = bool(shape) and not (is_text or summary.not_binary)
-    target = Target(label, "classification", label_shape=shape, label_columns=names)
     if names[1:] and shape != [len(names)]:  # Arrays side by side, one for each head.
         task, is_binary = "regression", False
 
+    def of_classes(steps: list[int], *, one_hot: bool) -> Target:
+        sequence = _sequence(steps, survey) if len(steps) == 1 else None
+        is_padded = surveys.is_padded(known.get(sequence or ""))
+        return Target(
+            label,
+            "classification",
+            label_shape=steps,
+            label_columns=names,
+            one_hot=one_hot,
+            padded_by=sequence if is_padded else None,
+        )
+
     if task in (None, "classification") and is_binary and not summary.not_one:
-        target = dataclasses.replace(target, one_hot=True, label_shape=shape[:-1])
-        target = _with_padding(target, survey, known)
+        target = of_classes(shape[:-1], one_hot=True)
         counts = _counts(target, survey.train)
         return dataclasses.replace(
             target,
-            classes=[*(names or range(shape[-1]))],
+            classes=names or list(range(shape[-1])),
             class_counts=[counts.get(place, 0) for place in range(shape[-1])],
         )
     # Keras's masks have one channel.
-    steps = shape[:-1] if shape[1:] and shape[-1] == 1 else shape
+    steps = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
     is_by_step = bool(shape) and not names and _sequence(steps, survey) is not None
     if task == "tags" or (task is None and is_binary and not is_by_step):
         if not is_binary or len(shape) != 1:
@@ -60,7 +70,7 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
                 f"--task=tags needs a row of 0s and 1s, and {label!r} has the shape "
                 f"{tuple(shape)}. Give --task=classification or --task=regression."
             )
-        target = dataclasses.replace(target, task="tags")
+        target = Target(label, "tags", label_shape=shape, label_columns=names)
         counts = _counts(target, survey.train)
         return dataclasses.replace(
             target,
@@ -70,9 +80,7 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
         )
     must = task == "classification" or is_text
     if must or (task is None and not summary.fractions and (is_by_step or not shape)):
-        target = _with_padding(
-            dataclasses.replace(target, label_shape=steps), survey, known
-        )
+        target = of_classes(steps, one_hot=False)
         if found := _with_classes(target, survey, summary, options, must=must):
             return found
         if must:
@@ -84,9 +92,8 @@ def fit(survey: Survey, known: Mapping[str, Summary], options: LabelOptions) -> 
     surveys.point_out_codes(label, summary)
     scale = surveys.scale_of(summary, len(shape), by_channel=options.scales_channels)
     if np.ndim(scale.mean):
-        scale = Scale(
-            *(np.broadcast_to(x, shape).tolist() for x in vars(scale).values())
-        )
+        mean = np.broadcast_to(scale.mean, shape).tolist()
+        scale = Scale(mean, np.broadcast_to(scale.deviation, shape).tolist())
     return Target(label, "regression", None, scale, shape, names, label_mean=scale.mean)
 
 
@@ -114,13 +121,9 @@ def with_positive(target: Target, given: str | None) -> Target:
 def point_out_guess(target: Target, options: LabelOptions) -> None:
     """Warns if whole numbers were taken for classes unasked."""
     classes = target.classes or []
-    is_guess = not (options.task or options.extra_classes or target.one_hot)
-    if (
-        is_guess
-        and target.task == "classification"
-        and len(classes) > 2
-        and not isinstance(classes[0], str)
-    ):
+    is_told = options.task or options.extra_classes or target.one_hot
+    is_guess = target.task == "classification" and not is_told
+    if is_guess and len(classes) > 2 and not isinstance(classes[0], str):
         _log.warning(
             "The labels from %s to %s are taken for classes. If they are amounts, give "
             "--task=regression.",
@@ -132,23 +135,10 @@ def _sequence(shape: list[int], survey: Survey) -> str | None:
     """Returns the array that has a step for each of the label's values, if any."""
     for name, column in survey.schema.items():
         has_steps = len(column.shape) > len(shape) or "int" in str(column.dtype)
-        if (
-            name != survey.label
-            and has_steps
-            and [*column.shape[: len(shape)]] == shape
-        ):
+        starts_alike = list(column.shape[: len(shape)]) == shape
+        if name != survey.label and has_steps and starts_alike:
             return name
     return None
-
-
-def _with_padding(
-    target: Target, survey: Survey, known: Mapping[str, Summary]
-) -> Target:
-    name = (
-        _sequence(target.label_shape, survey) if len(target.label_shape) == 1 else None
-    )
-    is_padded = surveys.is_padded(known.get(name or ""))
-    return dataclasses.replace(target, padded_by=name if is_padded else None)
 
 
 def _with_classes(
@@ -173,9 +163,9 @@ def _with_classes(
     if len(counts) > min(most, max(FEW, summary.count / 2)):
         return None
     held_out = set(_counts(target, survey.held_out))
-    others = [
-        v for v in survey.other_labels or () if not (target.label_shape and _pads(v))
-    ]
+    others = survey.other_labels or []
+    if target.label_shape:  # A negative label marks a step of padding.
+        others = [value for value in others if isinstance(value, str) or value >= 0]
     seen: list = sorted(
         {*counts, *others, *_extra_classes(options, label, column.kind)}
     )
@@ -215,19 +205,13 @@ def _with_classes(
     return dataclasses.replace(target, classes=classes, class_counts=class_counts)
 
 
-def _pads(label: str | float) -> bool:
-    return not isinstance(label, str) and label < 0
-
-
 def counting(target: Target) -> Question:
     """Returns the question for its classes or tags."""
-    form = (
-        "one_hot" if target.one_hot else "tags" if target.task == "tags" else "classes"
-    )
+    form = "tags" if target.task == "tags" else "classes"
     return Question(
         counted=[target.label],
         label=target.label,
-        label_form=form,
+        label_form="one_hot" if target.one_hot else form,
         padded_by=target.padded_by or "",
     )
 

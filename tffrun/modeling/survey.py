@@ -25,7 +25,7 @@ class Survey:
 
     Attributes:
         schema: With the label as one column.
-        held_out: These records can add classes, and nothing else.
+        held_out: These records can add classes, and nothing else. There may be none.
         is_apart: Whether those are other data, and not a share of the same.
         other_labels: Those of the records outside a sample, or None if unknown.
     """

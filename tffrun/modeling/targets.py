@@ -16,6 +16,7 @@ from tffrun.modeling.values import Scale
 
 _log = logging.getLogger(__name__)
 
+_PICKS_A_CLASS = ("classification", "next_token")
 _LOSS_OF_AMOUNTS = re.compile("error|huber|log_?cosh|poisson|pinball|quantile", re.I)
 _LOSS_OF_CLASSES = re.compile("entropy|hinge", re.I)
 
@@ -28,11 +29,7 @@ def for_our_loss(target: Target, shape: Shape, where: str) -> Target:
     steps, classes = tuple(target.label_shape), target.classes or []
     if fits(target, shape):
         return target
-    if (
-        target.task in ("classification", "next_token")
-        and shape
-        and shape[:-1] == steps
-    ):
+    if target.task in _PICKS_A_CLASS and shape and shape[:-1] == steps:
         if target.task == "next_token" and shape[-1] > len(classes):
             idle = [""] * (shape[-1] - len(classes))
             return dataclasses.replace(target, classes=classes + idle)
@@ -97,7 +94,7 @@ def unless_scores(
 
 def fits(target: Target, shape: Shape) -> bool:
     steps = tuple(target.label_shape)
-    if target.task not in ("classification", "next_token"):
+    if target.task not in _PICKS_A_CLASS:
         return None not in shape and math.prod(shape) == target.outputs
     is_binary = target.outputs == 2 and shape in ((*steps, 1), steps)
     return is_binary or shape == (*steps, target.outputs)
@@ -114,7 +111,7 @@ def _by_number(target: Target, outputs: int | None) -> Target | None:
     if not (_is_numbered(target) and labels.issubset(numbers)):
         return None
     known = dict(zip(target.classes or (), target.class_counts or (), strict=False))
-    counts = [known.get(label, 0) * (label in labels) for label in numbers]
+    counts = [known.get(label, 0) if label in labels else 0 for label in numbers]
     return dataclasses.replace(target, classes=list(numbers), class_counts=counts)
 
 
@@ -133,7 +130,7 @@ def _as_amounts(target: Target) -> Target:
 def _misfit(target: Target, shape: Shape, where: str) -> errors.Error:
     steps = tuple(target.label_shape)
     needed, each = steps or (1,), "number or tag in the label"
-    if target.task in ("classification", "next_token"):
+    if target.task in _PICKS_A_CLASS:
         needed, each = (*steps, target.outputs), "class in the records"
         each += " at each step" if steps else ""
     remedy = (
@@ -141,11 +138,8 @@ def _misfit(target: Target, shape: Shape, where: str) -> errors.Error:
         "meant otherwise, compile the model with its loss. An autoencoder takes "
         "--task=reconstruction."
     )
-    if (
-        _is_numbered(target)
-        and None not in shape
-        and math.prod(shape) == math.prod(steps)
-    ):
+    has_one_each = None not in shape and math.prod(shape) == math.prod(steps)
+    if has_one_each and _is_numbered(target):
         remedy = "If the labels are amounts and not classes, give --task=regression."
     return errors.Error(
         f"{where} gives shape {shape}, but the labels need {needed}: an output for "

@@ -107,21 +107,15 @@ def _in_layers(text: Any) -> tuple[list[Any], Any]:
     digits = ops.cast(of.where(is_digit, ids - zero, 0), "float64")
 
     def number(start: int, size: int) -> Any:
-        value = of.matmul(
-            digits[:, start : start + size], np.logspace(size - 1, 0, size)[:, None]
-        )
-        is_second = start % 11 == 6  # An offset from UTC may stand there.
-        return (
-            value * of.equal(ids[:, start - 1 : start], colon) if is_second else value
-        )
+        powers = np.logspace(size - 1, 0, size)[:, None]
+        value = of.matmul(digits[:, start : start + size], powers)
+        if start % 11 == 6:  # An offset from UTC may stand in the place of the seconds.
+            return value * of.equal(ids[:, start - 1 : start], colon)
+        return value
 
     known, is_clock = ids[:, :1] > 0, of.equal(ids[:, 2:3], colon)
-    clock = [
-        1970.0,
-        1.0,
-        1.0,
-        *(number(start - 11, size) for start, size in _FIELDS[3:]),
-    ]
+    # A time of day without a date starts 11 characters earlier, and is on 1970-01-01.
+    clock = [1970.0, 1.0, 1.0] + [number(at - 11, size) for at, size in _FIELDS[3:]]
     fields = [
         of.where(is_clock, other, number(*field))
         for other, field in zip(clock, _FIELDS, strict=True)

@@ -45,9 +45,8 @@ def ids(text: Any, unit: str, vocabulary: list[str], length: int) -> Any:
 
     kinds = np.array([_BETWEEN, usual, *(_kind(c, unit) for c in alphabet)])
     kind, kind_before = of.take(kinds, now), of.take(kinds, before)
-    ends_line = of.equal(before, alphabet.index("\r") + 2) & of.equal(
-        now, alphabet.index("\n") + 2
-    )
+    is_after_return = of.equal(before, alphabet.index("\r") + 2)
+    ends_line = is_after_return & of.equal(now, alphabet.index("\n") + 2)
     counts = (kind > _BETWEEN) & ~ends_line
     goes_on = of.equal(kind, _LETTER) & of.equal(kind_before, _LETTER)
     is_start = counts & ~goes_on

@@ -35,9 +35,8 @@ class Scale:
     @property
     def spreads(self) -> list[Spread]:
         """One for each mean. A constant was given a deviation of 1, and gets 0 back."""
-        pairs = zip(
-            np.ravel(self.mean).tolist(), np.ravel(self.deviation).tolist(), strict=True
-        )
+        means, deviations = (np.ravel(x).tolist() for x in (self.mean, self.deviation))
+        pairs = zip(means, deviations, strict=True)
         return [Spread(mean, 0.0 if each == 1 else each) for mean, each in pairs]
 
     def apply(self, values: tf.Tensor) -> tf.Tensor:
@@ -53,9 +52,8 @@ class Scale:
 
     def in_single_precision(self, values: Any) -> Any:
         factor, offset = 1 / self.deviation, -self.mean / self.deviation
-        return ops.cast(values, "float32") * given(factor, tf.float32) + given(
-            offset, tf.float32
-        )
+        scaled = ops.cast(values, "float32") * given(factor, tf.float32)
+        return scaled + given(offset, tf.float32)
 
 
 def positions(values: tf.Tensor, vocabulary: list) -> tf.Tensor:

@@ -67,13 +67,7 @@ class Wired:
         self.heads.update({name: tuple(x.shape[1:]) for name, x in named.items()})
         if len(named) == 1:
             return named.popitem()[1]
-        flat = (
-            ops.of(x).reshape(x, [-1, math.prod(x.shape[1:])])
-            if len(x.shape) != 2
-            else x
-            for x in named.values()
-        )
-        return ops.joined([ops.cast(x, "float32") for x in flat])
+        return ops.joined([ops.cast(_flattened(x), "float32") for x in named.values()])
 
     def by_output(self, label: tf.Tensor, outputs: Any, schema: Schema) -> Any:
         """Gives each of several outputs its part of the label, or else all of it."""
@@ -114,6 +108,12 @@ def _call(model: Any, inputs: Any, training: bool | None) -> Any:
     return model(inputs, training=training)
 
 
+def _flattened(x: Any) -> Any:
+    if len(x.shape) == 2:
+        return x
+    return ops.of(x).reshape(x, [-1, math.prod(x.shape[1:])])
+
+
 def _adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
     """Returns what a feed gives, in the type and shape that the network declares."""
     x = ops.cast(feed.expand(compact), spec.dtype.name)
@@ -123,7 +123,7 @@ def _adapted(spec: tf.TensorSpec, feed: feeds.Feed, compact: Any) -> Any:
 
 
 def with_preprocessor(network: Network, encoding: Encoding) -> Encoding:
-    """A task of KerasHub's has one, which `fit` applies before the model."""
+    """Adds a KerasHub task's preprocessor, which `fit` applies before the model."""
     is_task = any(k.__name__ == "PipelineModel" for k in type(network.model).__mro__)
     preprocess = network.model.preprocessor if is_task else None
     return dataclasses.replace(encoding, preprocess=preprocess)
@@ -167,14 +167,10 @@ def connect(network: Network, encoding: Encoding, where: str) -> Wired:
         ]
     elif network.inputs is None:
         structure = dict.fromkeys(encoding.inputs, 0) if len(encoding.inputs) > 1 else 0
-        specs = [
-            tf.TensorSpec(
-                [None, *feed.shape],
-                each.dtype
-                or ("int32" if isinstance(feed, feeds.Tokens) else "float32"),
-            )
-            for each, feed in zip(encoding.inputs.values(), encoding.feeds, strict=True)
-        ]
+        specs = []
+        for each, feed in zip(encoding.inputs.values(), encoding.feeds, strict=True):
+            usual = "int32" if isinstance(feed, feeds.Tokens) else "float32"
+            specs.append(tf.TensorSpec([None, *feed.shape], each.dtype or usual))
         if network.version == 2 and isinstance(network.model, network.keras.Sequential):
             network.model(network.keras.Input(type_spec=specs[0]))
     elif len(ports := _ports(network)) == len(encoding.feeds):
@@ -224,7 +220,7 @@ def _ports(network: Network) -> dict[str, tf.TensorSpec]:
 def refuse_client_input(
     encoding: Encoding, client_column: str | None, where: str
 ) -> None:
-    """Such an input would get other columns, as that one is no feature."""
+    """Refuses an input named after --client_column, which would get other columns."""
     for name in encoding.inputs:
         if client_column and column_name(name) == column_name(client_column):
             raise errors.Error(
@@ -267,11 +263,8 @@ def _assigned(ports: Mapping[str, Any], encoding: Encoding, where: str) -> Encod
         ]
         if len(others) > 1 or len(rest) > 1:  # The shapes of `input_shape`, by name.
             rest = [encoding.inputs[n] for n in others if n in encoding.inputs]
-        is_one_value = (
-            len(rest) == 1
-            and len(rest[0].columns) == 1
-            and rest[0].columns[0] not in encoding.arrays
-        )
+        taken = [column for each in rest for column in each.columns]
+        is_one_value = len(taken) == 1 and taken[0] not in encoding.arrays
         is_general = others[0] == TABLE or _UNNAMED.fullmatch(others[0])
         is_misnamed = named and is_one_value and not is_general
         takes_text = any(ports[name].dtype == tf.string for name in others)

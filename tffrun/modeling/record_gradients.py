@@ -12,18 +12,21 @@ import dataclasses
 import functools
 import logging
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
 
-from tffrun.modeling import vectorising
 from tffrun.modeling.networks import Network
 
 _FEW_CHANNELS = 4
 
 _log = logging.getLogger(__name__)
+_patching = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,8 @@ class _Gradients:
         return tf.matmul(factors, rows, transpose_a=True)
 
 
+# Takes a row of a batch and its seeds, and returns that record's gradients.
+_OfRecord = Callable[[Any, list[tf.Tensor]], list[tf.Tensor]]
 # Takes what a record's gradient is made of, for each record.
 _Reader = Callable[..., _Gradients]
 
@@ -83,25 +88,20 @@ def clipped_sum(
         tf.random.uniform([size, *each.shape], 0, 2**30, tf.int32)
         for each in network.seeds
     ]
-    at_once = functools.partial(_at_once, gradients_of, clip)
+    rows, at_once = (batch, seeds), functools.partial(_at_once, gradients_of, clip)
     # A failed try leaves ops behind, so it is first made in a graph of its own.
     try:
-        tf.function(at_once, autograph=False).get_concrete_function(
-            (batch, seeds), counts
-        )
+        tf.function(at_once, autograph=False).get_concrete_function(rows, counts)
     except (TypeError, ValueError, NotImplementedError, AssertionError):
         _log.info(
             "The model cannot be vectorised, so DP-SGD takes one record at a time."
         )
-        return _in_turn(gradients_of, clip, (batch, seeds), counts, weights)
-    return at_once((batch, seeds), counts)
+        return _in_turn(gradients_of, clip, rows, counts, weights)
+    return at_once(rows, counts)
 
 
 def _at_once(
-    gradients_of: Callable[..., list[tf.Tensor]],
-    clip: float,
-    rows: Any,
-    counts: tf.Tensor,
+    gradients_of: _OfRecord, clip: float, rows: Any, counts: tf.Tensor
 ) -> list[tf.Tensor]:
     readers: list[_Reader | None] = []
     shapes: list[tf.TensorShape] = []
@@ -112,7 +112,10 @@ def _at_once(
         readers[:], shapes[:] = [read for read, _ in parts], [g.shape for g in own]
         return [tensors for _, tensors in parts]
 
-    found, as_batch = vectorising.map_rows(of_one, rows)
+    # It stands in for a private function of TensorFlow's, and gives the same values.
+    as_batch = _batcher()
+    with _patching, mock.patch.object(pfor, "_flatten_first_two_dims", as_batch):
+        found = tf.vectorized_map(of_one, rows, warn=False)
     gradients = [
         read(*map(as_batch, tensors)) if read else _whole(*tensors)
         for read, tensors in zip(readers, found, strict=True)
@@ -121,14 +124,44 @@ def _at_once(
     return list(map(tf.reshape, sums, shapes))
 
 
+def _batcher() -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns a function from the shape [records, n, ...] to [records * n, ...].
+
+    TensorFlow's own reshapes around each convolution and each pooling, which keeps
+    their fast kernels from being joined. This one goes back to what was reshaped.
+    """
+    known: dict[Any, tf.Tensor] = {}
+
+    def as_batch(x: tf.Tensor) -> tf.Tensor:
+        if x.ref() not in known:
+            known[x.ref()] = merged(x, x.op.type, list(x.op.inputs))
+        return known[x.ref()]
+
+    def merged(x: tf.Tensor, kind: str, inputs: list[tf.Tensor]) -> tf.Tensor:
+        if x.shape.rank is None or not x.shape[1:].is_fully_defined():
+            return tf.reshape(x, tf.concat([[-1], tf.shape(x)[2:]], 0))
+        if kind == "Reshape" and inputs[0].shape[1:] == x.shape[2:]:
+            return inputs[0]
+        if kind == "BiasAdd" and x.op.get_attr("data_format") == b"NHWC":
+            return tf.nn.bias_add(as_batch(inputs[0]), inputs[1])
+        if kind == "Relu":
+            return tf.nn.relu(as_batch(inputs[0]))
+        if kind == "ReluGrad":
+            gradients, features = map(as_batch, inputs)
+            return tf.raw_ops.ReluGrad(gradients=gradients, features=features)
+        return tf.reshape(x, [-1, *x.shape[2:]])
+
+    return as_batch
+
+
 def _in_turn(
-    gradients_of: Callable[..., list[tf.Tensor]],
+    gradients_of: _OfRecord,
     clip: float,
     rows: Any,
     counts: tf.Tensor,
     weights: Sequence[tf.Variable],
 ) -> list[tf.Tensor]:
-    """For a model with a loop of its own, such as an LSTM."""
+    """Takes one record at a time, for a model with a loop of its own (an LSTM)."""
 
     def add(
         at: tf.Tensor, totals: list[tf.Tensor]
@@ -169,8 +202,8 @@ def _taken_apart(gradient: tf.Tensor) -> tuple[_Reader | None, list[tf.Tensor]]:
         return _Gradients, inputs
     if op.type == "BiasAddGrad" and op.get_attr("data_format") == b"NHWC":
         return _of_a_bias, inputs
-    if op.type == "Conv2DBackpropFilter" and _is_plain(op, gradient.shape):
-        return functools.partial(_of_a_filter, op, gradient.shape), inputs
+    if op.type == "Conv2DBackpropFilter" and _is_plain(op):
+        return functools.partial(_of_a_filter, op), inputs
     return None, [gradient]
 
 
@@ -182,50 +215,36 @@ def _of_a_bias(deltas: tf.Tensor) -> _Gradients:
     return _Gradients(tf.reduce_sum(deltas, list(range(1, deltas.shape.rank - 1))))
 
 
-def _is_plain(op: tf.Operation, shape: Sequence[int]) -> bool:
+def _is_plain(op: tf.Operation) -> bool:
     return bool(
-        op.inputs[0].shape[3] == shape[2]
+        op.inputs[0].shape[3] == op.outputs[0].shape[2]
         and op.get_attr("data_format") == b"NHWC"
         and op.get_attr("padding") != b"EXPLICIT"
     )
 
 
-def _of_a_filter(
-    op: tf.Operation, shape: Sequence[int], images: tf.Tensor, deltas: tf.Tensor
-) -> _Gradients:
+def _of_a_filter(op: tf.Operation, images: tf.Tensor, deltas: tf.Tensor) -> _Gradients:
     """TensorFlow would loop over the records. This is one batched product."""
-    height, width, channels, filters = shape
+    height, width, channels, filters = op.outputs[0].shape
     size = height * width * channels
-    strides, dilations = op.get_attr("strides"), op.get_attr("dilations")
     if channels <= _FEW_CHANNELS:
-        picks = np.eye(size, dtype=images.dtype.as_numpy_dtype)
-        picks = picks.reshape(*shape[:3], size)
+        identity = np.eye(size, dtype=images.dtype.as_numpy_dtype)
+        picks = identity.reshape(height, width, channels, size)
+        strides, dilations = op.get_attr("strides"), op.get_attr("dilations")
         padding = op.get_attr("padding").decode()
         patches = tf.nn.conv2d(images, picks, strides, padding, dilations=dilations)
     else:
-        patches = _patches(
-            images,
-            shape[:2],
-            deltas.shape[1:3],
-            strides[1:3],
-            dilations[1:3],
-            op.get_attr("padding") == b"SAME",
-        )
+        patches = _patches(op, images, deltas.shape[1:3])
     places = math.prod(deltas.shape[1:-1])
     patches = tf.reshape(patches, [-1, places, size])
     deltas = tf.reshape(deltas, [-1, places, filters])
     return _Gradients(_flat(tf.matmul(patches, deltas, transpose_a=True)))
 
 
-def _patches(
-    images: tf.Tensor,
-    window: Sequence[int],
-    places: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    is_padded: bool,
-) -> tf.Tensor:
+def _patches(op: tf.Operation, images: tf.Tensor, places: Sequence[int]) -> tf.Tensor:
     """As `tf.image.extract_patches`, in ops that the compiled engine has."""
+    window = op.outputs[0].shape[:2]
+    strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
     slices, margins = [], []
     for axis in range(2):
         span = (places[axis] - 1) * strides[axis] + 1
@@ -233,7 +252,7 @@ def _patches(
         slices.append([slice(at, at + span, strides[axis]) for at in starts])
         lacking = max(starts[-1] + span - images.shape[axis + 1], 0)
         margins.append([lacking // 2, lacking - lacking // 2])
-    if is_padded:
+    if op.get_attr("padding") == b"SAME":
         images = tf.pad(images, [[0, 0], *margins, [0, 0]])
     return tf.concat([images[:, a, b] for a in slices[0] for b in slices[1]], -1)
 

@@ -20,7 +20,7 @@ _BY_CLASS = ("precision", "recall", "f1", "balanced_accuracy")
 _OF_REGRESSION = ("mae", "rmse", "r2")
 _BINS, _FINE_BINS = 1 << 13, 1 << 17  # A training step must stay cheap.
 _MOST_TO_RANK = 1000
-MOST_TO_CONFUSE = 300
+_MOST_TO_CONFUSE = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,8 @@ class Metrics:
 
     def sums(self, y: tf.Tensor, predictions: tf.Tensor, counted: tf.Tensor) -> Sums:
         """Of one batch, but for the loss. `counted` is 1 for each label that counts."""
-        if not self.objective.target.classes:
+        target = self.objective.target
+        if not target.classes:
             return self._of_numbers(y, predictions, counted)
         if self.objective.is_binary:
             predictions = tf.reshape(predictions, [-1, *y.shape[1:]])
@@ -90,8 +91,8 @@ class Metrics:
             guess = tf.argmax(predictions, -1, tf.int32)
         hits = counted * tf.cast(guess == y, tf.float32)
         sums = collections.OrderedDict(hits=tf.reduce_sum(hits))
-        classes, first = self.objective.target.outputs, 0
-        if self.objective.target.task == "tags":  # Each tag is two classes.
+        classes, first = target.outputs, 0
+        if target.task == "tags":  # Each tag is two classes.
             classes, first = 2 * classes, 2 * tf.range(classes)
         if self.is_full or set(_BY_CLASS).intersection(self._suited):
             sums["by_class"] = tf.stack(
@@ -100,11 +101,7 @@ class Metrics:
                     for weights, places in [(hits, y), (counted, guess), (counted, y)]
                 ]
             )
-        if (
-            self.is_full
-            and self.objective.target.task != "next_token"
-            and classes <= MOST_TO_CONFUSE
-        ):
+        if self.is_full and target.task != "next_token" and classes <= _MOST_TO_CONFUSE:
             cells = (first + y) * classes + first + guess
             sums["confusion"] = tf.math.unsorted_segment_sum(counted, cells, classes**2)
         if "top5" in self._suited:
@@ -130,14 +127,11 @@ class Metrics:
 
     def report(self, sums: Sums, prefix: str) -> dict[str, float]:
         """In the label's unit, and without any metric that is undefined."""
-        if not (values := self.scores.of(sums)):
+        scores = self.scores
+        if not (values := scores.of(sums)):
             return {}
-        values |= self.own.results(sums.get(OWN, ()))
-        return {
-            f"{prefix}_{name}": values[name]
-            for name in self.names
-            if name == "loss" or np.isfinite(values.get(name, np.nan))
-        }
+        values = scores.defined(values | self.own.results(sums.get(OWN, ())))
+        return {f"{prefix}_{name}": value for name, value in values.items()}
 
     def without_counts(self) -> "Metrics":
         """Leaves out those that count records by class or by score."""
@@ -148,15 +142,13 @@ class Metrics:
 
     def baseline(self, sums: Sums) -> float | None:
         """The score of always guessing the commonest class, or the training mean."""
-        if (
-            self.objective.target.heads
-            or self.objective.target.task == "reconstruction"
-        ):
+        target = self.objective.target
+        if target.heads or target.task == "reconstruction":
             return None
-        if not self.objective.target.classes:
+        if not target.classes:
             return float(np.sum(sums["off_mean"][0] * self._units) / sums["labels"])
         actual = np.asarray(sums["by_class"][2])
-        if self.objective.target.task == "tags":
+        if target.task == "tags":
             return float(actual.reshape(-1, 2).max(1).sum() / sums["labels"])
         return float(actual.max() / sums["labels"])
 
@@ -198,9 +190,8 @@ class Metrics:
             target, scale = self.objective.target, self.objective.target.label_scale
             assert scale
             mean = scale.mean if target.label_mean is None else target.label_mean
-            off = y - scale.apply(
-                tf.convert_to_tensor(given(mean, tf.float64), tf.float64)
-            )
+            mean = tf.convert_to_tensor(given(mean, tf.float64), tf.float64)
+            off = y - scale.apply(mean)
             sums["off_mean"] = totals(tf.abs(off), off, tf.square(off), 1.0)
         return sums
 
@@ -213,10 +204,8 @@ class Metrics:
             second = predictions if self.objective.is_binary else predictions[..., 1]
             positive = given(self.positive, y.dtype)
             predictions = tf.where(positive > 0, second, 1 - second)[..., None]
-            own, counted = (
-                tf.cast(y == positive, tf.int32)[..., None],
-                counted[..., None],
-            )
+            own = tf.cast(y == positive, tf.int32)[..., None]
+            counted = counted[..., None]
         elif target.task == "tags":
             own = y
         else:

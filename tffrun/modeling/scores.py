@@ -41,39 +41,39 @@ class Scores:
             return {}
         values = {"loss": sums["loss"] / sums["labels"]}
         if self.task:
+            work_out = self._of_classes if "hits" in sums else self._of_numbers
             with np.errstate(all="ignore"):
-                values = (
-                    self._of_classes(sums) if "hits" in sums else self._errors(sums)
-                )
+                values |= work_out(sums)
+        return self.defined(values)
+
+    def defined(self, values: Mapping[str, Any]) -> dict[str, float]:
+        """Returns the loss and the finite ones among `names`, in that list's order."""
         return {
             name: float(values[name])
             for name in self.names
             if name == "loss" or np.isfinite(values.get(name, np.nan))
         }
 
-    def _errors(self, sums: Sums) -> dict[str, Any]:
+    def _of_numbers(self, sums: Sums) -> dict[str, Any]:
         count, units, power = sums["labels"], np.asarray(self.units), self.unit_power
         absolute, squared = sums["errors"]
         values = {
             "mae": np.sum(absolute * units) / count,
             "rmse": np.sqrt(np.sum(squared * units**2) / count),
-            "loss": sums["loss"] / count,
         }
         if power:  # What the errors leave of the loss are the regularisers' penalties.
-            errors_ = (absolute, squared)[power - 1]
-            penalties = (sums["loss"] - errors_.sum()) * np.mean(units**power)
-            values["loss"] = (np.sum(errors_ * units**power) + penalties) / count
+            errors = (absolute, squared)[power - 1]
+            penalties = (sums["loss"] - errors.sum()) * np.mean(units**power)
+            values["loss"] = (np.sum(errors * units**power) + penalties) / count
         if "off_mean" in sums:
             _, total, squares, terms = sums["off_mean"]
             values["r2"] = np.mean(1 - squared / (squares - total**2 / terms))
         return values
 
     def _of_classes(self, sums: Sums) -> dict[str, Any]:
-        values = {
-            name: sums[key] / sums["labels"]
-            for name, key in [("loss", "loss"), ("accuracy", "hits"), ("top5", "top5")]
-            if key in sums
-        }
+        values = {"accuracy": sums["hits"] / sums["labels"]}
+        if "top5" in sums:
+            values["top5"] = sums["top5"] / sums["labels"]
         if "by_class" in sums:
             hits, guessed, actual = sums["by_class"]
             values["balanced_accuracy"] = np.mean((hits / actual)[actual > 0])
@@ -128,9 +128,8 @@ def spread_out(ranks: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """
     spread, bins = np.array(ranks, np.float64), ranks.shape[-1]
     edges = log_odds(np.arange(bins + 1), bins)
-    for row, squares in zip(
-        spread.reshape(-1, bins), variances.reshape(-1, bins), strict=True
-    ):
+    rows = zip(spread.reshape(-1, bins), variances.reshape(-1, bins), strict=True)
+    for row, squares in rows:
         if not len(places := np.flatnonzero((squares > 0) & (row > 0))):
             continue
         counts, means = row[places], log_odds(places + 0.5, bins)

@@ -12,7 +12,7 @@ _ON_IMAGES = ("cnn", "resnet")
 
 
 class Builder:
-    """Takes either version of Keras.
+    """Builds them with either version of Keras.
 
     A trunk takes an input's feed and whether each step is predicted, and gives layers.
     """
@@ -62,7 +62,10 @@ class Builder:
         layers = self._layers
         _check_images("cnn", feed.shape)
         if by_step:  # A label for each pixel.
-            return [layers.Conv2D(32, 3, 1, "same", activation="relu") for _ in "ab"]
+            return [
+                layers.Conv2D(32, 3, padding="same", activation="relu"),
+                layers.Conv2D(32, 3, padding="same", activation="relu"),
+            ]
         return [
             layers.Conv2D(32, 3, activation="relu"),
             layers.MaxPool2D(),

@@ -32,22 +32,7 @@ class Compiled:
 
     @classmethod
     def of(cls, network: Network, options: ModelOptions, has_label: bool) -> "Compiled":
-        model, loss, owner = network.model, options.loss, None
-        if options.as_in_fit and loss in (None, COMPILED):
-            is_overridden = (
-                type(model).compute_loss is not network.keras.Model.compute_loss
-            )
-            # Without a label, what the layers add may be all of the loss.
-            has_loss = network.is_compiled and (_loss_of(network) or not has_label)
-            owner = network if has_loss or is_overridden else None
-            if loss == COMPILED and not owner:
-                raise errors.Error(
-                    f"--loss={COMPILED} needs a model that was compiled with one."
-                )
-        elif isinstance(loss, user_code.Given):
-            owner = _compiled_with(network, loss=loss.value)
-        elif user_code.is_function(loss):
-            owner = _compiled_with(network, loss=user_code.load(loss))
+        owner = _loss_owner(network, options, has_label)
         owners = [network] if owner else []
         if given := [each for each in options.metrics if not isinstance(each, str)]:
             owners.append(_compiled_with(network, metrics=given))
@@ -82,11 +67,11 @@ class Compiled:
         except TypeError:  # Keras 2 gives a function whole numbers as they are.
             y = tf.nest.map_structure(lambda each: tf.cast(each, tf.float32), y)
             loss = self.loss_owner.loss(x, y, outputs, weights, training)
+        # The network's own loss has its layers' penalties in it already.
+        terms = [loss]
+        if self.loss_owner is not self.network:
+            terms += self.network.model.losses
         # A loss without a reduction counts with its sum, as it does in a gradient.
-        terms = [
-            loss,
-            *(() if self.loss_owner is self.network else self.network.model.losses),
-        ]
         return tf.add_n([tf.reduce_sum(tf.cast(each, tf.float32)) for each in terms])
 
     def update_metrics(self, y: Any, outputs: Any, weights: Any) -> None:
@@ -116,12 +101,10 @@ class Compiled:
         losses = _loss_of(self.loss_owner) if self.loss_owner else []
         if len(losses) != 1:
             return None
+        if not isinstance(losses[0], str):
+            return losses[0]
         with contextlib.suppress(ValueError):
-            return (
-                self.network.keras.losses.get(losses[0])
-                if isinstance(losses[0], str)
-                else losses[0]
-            )
+            return self.network.keras.losses.get(losses[0])
         return None
 
 
@@ -147,15 +130,34 @@ class OwnMetrics:
             values |= result if isinstance(result, dict) else {metric.name: result}
             metric.reset_state()
         names = metric_names.unnumbered(values, self.classes)
-        return {
-            n: float(np.mean(v)) for n, v in zip(names, values.values(), strict=True)
-        }
+        means = (float(np.mean(value)) for value in values.values())
+        return dict(zip(names, means, strict=True))
+
+
+def _loss_owner(
+    network: Network, options: ModelOptions, has_label: bool
+) -> Network | None:
+    loss = options.loss
+    if isinstance(loss, user_code.Given):
+        return _compiled_with(network, loss=loss.value)
+    if user_code.is_function(loss):
+        return _compiled_with(network, loss=user_code.load(loss))
+    if not (options.as_in_fit and loss in (None, COMPILED)):
+        return None
+    if type(network.model).compute_loss is not network.keras.Model.compute_loss:
+        return network
+    # Without a label, what the layers add may be all of the loss.
+    if network.is_compiled and (_loss_of(network) or not has_label):
+        return network
+    if loss == COMPILED:
+        raise errors.Error(
+            f"--loss={COMPILED} needs a model that was compiled with one."
+        )
+    return None
 
 
 def _loss_of(network: Network) -> list[Any]:
-    return [
-        each for each in tf.nest.flatten(getattr(network.model, "loss", None)) if each
-    ]
+    return list(filter(None, tf.nest.flatten(getattr(network.model, "loss", None))))
 
 
 def _compiled_with(network: Network, **parts: Any) -> Network:

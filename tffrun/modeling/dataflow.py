@@ -23,13 +23,11 @@ class Dataflow:
     """
 
     def __init__(self, forward: detached.Detached) -> None:
-        with tf.Graph().as_default():
+        with tf.Graph().as_default() as graph:
             inputs, output = forward.in_this_graph()
             names = [each.op.name for each in inputs]
             tf.identity(output, _OUTPUT)
-            tables = tf.compat.v1.get_collection(
-                tf.compat.v1.GraphKeys.TABLE_INITIALIZERS
-            )
+            tables = graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
             meta_graph = tf.compat.v1.train.export_meta_graph(collection_list=[])
         fills = [table.name for table in tables]
         with tf.Graph().as_default() as self.graph:
@@ -41,7 +39,8 @@ class Dataflow:
         self._fills = list(map(self.graph.get_operation_by_name, fills))
         needed = _ancestors([self.graph.get_operation_by_name(_OUTPUT)])
         self.ops = [op for op in self.graph.get_operations() if op in needed]
-        self.learned = reached_by(op for op in needed if op.type == "VarHandleOp")
+        weights = (op for op in needed if op.type == "VarHandleOp")
+        self.learned = _reach(weights, _consumers)
 
     def part(
         self, outputs: Sequence[tf.Tensor]
@@ -69,25 +68,18 @@ class Dataflow:
         for op in (op for op in self.graph.get_operations() if op in kept):
             node = part.node.add()
             node.CopyFrom(op.node_def)
-            node.attr.pop(
-                "_class", None
-            )  # It would tie the ids to a variable's device.
+            node.attr.pop("_class", None)  # It ties the ids to a variable's device.
             node.input[:] = [name for name in node.input if not name.startswith("^")]
-            tables = [
-                source for each in op.inputs if (source := _source(each)) in fills
-            ]
-            node.input.extend(f"^{fills[t].name}" for t in tables if fills[t] != op)
+            for table in map(_source, op.inputs):
+                if table in fills and fills[table] != op:
+                    node.input.append(f"^{fills[table].name}")
             if any(value.HasField("func") for value in node.attr.values()):
                 part.library.CopyFrom(whole.library)
         return part
 
 
-def reached_by(ops: Iterable[tf.Operation]) -> Ops:
-    return _reach(ops, _consumers)
-
-
 def fed_by(ops: Iterable[tf.Operation]) -> Ops:
-    """Those that their values reach, and not only their shapes."""
+    """Returns the ops that the values of `ops` reach, and not only their shapes."""
     return _reach(
         ops, lambda op: (c for c in _consumers(op) if c.type not in _READ_ONLY_A_SHAPE)
     )

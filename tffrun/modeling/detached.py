@@ -48,9 +48,13 @@ class Detached:
             traced = traceable.get_concrete_function(*specs)
         weights = set(map(key, [*network.trainable, *network.non_trainable]))
         others = (each for each in traced.captured_inputs if id(each) not in weights)
-        return cls(
-            network, traced, {id(c): _copier(c, traced, network) for c in others}
-        )
+        copiers = {id(each): _copier(each, traced, network) for each in others}
+        return cls(network, traced, copiers)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """That of one record's output, for a function that returns one tensor."""
+        return tuple(self.traced.structured_outputs.shape[1:])
 
     def uses(self, variable: tf.Variable) -> bool:
         return key(variable) in self._placeholders
@@ -116,6 +120,11 @@ def key(variable: tf.Variable) -> int:
     return id(variable.handle)
 
 
+def counter_keys(network: Network) -> set[int]:
+    """Returns the `key` of each variable of the model's own metrics."""
+    return {key(v) for metric in network.model.metrics for v in metric.variables}
+
+
 def blank(like: Any, *, trainable: bool = False) -> tf.Variable:
     """Returns a variable of zeros in the current graph."""
     return tf.Variable(tf.zeros(like.shape, like.dtype), trainable=trainable)
@@ -141,24 +150,20 @@ def without_seeds() -> Iterator[None]:
 def _copier(captured: tf.Tensor, traced: Any, network: Network) -> _Copier:
     if captured.dtype != tf.resource:
         return lambda _: tf.constant(captured.numpy(), captured.dtype)
-    for variable in (each for each in traced.variables if each.handle is captured):
-        if networks.is_seed(variable):
+    for variable in traced.variables:
+        if variable.handle is captured and networks.is_seed(variable):
             return functools.partial(_generator, variable.numpy())
     for table in tf.train.TrackableView(network.model).descendants():
-        if (
-            hasattr(table, "export")
-            and getattr(table, "resource_handle", None) is captured
-        ):
+        is_table = hasattr(table, "export")
+        if is_table and getattr(table, "resource_handle", None) is captured:
             keys, values = (each.numpy() for each in table.export())
             order = np.argsort(keys)
             content = keys[order], values[order], table.key_dtype, table.value_dtype
             return lambda _: _table(*content)
     if described := getattr(captured._handle_data, "shape_and_type", None):
-        first = tf.raw_ops.ReadVariableOp(
-            resource=captured, dtype=described[0].dtype
-        ).numpy()
-        counters = (v for metric in network.model.metrics for v in metric.variables)
-        if any(key(each) == id(captured) for each in counters):
+        dtype = described[0].dtype
+        first = tf.raw_ops.ReadVariableOp(resource=captured, dtype=dtype).numpy()
+        if id(captured) in counter_keys(network):
             first = np.zeros_like(first)
         return lambda _: tf.Variable(first, trainable=False).handle
     raise errors.Error(
@@ -168,7 +173,7 @@ def _copier(captured: tf.Tensor, traced: Any, network: Network) -> _Copier:
 
 
 def _generator(state: np.ndarray, seeds: dict[bytes, tf.Tensor]) -> tf.Tensor:
-    """Each client draws its own numbers. Generators with one seed still agree."""
+    """Draws a new state for each client. Generators with one seed still agree."""
     if (name := state.tobytes()) not in seeds:
         most = 1 << (8 * state.itemsize - 2)
         seeds[name] = tf.random.uniform(state.shape, 0, most, state.dtype)
@@ -176,7 +181,7 @@ def _generator(state: np.ndarray, seeds: dict[bytes, tf.Tensor]) -> tf.Tensor:
 
 
 def _table(*content: Any) -> tf.Tensor:
-    """Each lookup brings its own default value."""
+    """Makes a table in the current graph. Each lookup brings its own default value."""
     initializer = tf.lookup.KeyValueTensorInitializer(*content)
     default = tf.zeros([], initializer.value_dtype)
     return tf.lookup.StaticHashTable(initializer, default).resource_handle

@@ -4,7 +4,6 @@ So an edit to the user's code is noticed, and a new name or a new comment is not
 """
 
 import importlib.metadata
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from google.protobuf import message
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 import tffrun
-from tffrun.graphs.ir import outline
+from tffrun.graphs.ir import nodes, outline
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.networks import Network
 from tffrun.modeling.values import GIVEN
@@ -43,9 +42,8 @@ def of_weights(network: Network) -> str:
     rng, found = np.random.default_rng(0), np.zeros(4)
     for weight in [*network.trainable, *network.non_trainable]:
         if weight.dtype.is_floating:
-            values = np.nan_to_num(
-                weight.numpy().astype(np.float64).ravel(), posinf=0, neginf=0
-            )
+            values = weight.numpy().astype(np.float64).ravel()
+            values = np.nan_to_num(values, posinf=0, neginf=0)
             rows = np.pad(values, (0, -len(values) % _WIDTH)).reshape(-1, _WIDTH)
             signs = rng.choice([-1.0, 1.0], len(rows))
             found += [values @ values, *(signs @ rows @ rng.normal(size=(_WIDTH, 3)))]
@@ -73,8 +71,7 @@ def _parts(proto: message.Message) -> Iterator[str]:
 
 def _of_graph(graph: GraphDef) -> str:
     """Leaves out what follows from the data, the host and tables' random names."""
-    functions = (function.node_def for function in graph.library.function)
-    for node in itertools.chain(graph.node, *functions):
+    for node in nodes.everywhere(graph):
         for name in ("shared_name", "config_proto"):
             node.attr.pop(name, None)
         if GIVEN in node.name:

@@ -51,12 +51,12 @@ def choose(loss: str | None, network: networks.Network) -> Choice | None:
     if loss in (None, DEFAULT):
         return None
     if loss == COMPILED:
-        given = tf.nest.flatten(getattr(network.model, "loss", None))
-        if len(given) != 1 or given[0] is None:
+        losses = tf.nest.flatten(getattr(network.model, "loss", None))
+        if len(losses) != 1 or losses[0] is None:
             raise errors.Error(
                 f"--loss={COMPILED} needs a model compiled with one loss."
             )
-        found = tf_keras.losses.get(given[0])
+        found = tf_keras.losses.get(losses[0])
     else:
         found = _named(str(loss))
     if not hasattr(found, "call"):
@@ -110,10 +110,8 @@ class Objective:
     def is_binary(self) -> bool:
         """Whether each output is a yes or a no of its own."""
         target = self.target
-        by_class = (*target.label_shape, target.outputs)
-        return target.task == "tags" or (
-            bool(target.classes) and self.shape != by_class
-        )
+        has_each_class = self.shape == (*target.label_shape, target.outputs)
+        return target.task == "tags" or bool(target.classes and not has_each_class)
 
     @property
     def are_logits(self) -> bool:
@@ -133,9 +131,8 @@ class Objective:
             return _shaped(output, self.target.label_shape or [1])
         if self.are_logits:
             activation = "sigmoid" if self.is_binary else "softmax"
-            return ops.keras_of(output).layers.Activation(activation, dtype="float32")(
-                output
-            )
+            layers = ops.keras_of(output).layers
+            return layers.Activation(activation, dtype="float32")(output)
         if self.gives == Range.UNIT and not self.is_binary:
             return output / ops.of(output).sum(output, -1, keepdims=True)
         return output
@@ -212,9 +209,8 @@ class Objective:
     def _chosen(
         self, choice: Choice, y: tf.Tensor, output: tf.Tensor, predictions: tf.Tensor
     ) -> tf.Tensor:
-        scores = (
-            output if choice.is_the_models or "hinge" in choice.name else predictions
-        )
+        takes_output = choice.is_the_models or "hinge" in choice.name
+        scores = output if takes_output else predictions
         if self.is_binary or not self.target.classes:
             is_as_given = choice.is_the_models or choice.name in _OF_WHOLE_VECTORS
             if not is_as_given or scores.shape.rank == 1:
@@ -246,9 +242,9 @@ def balanced(target: Target) -> np.ndarray:
 
 
 def _shaped(values: Any, shape: Any) -> Any:
-    """A reshape would hide from Keras the logits behind a probability."""
-    is_so = tuple(values.shape[1:]) == tuple(shape)
-    return values if is_so else ops.of(values).reshape(values, [-1, *shape])
+    """Reshapes only if needed, as that hides from Keras a probability's logits."""
+    has_shape = tuple(values.shape[1:]) == tuple(shape)
+    return values if has_shape else ops.of(values).reshape(values, [-1, *shape])
 
 
 def _spread(values: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

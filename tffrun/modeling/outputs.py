@@ -58,12 +58,11 @@ def output_range(forward: Detached, inputs: list[tf.Tensor]) -> Range:
         return _KNOWN[last.type]
     first = [(variable, variable.numpy()) for variable in forward.traced.variables]
     trainable = set(map(detached.key, forward.network.trainable))
+    drawn = [pair for pair in first if detached.key(pair[0]) in trainable]
     rng, outputs = np.random.default_rng(0), []
     try:
         for _ in range(_DRAWS):
-            for variable, value in (
-                p for p in first if detached.key(p[0]) in trainable
-            ):
+            for variable, value in drawn:
                 deviation = 3 / math.prod(value.shape[:-1]) ** 0.5
                 noise = np.resize(rng.standard_normal(10_007, np.float32), value.shape)
                 variable.assign((value + noise * deviation).astype(value.dtype))

@@ -12,6 +12,7 @@ from tffrun.modeling import loading, lookups, losses, outputs, scaling, targets,
 from tffrun.modeling.compiled import Compiled
 from tffrun.modeling.detached import Detached
 from tffrun.modeling.encoding import Encoding, Target
+from tffrun.modeling.feeds import Shape
 from tffrun.modeling.metrics import Metrics
 from tffrun.modeling.networks import Network
 from tffrun.modeling.options import ModelOptions
@@ -45,8 +46,7 @@ class Predictor:
 
     def objective(self, class_weight: str | None = None) -> losses.Objective:
         """That of evaluation, or with a setting of `class_weight` that of training."""
-        target = self.encoding.target
-        shape = tuple(self.inference.traced.structured_outputs.shape[1:])
+        target, shape = self.encoding.target, self.inference.output_shape
         weights = losses.balanced(target) if class_weight == "balanced" else None
         gives = Range[self.encoding.gives[1 if class_weight else 0]]
         return losses.Objective(target, gives, shape, self.loss, weights)
@@ -109,30 +109,21 @@ def build(encoding: Encoding, options: ModelOptions, seed: int) -> Predictor:
         own = Compiled.of(network, options, bool(encoding.target.label))
         loss = None if own.loss_owner else losses.choose(options.loss, network)
         if is_new:
-            encoding = _with_target(encoding, wired, inference, own, options)
+            target = _target(encoding, wired, inference.output_shape, own, options)
+            encoding = dataclasses.replace(encoding, target=target)
         elif not encoding.target.heads:
-            targets.for_our_loss(encoding.target, _shape(inference), where)
+            targets.for_our_loss(encoding.target, inference.output_shape, where)
         example = _example(wired, encoding, inference, found)
         if not encoding.gives:
             ranges = _output_ranges(wired, encoding, inference, example)
             encoding = dataclasses.replace(encoding, gives=[r.name for r in ranges])
-    if is_new and own.loss_owner and not loading.is_built_in(options.model):
-        gives = Range[encoding.gives[0]]
-        target = targets.unless_scores(encoding.target, gives, wired.heads, own)
-        encoding = dataclasses.replace(encoding, target=target)
+    example = example and wired.nested(example)
+    built = Predictor(wired, encoding, inference, loss, own, found, example)
     if is_new:
-        encoding = scaling.of_label(encoding, loss, options)
-    built = Predictor(
-        wired, encoding, inference, loss, own, found, example and wired.nested(example)
-    )
-    if is_new:
-        scaling.say(encoding, options)
+        built = dataclasses.replace(built, encoding=_with_label_settled(built, options))
+        scaling.say(built.encoding, options)
         _say_how_it_trains(built, where)
     return built
-
-
-def _shape(inference: Detached) -> tuple[int, ...]:
-    return tuple(inference.traced.structured_outputs.shape[1:])
 
 
 def _traced(
@@ -149,18 +140,11 @@ def _traced(
     return _traced(network, floats, where, is_new)
 
 
-def _with_target(
-    encoding: Encoding,
-    wired: Wired,
-    inference: Detached,
-    own: Compiled,
-    options: ModelOptions,
-) -> Encoding:
-    target, shape, where = (
-        encoding.target,
-        _shape(inference),
-        loading.flag(options.model),
-    )
+def _target(
+    encoding: Encoding, wired: Wired, shape: Shape, own: Compiled, options: ModelOptions
+) -> Target:
+    """Returns the target as it suits outputs of this shape, and the loss."""
+    target, where = encoding.target, loading.flag(options.model)
     if target.task == "reconstruction":
         steps = [*wired.specs[0].shape[1:]]
         target = Target(target.label, target.task, None, Scale(0.0, 1.0), steps)
@@ -171,18 +155,23 @@ def _with_target(
                 f"and gives {shape}."
             )
     if not own.loss_owner:
-        target = targets.for_our_loss(target, shape, where)
-        return dataclasses.replace(encoding, target=target)
+        return targets.for_our_loss(target, shape, where)
     column = encoding.schema.get(target.label)
     is_whole = target.task == "classification" and not target.label_shape
     is_whole &= all(isinstance(label, int) for label in target.classes or ())
-    dtype = (
-        "int64" if is_whole or (column and "int" in str(column.dtype)) else "float32"
-    )
+    is_whole |= bool(column and "int" in str(column.dtype))
     target = targets.for_own_loss(target, shape, wired.heads, own, where)
-    return dataclasses.replace(
-        encoding, target=dataclasses.replace(target, dtype=dtype)
-    )
+    return dataclasses.replace(target, dtype="int64" if is_whole else "float32")
+
+
+def _with_label_settled(built: Predictor, options: ModelOptions) -> Encoding:
+    """Makes the choices about the label that depend on the range of the output."""
+    encoding, own = built.encoding, built.own
+    if own.loss_owner and not loading.is_built_in(options.model):
+        gives = Range[encoding.gives[0]]
+        target = targets.unless_scores(encoding.target, gives, built.wired.heads, own)
+        encoding = dataclasses.replace(encoding, target=target)
+    return scaling.of_label(encoding, built.loss, options)
 
 
 def _output_ranges(
@@ -231,10 +220,8 @@ def _say_how_it_trains(built: Predictor, where: str) -> None:
     if target.heads:
         return
     objective = built.objective("none")
-    wants_chances = "crossentropy" in own.loss_name and not own.loss_setting(
-        "from_logits"
-    )
-    if wants_chances and objective.are_logits:
+    is_entropy = "crossentropy" in own.loss_name
+    if is_entropy and not own.loss_setting("from_logits") and objective.are_logits:
         fault = f"{where} gives logits, and its loss takes them for probabilities."
         if own.loss_owner is not network:
             raise errors.Error(f"{fault} Make the loss with from_logits=True.")

@@ -53,14 +53,13 @@ def trace(predictor: Predictor, metrics: Metrics, descent: Descent | None) -> De
     if descent and descent.record_clip:
         return _trace_private(predictor, metrics, descent, descent.record_clip)
     wired, encoding = predictor.wired, predictor.encoding
+    training = descent is not None
 
     def step(batch: Any) -> tuple[tf.Tensor, Any, tf.Tensor, Gradients]:
-        weights = wired.network.trainable if descent else []
+        weights = wired.network.trainable if training else []
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
-            loss, sums, output = predictor.measure(
-                metrics, batch, training=bool(descent)
-            )
+            loss, sums, output = predictor.measure(metrics, batch, training=training)
         sums[RECORDS] = tf.cast(tf.shape(batch["y"])[0], tf.int64)
         if descent is None:
             return loss, sums, output, []
@@ -109,18 +108,17 @@ def _trace_private(
 
 
 def _normal(shape: tf.TensorShape) -> tf.Tensor:
-    """Box and Muller's transform. `tf.random.normal` takes twice as long on a CPU, and
-    ends at 5.7 deviations where this ends at 6.5.
+    """Draws standard normal numbers by Box and Muller's transform.
+
+    `tf.random.normal` takes twice as long on a CPU, and ends at 5.7 deviations where
+    this ends at 6.5.
     """
     size = math.prod(shape)
     half = [(size + 1) // 2]
-    uniform = (
-        tf.cast(tf.random.uniform(half, 0, 2**30, tf.int32), tf.float32) + 0.5
-    ) / 2**30
-    radius, angle = (
-        tf.sqrt(-2 * tf.math.log(uniform)),
-        2 * math.pi * tf.random.uniform(half),
-    )
+    whole = tf.random.uniform(half, 0, 2**30, tf.int32)
+    uniform = (tf.cast(whole, tf.float32) + 0.5) / 2**30
+    radius = tf.sqrt(-2 * tf.math.log(uniform))
+    angle = 2 * math.pi * tf.random.uniform(half)
     both = tf.concat([radius * tf.sin(angle), radius * tf.cos(angle)], 0)
     return tf.reshape(both[:size], shape)
 

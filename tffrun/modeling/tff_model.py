@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,8 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun import errors
-from tffrun.modeling import detached
-from tffrun.modeling.detached import Detached
+from tffrun.modeling.detached import Detached, blank, key
 from tffrun.modeling.scores import OWN
 from tffrun.modeling.steps import RECORDS
 from tffrun.modeling.values import given
@@ -59,16 +58,14 @@ class Model(tff.learning.models.VariableModel):
         self._has_extras = extras is not None
         if extras:
             self._trainable = [tf.Variable(given(v, v.dtype)) for v in extras.first]
+            self._fixed = list(map(_unset, weights.fixed))
         else:  # TFF assigns them before any use.
-            self._trainable = [
-                detached.blank(v, trainable=True) for v in weights.trainable
-            ]
-        self._fixed = list(map(_unset if extras else detached.blank, weights.fixed))
-        self._counters = list(map(detached.blank, counters))
-        keys = map(detached.key, [*weights.trainable, *weights.fixed, *counters])
-        own = dict(
-            zip(keys, self._trainable + self._fixed + self._counters, strict=True)
-        )
+            self._trainable = [blank(v, trainable=True) for v in weights.trainable]
+            self._fixed = list(map(blank, weights.fixed))
+        self._counters = list(map(blank, counters))
+        keys = map(key, [*weights.trainable, *weights.fixed, *counters])
+        variables = [*self._trainable, *self._fixed, *self._counters]
+        own = dict(zip(keys, variables, strict=True))
         self._step, self._evaluation, self._predictions = step.bind(own), None, {}
         if extras:
             self._evaluation = extras.evaluation.bind(own)
@@ -78,11 +75,11 @@ class Model(tff.learning.models.VariableModel):
             }
 
         _, sums, _, gradients = step.traced.structured_outputs
-        self._sums = {name: detached.blank(each) for name, each in sums.items()}
+        self._sums = {name: blank(each) for name, each in sums.items()}
         self._reports_statistics = bool(gradients and weights.moving)
         self._before = []
         if self._reports_statistics and weights.is_guarded:
-            self._before = [detached.blank(self._fixed[at]) for at in weights.moving]
+            self._before = [blank(self._fixed[at]) for at in weights.moving]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
@@ -101,7 +98,7 @@ class Model(tff.learning.models.VariableModel):
         return self._batch_spec
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        """The step has its gradients already. A tape is handed them for the loss."""
+        """Takes the step, whose gradients a tape then gets as those of the loss."""
         if training or not self._evaluation:
             loss, sums, output, gradients = self.run(batch_input)
         else:
@@ -109,17 +106,15 @@ class Model(tff.learning.models.VariableModel):
             self._add(sums)
             loss = self._without_gradient(loss, "forward_pass with training=True")
 
-        @tf.custom_gradient
-        def with_gradients(*_: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
             if not self._has_extras:  # TFF's builders differentiate the loss itself.
-                return tf.zeros([]), lambda _: gradients
-            return tf.zeros([]), lambda up: [
-                tf.cast(up, g.dtype) * g for g in gradients
-            ]
+                return gradients
+            return [tf.cast(upstream, each.dtype) * each for each in gradients]
 
         if gradients:
             read = [variable.read_value() for variable in self._trainable]
-            loss = tf.stop_gradient(loss) + with_gradients(*read)
+            zero = tf.custom_gradient(lambda *_: (tf.zeros([]), backward))
+            loss = tf.stop_gradient(loss) + zero(*read)
         predictions = None
         if self._has_extras:
             predictions = self._without_gradient(output, "predict_on_batch")
@@ -151,8 +146,11 @@ class Model(tff.learning.models.VariableModel):
         return sums
 
     def metric_finalizers(self) -> collections.OrderedDict:
-        others = {OWN: self._reports_counters, STATISTICS: self._reports_statistics}
-        names = [*self._sums, *filter(others.get, others)]
+        names = list(self._sums)
+        if self._reports_counters:
+            names.append(OWN)
+        if self._reports_statistics:
+            names.append(STATISTICS)
         return collections.OrderedDict((name, lambda sums: sums) for name in names)
 
     def reset_metrics(self) -> None:
@@ -174,6 +172,7 @@ class Model(tff.learning.models.VariableModel):
 
 
 def _unset(like: tf.Variable) -> tf.Variable:
-    """With zeros, an algorithm that forgot to assign it would train another model."""
+    """Starts floats at NaN. With zeros, an algorithm could forget to assign them."""
     value = math.nan if like.dtype.is_floating else 0
-    return tf.Variable(tf.fill(like.shape, tf.constant(value, like.dtype)), False)
+    values = tf.fill(like.shape, tf.constant(value, like.dtype))
+    return tf.Variable(values, trainable=False)

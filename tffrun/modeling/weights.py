@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tffrun.modeling.detached import Detached, key
+from tffrun.modeling.detached import Detached, counter_keys, key
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
@@ -47,9 +47,7 @@ class Weights:
         fixed = [
             v for v in network.non_trainable if training.uses(v) or inference.uses(v)
         ]
-        counters = {
-            key(v) for metric in network.model.metrics for v in metric.variables
-        }
+        counters = counter_keys(network)
 
         def is_statistic(variable: tf.Variable) -> bool:
             if not as_in_fit:
@@ -90,9 +88,7 @@ class Weights:
     def constrained(self, trainable: Any) -> Any:
         """Keras's optimisers apply a weight's constraint, and TFF's do not."""
         pairs = zip(self.constraints, tf.nest.flatten(trainable), strict=True)
-        values = [
-            constrain(value) if constrain else value for constrain, value in pairs
-        ]
+        values = [constrain(v) if constrain else v for constrain, v in pairs]
         return tf.nest.pack_sequence_as(trainable, values)
 
     def report(
@@ -106,13 +102,7 @@ class Weights:
         counts = tf.fill([len(values)], tf.cast(records, tf.float32))
         sums = collections.OrderedDict[str, Any]()
         if self.is_guarded:
-            pairs = zip(values, before, strict=True)
-            changes = tf.stack(
-                [
-                    tf.cast(tf.reduce_max(tf.abs(a - _as_floats(b))), tf.float32)
-                    for a, b in pairs
-                ]
-            )
+            changes = tf.stack(list(map(_largest_change, values, before)))
             is_in = changes <= _TOLERANCE * fixed[-1]
             values = [
                 tf.where(is_in[at], v, tf.zeros_like(v)) for at, v in enumerate(values)
@@ -128,14 +118,12 @@ class Weights:
     def averaged(self, values: ModelWeights, sums: Any) -> ModelWeights:
         """Returns the weights with the clients' mean of each statistic, by records."""
         fixed = list(values.non_trainable)
-        for place, total, records in zip(
-            self.moving, sums["totals"], sums["records"], strict=True
-        ):
+        statistics = zip(self.moving, sums["totals"], sums["records"], strict=True)
+        for place, total, records in statistics:
             if records and np.isfinite(total).all():
                 mean, dtype = total / records, fixed[place].dtype
-                fixed[place] = np.asarray(
-                    np.rint(mean) if dtype.kind in "iu" else mean, dtype
-                )
+                mean = np.rint(mean) if dtype.kind in "iu" else mean
+                fixed[place] = np.asarray(mean, dtype)
         if self.is_guarded and sums["clients"]:
             fixed[-1] = _usual_change(fixed[-1], sums)
         return values._replace(non_trainable=type(values.non_trainable)(fixed))
@@ -144,6 +132,10 @@ class Weights:
 def _as_floats(variable: tf.Variable) -> tf.Tensor:
     value = variable.read_value()
     return value if value.dtype.is_floating else tf.cast(value, tf.float64)
+
+
+def _largest_change(now: tf.Tensor, before: tf.Variable) -> tf.Tensor:
+    return tf.cast(tf.reduce_max(tf.abs(now - _as_floats(before))), tf.float32)
 
 
 def _usual_change(before: np.ndarray, sums: Any) -> np.ndarray:

@@ -8,7 +8,8 @@ import tf_keras
 from scipy import stats
 
 import tffrun
-from tffrun.modeling import networks, record_gradients
+from tffrun.modeling import digests, networks, record_gradients
+from tffrun.modeling.detached import Detached
 from tffrun.modeling.values import positions
 
 PRIVATE = {"dp_unit": "record", "clients": 1, "eval_fraction": 0, "progress": False}
@@ -155,6 +156,21 @@ def test_a_recurrent_model_learns(cluster, tmp_path):
     )
 
     assert result.history[-1]["eval_accuracy"] > 0.8
+
+
+def test_a_recurrent_models_step_has_the_same_digest_each_time():
+    layers = keras.Input((3, 2)), keras.layers.SimpleRNN(2)
+    network = networks.of(keras.Sequential(layers))
+
+    def loss_of(record):
+        return tf.reduce_sum(network.model(record))
+
+    def step(x):
+        return record_gradients.clipped_sum(network, loss_of, x, x[:, 0, 0] > 0, 1.0)
+
+    traces = [Detached.of(network, step, tf.TensorSpec([None, 3, 2])) for _ in range(4)]
+
+    assert len({digests.of_trace(each) for each in traces}) == 1
 
 
 def test_no_vocabulary_lets_a_records_encoding_depend_on_another_record():

@@ -8,6 +8,7 @@ the product of theirs, so it is never formed, as in Goodfellow, "Efficient Per-E
 Gradient Computations" (2015). Which gradients are such is read from their ops.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -114,7 +115,11 @@ def _at_once(
 
     # It stands in for a private function of TensorFlow's, and gives the same values.
     as_batch = _batcher()
-    with _patching, mock.patch.object(pfor, "_flatten_first_two_dims", as_batch):
+    with (
+        _patching,
+        mock.patch.object(pfor, "_flatten_first_two_dims", as_batch),
+        _waits_in_order(),
+    ):
         found = tf.vectorized_map(of_one, rows, warn=False)
     gradients = [
         read(*map(as_batch, tensors)) if read else _whole(*tensors)
@@ -122,6 +127,21 @@ def _at_once(
     ]
     sums = _clipped(gradients, counts, clip)
     return list(map(tf.reshape, sums, shapes))
+
+
+def _waits_in_order() -> contextlib.AbstractContextManager:
+    """In the block, an op of an inner function lists its control inputs by age.
+
+    They come from a set, and TensorFlow vectorises them in that set's order. So the
+    step of a model with a loop would get another digest each time that it is traced.
+    """
+    outer, as_listed = tf.compat.v1.get_default_graph(), tf.Operation.control_inputs
+
+    def in_order(op: tf.Operation) -> list[tf.Operation]:
+        waits = as_listed.fget(op)
+        return waits if op.graph is outer else sorted(waits, key=lambda each: each._id)
+
+    return mock.patch.object(tf.Operation, "control_inputs", property(in_order))
 
 
 def _batcher() -> Callable[[tf.Tensor], tf.Tensor]:
@@ -161,7 +181,7 @@ def _in_turn(
     counts: tf.Tensor,
     weights: Sequence[tf.Variable],
 ) -> list[tf.Tensor]:
-    """Takes one record at a time, for a model with a loop of its own (an LSTM)."""
+    """Takes one record at a time, for a model that cannot be vectorised."""
 
     def add(
         at: tf.Tensor, totals: list[tf.Tensor]

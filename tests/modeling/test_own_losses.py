@@ -236,6 +236,19 @@ def test_an_autoencoder_needs_no_label(train, tmp_path, api):
     assert scored.metrics["loss"] == pytest.approx(result.history[-1]["eval_loss"])
 
 
+@pytest.mark.parametrize("shape", [(3,), (3, 2)])
+def test_a_built_in_model_is_an_autoencoder_on_request(train, tmp_path, shape):
+    x = np.random.default_rng(0).normal(size=(N, *shape))
+    data = x, np.arange(N) % 2
+
+    train(data, "2nn", task="reconstruction", eval_every=1)
+    result = train(data, "2nn", task="reconstruction", eval_every=1, rounds=9)
+
+    assert result.history[-1]["eval_loss"] < result.history[0]["eval_loss"] / 2
+    scored = tffrun.predict(result.out, data, tmp_path / "p.csv")
+    assert scored.metrics["loss"] == pytest.approx(result.history[-1]["eval_loss"])
+
+
 def test_a_forgotten_label_is_not_taken_for_an_autoencoder(prepare):
     table = pd.DataFrame(X, columns=["a", "b", "outcome"])
 

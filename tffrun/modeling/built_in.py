@@ -24,12 +24,13 @@ class Builder:
         """With several inputs each has a trunk, and a table has that of the 2nn."""
         keras, layers, target = self._keras, self._layers, encoding.target
         trunk = getattr(self, f"_{name}")
-        by_step = bool(target.label_shape) and target.task not in ("regression", "tags")
+        picks_classes = target.task in ("classification", "next_token")
+        by_step = picks_classes and bool(target.label_shape)
         if len(encoding.feeds) == 1:
             (feed,) = encoding.feeds
             is_image = name in _ON_IMAGES or (by_step and len(target.label_shape) == 2)
             first = keras.Input((*feed.shape, 1)[:3] if is_image else feed.shape)
-            parts = [first, *trunk(feed, by_step), layers.Dense(target.outputs)]
+            parts = [first, *trunk(feed, by_step), layers.Dense(encoding.outputs)]
             return keras.Sequential(parts)
         inputs, ends = {}, []
         for input_, feed in zip(encoding.inputs, encoding.feeds, strict=True):
@@ -46,7 +47,7 @@ class Builder:
                 f"--model={name} takes one input for a label at each step."
             )
         joined = layers.Concatenate()(ends)
-        return keras.Model(inputs, layers.Dense(target.outputs)(joined))
+        return keras.Model(inputs, layers.Dense(encoding.outputs)(joined))
 
     def _logreg(self, feed: Feed, by_step: bool) -> list[Any]:
         if isinstance(feed, feeds.Tokens):

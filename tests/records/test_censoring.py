@@ -126,3 +126,16 @@ def test_no_name_is_told_even_if_one_patient_has_many_visits(tmp_path):
     told = site.answer(selecting(site), json.dumps({"counted": ["who"]}))
 
     assert told["statistics"].counts == {"who": {}}
+
+
+def test_an_error_does_not_tell_which_client_has_a_hidden_id(tmp_path):
+    (tmp_path / "a.csv").write_text("who,x,y\nada,1,0\n" + "ward,2,1\n" * 9)
+    options = ReadOptions(client_column="who")
+    site = Site(
+        tmp_path / "a.csv", options, 5, migrations.split_at_site, is_guarded=True
+    )
+
+    assert site.records("(client 1)")["x"].tolist() == [1]
+    for selection in "", selecting(site):
+        with pytest.raises(tffrun.Error, match="no client 'ada'"):
+            site.records("ada", selection)

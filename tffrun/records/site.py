@@ -4,12 +4,12 @@ The driver sends no graph to survey them, only a `Question`. So it is this code,
 site's own host, that decides what is too rare to be told.
 """
 
-import bisect
 import collections
 import dataclasses
+import functools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,14 @@ from tffrun.records import (
     private_statistics,
     stores,
 )
+from tffrun.records.censoring import Parts
 from tffrun.records.formats import excel, file_bytes
 from tffrun.records.labelling import ORIGIN
-from tffrun.records.options import Column, ReadOptions, Schema
-from tffrun.records.records import Columns, Records, digest, joined
-from tffrun.records.selection import NOISE_COLUMN, Selection
+from tffrun.records.options import Column, ReadOptions
+from tffrun.records.records import Columns, Records, digest
+from tffrun.records.selection import Selection
 from tffrun.records.sources import EVAL_FRACTION, ClientSource, Split
-from tffrun.records.statistics import Question, Statistics, Summary
+from tffrun.records.statistics import Question, Statistics
 from tffrun.records.stores import Rows
 
 _SURVEYS_KEPT = 64
@@ -40,32 +41,8 @@ _SURVEYS_KEPT = 64
 SplitMaker = Callable[[str, float, int], Split]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Selected:
-    """Both parts of a `Selection`.
-
-    Attributes:
-        is_small: Whether there are fewer than `min_count` training records. If not,
-        sparse: has the columns that some of those fill, but fewer than that, and
-        far: those in which a few have values far from the others'.
-        counts: For each part, how many of the site's records each client has in it.
-    """
-
-    train: ClientSource
-    held_out: ClientSource
-    is_small: bool
-    sparse: list[str]
-    far: list[str]
-    counts: list[dict[str, int]]
-    unlabelled: int
-    has_own_split: bool
-
-    def part(self, selection: Selection) -> ClientSource:
-        return self.held_out if selection.held_out else self.train
-
-
 class Site:
-    """Any thread may use it.
+    """Selects and splits records, and has `censoring` cut them. Any thread may use it.
 
     Attributes:
         sizes: The number of records of each client, without any test split.
@@ -91,13 +68,12 @@ class Site:
         self._path, self._min_count, self._make_split = path, min_count, make_split
         self._options = dataclasses.replace(options, defers_doubts=True)
         self._splits, self._is_guarded = _read(path, self._options), is_guarded
-        remembered = cachetools.cached(cachetools.LRUCache(16), lock=threading.Lock())
-        self._selected = remembered(self._select)
-        self._surveys: cachetools.FIFOCache[tuple[str, str], Statistics]
-        self._surveys, self._surveying = (
-            cachetools.FIFOCache(_SURVEYS_KEPT),
-            threading.Lock(),
-        )
+        self._selected = functools.lru_cache(16)(self._select)
+        # A driver repeats a question at once: for its outline, then for its numbers.
+        self._measured = functools.lru_cache(1)(self._measure)
+        self._surveys: MutableMapping[tuple[str, str], Statistics]
+        self._surveys = cachetools.FIFOCache(_SURVEYS_KEPT)
+        self._surveying = threading.Lock()
 
         train = self._splits[0]
         self.schema = dict(train.schema)
@@ -121,21 +97,17 @@ class Site:
 
     def records(self, client: str, selection: str = "") -> Columns:
         """Returns a client's columns: all of its records, or those of a `Selection`."""
-        if selection and client in self._ids:
-            chosen, client = Selection.parse(selection), self._ids[client]
-            source = self._parts(chosen).part(chosen)
-            at = bisect.bisect_left(source.ids, client)
-            if client in source.ids[at : at + 1]:
-                records = source.read([client])[0]
-                return _for_privacy(records, source.schema, chosen, self._min_count)
+        if selection:
+            chosen = Selection.parse(selection)
+            parts = self._parts(chosen)
+            if client in parts.counts[bool(chosen.held_out)]:
+                return censoring.of_client(parts, chosen, self._ids[client])
         elif client in self.sizes:
             records, start = self._splits[0].read(None, None), self._starts[client]
             return {
                 n: records[n][start : start + self.sizes[client]] for n in self.schema
             }
-        raise errors.Error(
-            f"This worker has no client {self._aliases.get(client, client)!r}."
-        )
+        raise errors.Error(f"This worker has no client {client!r}.")
 
     def own_id(self, client: str) -> str:
         """Returns the id that the site's data has for a client which a driver names."""
@@ -166,54 +138,33 @@ class Site:
         or the rough `spreads` of the columns that stand out.
         """
         if not selection:
-            return {"schema": {name: vars(self._told(name)) for name in self.schema}}
-        chosen = Selection.parse(selection)
-        parts, least = self._parts(chosen), self._min_count
+            return {"schema": {n: vars(self._told_of_column(n)) for n in self.schema}}
         if not question:
-            source, counts = parts.part(chosen), parts.counts[chosen.held_out]
-            sizes = dict(
-                zip(source.ids, source.read(source.ids)[1].tolist(), strict=True)
-            )
-            return {
-                "min_count": least,
-                "sizes": (sizes := self._aliased(sizes)),
-                "counts": {id_: n for id_, n in counts.items() if n != sizes[id_]},
-                "is_small": parts.is_small,
-                "sparse": parts.sparse,
-                "far": parts.far,
-                "unlabelled": parts.unlabelled,
-                "has_own_split": parts.has_own_split,
-            }
-        label = chosen.labelling.label
-        asked = Question(**json.loads(question) | {"label": label})
+            return self._told_of_clients(Selection.parse(selection))
+        _, asked = _parsed(selection, question)
         if asked.privacy:
-            found, rare = (
-                self._surveys[selection, question],
-                dict.fromkeys(asked.counted, 0),
-            )
+            found = self._surveys[selection, question]
+            rare = dict.fromkeys(asked.counted, 0)
         else:
-            found, rare = self._measured(parts, asked, chosen)
+            found, rare = self._measured(selection, question)
+        label = asked.label
         told = {
-            "min_count": least,
+            "min_count": self._min_count,
             "rare": rare,
             "rare_label": label if label in asked.counted and rare[label] else None,
         }
         if not pooled:
             return told | {"statistics": found}
-        others, found = (
-            agreement.Pooled(**json.loads(pooled)),
-            agreement.roughened(found),
-        )
+        own, others = agreement.roughened(found), agreement.Pooled(**json.loads(pooled))
         if others.asks_for_spreads:
-            unusual = agreement.standing_out(found, others) if tells_spreads else {}
+            unusual = agreement.standing_out(own, others) if tells_spreads else {}
             return told | {"spreads": unusual}
-        findings = agreement.findings(found, others, label, tells_spreads=tells_spreads)
+        findings = agreement.findings(own, others, label, tells_spreads=tells_spreads)
         return told | {"findings": list(findings)}
 
     def survey(self, selection: str, question: str, charge: Callable[[], None]) -> None:
         """Calls `charge` and makes a private survey for `answer`, unless it has."""
-        chosen = Selection.parse(selection)
-        asked = Question(**json.loads(question) | {"label": chosen.labelling.label})
+        chosen, asked = _parsed(selection, question)
         with self._surveying:
             if (selection, question) in self._surveys:
                 return
@@ -226,41 +177,57 @@ class Site:
                 )
             self._surveys[selection, question] = found
 
-    def _measured(
-        self, parts: _Selected, asked: Question, chosen: Selection
+    def _measure(
+        self, selection: str, question: str
     ) -> tuple[Statistics, dict[str, int]]:
+        chosen, asked = _parsed(selection, question)
+        parts = self._parts(chosen)
         if chosen.dp_unit:
             raise errors.Error("A private run's records have only a noisy survey.")
-        found, rare = censoring.measure(
-            asked, parts.train, parts.held_out, self._min_count, chosen.held_out
-        )
+        found, rare = censoring.measure(parts, chosen, asked)
         if parts.is_small and self._is_guarded:  # It takes no part in the run.
-            found, rare = Statistics(), dict.fromkeys(rare, 0)
-        hidden = dict.fromkeys(found.summaries.keys() & parts.far, Summary(hidden=1))
-        return found + Statistics(summaries=hidden), rare
+            return Statistics(), dict.fromkeys(rare, 0)
+        return found, rare
 
     def _aliased(self, by_id: dict[str, int]) -> dict[str, int]:
         return {self._aliases.get(id_, id_): value for id_, value in by_id.items()}
 
-    def _told(self, name: str) -> Column:
+    def _told_of_column(self, name: str) -> Column:
         column = self.schema[name]
-        return dataclasses.replace(
-            column,
-            doubt=column.doubt
-            and "its own log says why",  # The reason quotes a record.
-            missing=tuple(self._options.missing_codes(name, self.schema)),
-        )
+        doubt = column.doubt and "its own log says why"  # The reason quotes a record.
+        missing = tuple(self._options.missing_codes(name, self.schema))
+        return dataclasses.replace(column, doubt=doubt, missing=missing)
 
-    def _parts(self, selection: Selection) -> _Selected:
+    def _told_of_clients(self, selection: Selection) -> dict[str, Any]:
+        parts = self._parts(selection)
+        source, counts = parts.part(selection), parts.counts[selection.held_out]
+        lengths = source.read(source.ids)[1].tolist()
+        sizes = self._aliased(dict(zip(source.ids, lengths, strict=True)))
+        return {
+            "min_count": self._min_count,
+            "sizes": sizes,
+            "counts": {id_: n for id_, n in counts.items() if n != sizes[id_]},
+            "is_small": parts.is_small,
+            "sparse": list(parts.sparse),
+            "far": list(parts.far),
+            "unlabelled": parts.unlabelled,
+            "has_own_split": parts.has_own_split,
+        }
+
+    def _parts(self, selection: Selection) -> Parts:
         return self._selected(
             str(dataclasses.replace(selection, held_out=False, sums=(), dp_sgd=None))
         )
 
-    def _select(self, text: str) -> _Selected:
+    def _select(self, text: str) -> Parts:
         selection = Selection.parse(text)
         if selection.categories or selection.is_amount:
             surveyed = dataclasses.replace(selection, categories=(), is_amount=False)
-            return self._for_the_model(self._parts(surveyed), selection)
+            return censoring.for_the_model(self._parts(surveyed), selection)
+        return censoring.for_the_survey(self._uncut(selection), selection)
+
+    def _uncut(self, selection: Selection) -> Parts:
+        """Labels and splits the records."""
         labelling, splits = selection.labelling, self._splits
         if list(selection.booleans) == [word.lower() for word in ReadOptions.booleans]:
             options = dataclasses.replace(self._options, booleans=selection.booleans)
@@ -268,10 +235,9 @@ class Site:
         has_labels = splits[-1].schema.keys() >= {*labelling.parts}
         if selection.fraction is not None or not has_labels:
             splits = splits[:1]
-        if absent := [
-            name for name in selection.columns if name not in splits[-1].schema
-        ]:
-            raise errors.Error(f"The held-out data has no column {absent[0]!r}.")
+        for name in selection.columns:
+            if name not in splits[-1].schema:
+                raise errors.Error(f"The held-out data has no column {name!r}.")
         columns = {name: self.schema[name] for name in selection.columns}
         unlabelled: list[int] = []
         labelled: list[Any] = [
@@ -287,107 +253,31 @@ class Site:
             )
             split = self._make_split(selection.rule, fraction, selection.seed)
             parts = [parts[0].part(split, held_out=each) for each in (False, True)]
-
-        (train, held_out), least = parts, self._min_count
-        counts = [self._aliased(_counts(part)) for part in parts]
-        records, is_small = _all(train), sum(counts[0].values()) < least
-        sparse: list[str] = []
-        far: list[str] = []
-        if selection.dp_unit and not is_small:
-            # Only held-out records are told exactly.
-            features = [name for name in train.schema if name != labelling.label]
-            held_out = _without_far_values(train, held_out, features, least)[1]
-        elif not is_small:
-            sparse, cuts = censoring.sparse(records, train.schema, labelling, least)
-            train, held_out = censoring.cut(train, cuts), censoring.cut(held_out, cuts)
-            features = [name for name in train.schema if name != labelling.label]
-            train, held_out, far = _without_far_values(train, held_out, features, least)
-        return _Selected(
+        train, held_out = parts
+        return Parts(
             train,
             held_out,
-            is_small,
-            sparse,
-            far,
-            counts,
-            sum(unlabelled),
-            len(splits) > 1,
-        )
-
-    def _for_the_model(self, parts: _Selected, selection: Selection) -> _Selected:
-        """Cuts what only the survey has shown to be categories, or an amount."""
-        if parts.is_small:
-            return parts
-        train, held_out, least = parts.train, parts.held_out, self._min_count
-        far: list[str] = []
-        if selection.is_amount:
-            label = selection.labelling.label
-            train, held_out, far = _without_far_values(train, held_out, [label], least)
-            # A regression's scores sum the held-out labels by themselves.
-            alone = {}
-            if sum(parts.counts[1].values()) >= least:
-                alone = censoring.far_values(
-                    _all(held_out), train.schema, [label], least
-                )
-            held_out, far = censoring.cut(held_out, alone), sorted({*far, *alone})
-        records = _all(train)
-        cuts = {
-            n: censoring.rare_categories(records[n], least)
-            for n in selection.categories
-        }
-        if selection.dp_unit:
-            return dataclasses.replace(parts, held_out=held_out)
-        return dataclasses.replace(
-            parts,
-            train=censoring.cut(train, cuts),
-            held_out=held_out,
-            far=parts.far + far,
+            least=self._min_count,
+            counts=[self._aliased(_counts(part)) for part in parts],
+            unlabelled=sum(unlabelled),
+            has_own_split=len(splits) > 1,
         )
 
 
-def _for_privacy(
-    records: Records, schema: Schema, chosen: Selection, least: int
-) -> Columns:
-    """Returns one client's columns, as a private run is to train on them."""
-    columns = records.columns(schema)
-    if chosen.dp_sgd:
-        return columns | {
-            NOISE_COLUMN: np.full(len(records), chosen.dp_sgd.noise, float)
-        }
-    if chosen.dp_unit == "client" and not chosen.held_out:
-        # Its update has no noise yet, so far values are cut, among its own records.
-        names = [n for n in schema if chosen.is_amount or n != chosen.labelling.label]
-        cuts = censoring.far_values(records, schema, names, least)
-        return columns | {name: cut(records[name]) for name, cut in cuts.items()}
-    return columns
-
-
-def _all(source: ClientSource) -> Records:
-    return source.read(source.ids)[0]
+def _parsed(selection: str, question: str) -> tuple[Selection, Question]:
+    """The label is that of the selection, whichever one the question names."""
+    chosen = Selection.parse(selection)
+    return chosen, Question(**json.loads(question) | {"label": chosen.labelling.label})
 
 
 def _counts(source: ClientSource) -> dict[str, int]:
-    """A text that is cut into pieces counts once."""
+    """Counts each client's records. A text that is cut into pieces counts once."""
     records, sizes = source.read(source.ids)
     if ORIGIN in records.arrays:
         owners = np.repeat(np.arange(len(sizes)), sizes)
         firsts = np.unique(records[ORIGIN], return_index=True)[1]
         sizes = np.bincount(owners[firsts], minlength=len(sizes))
     return dict(zip(source.ids, sizes.tolist(), strict=True))
-
-
-def _without_far_values(
-    train: ClientSource, held_out: ClientSource, names: list[str], least: int
-) -> tuple[ClientSource, ClientSource, list[str]]:
-    """Also returns the columns that had any. Held-out values are judged among all."""
-    parts = _all(train), _all(held_out)
-    of_train: dict[str, censoring.Cut] = {}
-    of_both: dict[str, censoring.Cut] = {}
-    for name in names:  # One at a time, as each is copied.
-        own = [Records(part.columns([name])) for part in parts]
-        of_train |= censoring.far_values(own[0], train.schema, [name], least)
-        of_both |= censoring.far_values(joined(own), train.schema, [name], least)
-    far = sorted(of_train | of_both)
-    return censoring.cut(train, of_train), censoring.cut(held_out, of_both), far
 
 
 def _read(path: Path, options: ReadOptions) -> list[Rows]:

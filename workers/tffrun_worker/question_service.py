@@ -118,11 +118,10 @@ def _answer(
         offer = worker.held_totals.offer([numbers], question.masking, task, work)
         return pb.Answer(content="{}", offer=offer)
     if found:
-        outline = summing.outline(found)
         is_outline = question.wants_outline or question.outline
         if found.records and not is_outline and worker.rules.min_sites > 1:
             raise held_totals.too_few_sites(worker.rules.min_sites)
-        told["statistics"] = (outline if is_outline else found).to_json()
+        told["statistics"] = (summing.outline(found) if is_outline else found).to_json()
         told["has_numbers"] = bool(found.records)
     return pb.Answer(content=json.dumps(told))
 

@@ -272,7 +272,8 @@ class _Guarded(Gate):
 
     def _releases(self) -> list[ledger.Entry]:
         """Refuses whatever reads the records, or a state made of them, but DP-SGD."""
-        site, entries = self._worker.site, []
+        site = self._worker.site
+        entries: list[ledger.Entry] = []
         plans = {
             str(each): each.dp_sgd for each in self._selections if not each.held_out
         }
@@ -286,7 +287,7 @@ class _Guarded(Gate):
                 entries.append(
                     (site.own_id(client), plan.release(site.count({client}, text)))
                 )
-        return list(entries)
+        return entries
 
     def _refuse_unmasked(self) -> None:
         if (least := self._worker.rules.min_sites) > 1:

@@ -95,13 +95,12 @@ class Pooled:
             for name in counted
         }
         having = collections.Counter(name for site in sites for name in site.summaries)
+        usual = {
+            name: [_middle(place, having[name]) for place in zip(*each, strict=True)]
+            for name, each in spreads.items()
+        }
         return cls(
-            {
-                name: [
-                    _middle(place, having[name]) for place in zip(*each, strict=True)
-                ]
-                for name, each in spreads.items()
-            },
+            usual,
             {name: list(each.items()) for name, each in values.items()},
             sorted(sorted(site.counts.get(label, ())) for site in sites),
         )
@@ -129,13 +128,11 @@ def roughened(found: Statistics) -> Statistics:
     """Returns what a site compares. A driver could find exact figures by bisection."""
 
     def rough(moments: tuple[Moments, ...]) -> Summary:
-        counts = np.array(
-            [float(f"{n:.2g}") for n in np.ravel(_by_place(moments).count)]
-        )
+        exact = np.ravel(_by_place(moments).count)
+        counts = np.array([float(f"{n:.2g}") for n in exact])
         means, deviations = np.array([each.rough for each in spreads_of(moments)]).T
-        return Summary(
-            moments=(Moments(counts, means, counts * deviations**2, counts),)
-        )
+        squares = counts * deviations**2
+        return Summary(moments=(Moments(counts, means, squares, counts),))
 
     summaries = {n: rough(s.moments) for n, s in found.summaries.items() if s.moments}
     return dataclasses.replace(found, summaries=summaries)
@@ -201,32 +198,35 @@ def findings(
         if found := of_numbers(name, spreads, usual, is_rough=True):
             text = found.text if tells_spreads else found.text.partition(". ")[0]
             yield found._replace(text=text)
-    for name, listed in pooled.values.items():
-        values, sites = set(own.counts.get(name, ())), dict(map(tuple, listed))
-        new = values - sites.keys()
-        ours, theirs = _spellings(values, sites, new if pooled.is_of_model else values)
-        if (
-            name == label
-            and not ours
-            and (theirs := _recoded(values, pooled.label_sets))
-        ):
-            ours = sorted(values)
-        if ours:
-            text = f"has {listing(ours)}, where other sites have {listing(theirs)}"
-            yield Finding(
-                name, "spelling", f"seems to be spelled otherwise. It {text}", theirs
-            )
-        elif name == label and pooled.is_of_model and new:
-            text = f"has {listing(sorted(new))}, for which the model has no class"
-            yield Finding(name, "new class", text)
-        elif (
-            name == label
-            and values
-            and sites.keys() - values
-            and _are_own(values, sites)
-        ):
-            text = f"has only {listing(sorted(values))}, which no other site has"
-            yield Finding(name, "population", text)
+    for name in pooled.values:
+        values = set(own.counts.get(name, ()))
+        if found := _of_values(name, values, pooled, is_label=name == label):
+            yield found
+
+
+def _of_values(
+    name: str, own: set, pooled: Pooled, *, is_label: bool
+) -> Finding | None:
+    """Compares a site's categories or classes with those of all sites."""
+    sites = dict(pooled.values[name])
+    new = own - sites.keys()
+    ours, theirs = _spellings(own, sites, new if pooled.is_of_model else own)
+    if is_label and not ours:
+        theirs = _recoded(frozenset(own), pooled.label_sets)
+        ours = sorted(own) if theirs else []
+    if ours:
+        text = f"has {listing(ours)}, where other sites have {listing(theirs)}"
+        text = f"seems to be spelled otherwise. It {text}"
+        return Finding(name, "spelling", text, theirs)
+    if not is_label:
+        return None
+    if pooled.is_of_model and new:
+        text = f"has {listing(sorted(new))}, for which the model has no class"
+        return Finding(name, "new class", text)
+    if own and sites.keys() - own and all(sites.get(value, 0) <= 1 for value in own):
+        text = f"has only {listing(sorted(own))}, which no other site has"
+        return Finding(name, "population", text)
+    return None
 
 
 def of_numbers(
@@ -248,9 +248,9 @@ def _difference(
     is_apart = abs(own.mean - usual.mean) > 1.5 * (own.deviation + usual.deviation)
     if _is_rescaled(own, usual, is_apart) or _is_temperature(own, usual):
         return Finding(name, "unit", f"seems to be in another unit. {figures}")
-    return (
-        Finding(name, "population", f"differs a lot. {figures}") if is_apart else None
-    )
+    if is_apart:
+        return Finding(name, "population", f"differs a lot. {figures}")
+    return None
 
 
 def _is_rescaled(own: Spread, usual: Spread, is_apart: bool) -> bool:
@@ -288,11 +288,9 @@ def _is_temperature(own: Spread, usual: Spread) -> bool:
 
 def _middle(spreads: Iterable[Spread], sites: int) -> Spread:
     ordered = sorted((s for s in spreads if s.deviation), key=lambda s: math.hypot(*s))
-    return (
-        ordered[(len(ordered) - 1) // 2]
-        if 2 * len(ordered) > sites
-        else Spread(0.0, 0.0)
-    )
+    if 2 * len(ordered) <= sites:
+        return Spread(0.0, 0.0)
+    return ordered[(len(ordered) - 1) // 2]
 
 
 def _spellings(own: set, sites: Mapping[Any, int], suspects: set) -> tuple[list, list]:
@@ -333,22 +331,17 @@ def _abbreviations(own: set, others: list) -> dict:
         return {}
     matches = {a: [b for b in others if is_pair(a, b)] for a in own}
     pairs = {a: found[0] for a, found in matches.items() if len(found) == 1}
-    return (
-        pairs
-        if len(set(pairs.values())) > max(1, min(len(own), len(others)) / 2)
-        else {}
-    )
+    are_most = len(set(pairs.values())) > max(1, min(len(own), len(others)) / 2)
+    return pairs if are_most else {}
 
 
-def _recoded(own: set, label_sets: Sequence[Sequence[Any]]) -> list:
+def _recoded(own: frozenset, label_sets: Sequence[Sequence[Any]]) -> list:
     """Returns other sites' classes, if this site's seem to be other codes for them."""
     sites = collections.Counter(map(frozenset, label_sets))
     # A site that only lacks some of another's classes says nothing either way.
-    whole = {
-        each for each in {*sites, frozenset(own)} if not any(each < b for b in sites)
-    }
-    others = [b for b in whole - {frozenset(own)} if sites[b] >= sites[frozenset(own)]]
-    if frozenset(own) not in whole or not others:
+    whole = {each for each in {*sites, own} if not any(each < b for b in sites)}
+    others = [each for each in whole - {own} if sites[each] >= sites[own]]
+    if own not in whole or not others:
         return []
     usual = max(others, key=lambda each: (sites[each], sorted(each)))
     if all(each in _NUMBERINGS for each in whole):
@@ -361,7 +354,3 @@ def _recoded(own: set, label_sets: Sequence[Sequence[Any]]) -> list:
 
 def _has_yes_and_no(values: Iterable[Any]) -> bool:
     return {_meaning(value, reads_letters=True) for value in values} >= {"yes", "no"}
-
-
-def _are_own(own: set, sites: Mapping[Any, int]) -> bool:
-    return all(sites.get(value, 0) <= 1 for value in own)

@@ -70,7 +70,7 @@ def measure(
 
     # Gaussian mechanisms compose as their shares of 1 / noise^2 add up.
     total = max(histograms_for(question), 1)
-    left = 1 - (_LABELS_SHARE + _CHECKS_SHARE) * (label in question.counted)
+    left = 1 - (_LABELS_SHARE + _CHECKS_SHARE) if label in question.counted else 1
     deviation, delta = privacy.noise * math.sqrt(total / left), privacy.delta / total
 
     found = Statistics(count)
@@ -81,7 +81,8 @@ def measure(
             values, units[rows], count, deviation, delta, has_one_each=is_single
         )
         mean, spread = scale or (0.0, 0.0)
-        mean += _A_RECENT_DAY * (schema[name].kind == "time")
+        if schema[name].kind == "time":
+            mean += _A_RECENT_DAY
         there = count if scale else 0
         moments = Moments(*map(np.array, (there, mean, there * spread**2, there)))
         found.summaries[name] = Summary(there, moments=(moments,))
@@ -116,9 +117,8 @@ def _numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return dates.as_days(values[rows]) - _A_RECENT_DAY, rows
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
     if flat.shape[1] > _PLACES:
-        places = np.random.default_rng().integers(
-            flat.shape[1], size=(len(flat), _PLACES)
-        )
+        rng = np.random.default_rng()
+        places = rng.integers(flat.shape[1], size=(len(flat), _PLACES))
         flat = np.take_along_axis(flat, places, 1)
     rows, places = np.nonzero(np.isfinite(flat))
     return flat[rows, places].astype(np.float64), rows

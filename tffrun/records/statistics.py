@@ -85,9 +85,8 @@ class Moments:
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / np.maximum(count, 1)
         squares = self.squares + other.squares + gap**2 * self.count * share
-        return Moments(
-            count, self.mean + gap * share, squares, self.nonzero + other.nonzero
-        )
+        mean, nonzero = self.mean + gap * share, self.nonzero + other.nonzero
+        return Moments(count, mean, squares, nonzero)
 
     @property
     def deviation(self) -> np.ndarray:
@@ -176,9 +175,8 @@ class Statistics:
             return {k: v.tolist() if hasattr(v, "dtype") else v for k, v in pairs}
 
         counts = {name: list(each.items()) for name, each in self.counts.items()}
-        return dataclasses.asdict(
-            dataclasses.replace(self, counts={}), dict_factory=listed
-        ) | {"counts": counts}
+        others = dataclasses.replace(self, counts={})
+        return dataclasses.asdict(others, dict_factory=listed) | {"counts": counts}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Statistics":
@@ -202,9 +200,8 @@ def measure(
     for name in question.summarised:
         values = records[name]
         if schema[name].kind == "time":
-            summary = _repeats(values) + Summary(
-                moments=(Moments.of(_cycles(values), 1),)
-            )
+            cycles = Moments.of(_cycles(values), 1)
+            summary = _repeats(values) + Summary(moments=(cycles,))
         elif is_text(values):
             summary = _repeats(values)
         else:
@@ -305,8 +302,10 @@ def _cycles(text: np.ndarray) -> np.ndarray:
 
 
 def _codes(values: np.ndarray, least: int) -> tuple[float, ...]:
-    """Finds a whole number that several records have, and that is far from all the
-    others or is the only negative one.
+    """Finds the extreme numbers that look like codes for no value.
+
+    Such a one is whole, several records have it, and it is far from all the others or
+    is the only negative one.
     """
     found = []
     for end in {values.min(), values.max()} if len(values) else ():

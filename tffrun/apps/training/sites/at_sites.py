@@ -19,7 +19,7 @@ from tffrun.apps.training.sites.clients import Handles
 from tffrun.apps.training.sites.comparison import Comparison
 from tffrun.apps.training.sites.consortium import Consortium
 from tffrun.apps.training.sites.surveying import Answers, Surveyor
-from tffrun.apps.training.sites.told import KnownSite
+from tffrun.apps.training.sites.told import KnownSite, Places
 from tffrun.modeling.encoding import Encoding
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.survey import Ask, Survey
@@ -64,7 +64,7 @@ class AtSites:
         fraction = 0.0 if settings.eval_data is not None else settings.eval_fraction
         seed = Draw.HOLD_OUT.seed(settings.seed)
         rule, booleans = settings.choices.split, settings.choices.booleans
-        train = Selection(
+        self._selection = train = Selection(
             sorted(self.schema),
             labelling,
             rule,
@@ -78,7 +78,6 @@ class AtSites:
                 f"--may_differ names {listing(unknown)}, but the columns are "
                 f"{listing(self._columns)}."
             )
-        self._selection = train
         self._sites = {
             name: KnownSite.ask(holders, name, offer, schemas[name], train)
             for name, offer in offers.items()
@@ -88,14 +87,11 @@ class AtSites:
         self._surveyor = Surveyor(holders, offers, self._answers)
         self.seen = SeenSites({site.name: (site.digest, site.ids) for site in sites})
         self.withheld = told.withheld(sites)
-        self.clients = sum(len(site.parts[0]["sizes"]) for site in sites)
-        self.sizes = {
-            f"{site.name}/{id_}": size
-            for site in sites
-            for id_, size in site.parts[0]["sizes"].items()
-        }
+        places = told.all_places(sites, held_out=False)
+        self.clients = len(places)
+        self.sizes = {id_: place.size for id_, place in places.items()}
         if settings.samples_in_secret:
-            _check_secret_samples(settings, sites, self.clients)
+            _check_secret_samples(settings, sites, places)
         units = sum(self.sizes.values()) if settings.dp_sgd else self.clients
         self.units_together = units / len(sites)
         is_apart = any(site.parts[0]["has_own_split"] for site in sites)
@@ -126,8 +122,6 @@ class AtSites:
     def compare(self, encoding: Encoding) -> None:
         """Raises if the sites of the survey differ in a unit or in a spelling."""
         surveyor, comparison = self._surveyor, self._comparison(encoding)
-        if surveyor.noisy:
-            comparison = dataclasses.replace(comparison, noisy=surveyor.noisy)
         if surveyor.noisy or not self._selection.dp_unit:
             comparison.among(surveyor.measured, surveyor.total)
         comparison.with_model(self._sites.keys() - surveyor.measured.keys())
@@ -140,10 +134,9 @@ class AtSites:
         """With a quorum, the run may go on with other sites than it has had."""
         if not self.seen.resume(folder.checkpoints):
             return
+        digests = {name: site.digest for name, site in self._sites.items()}
         try:
-            new = self.seen.strangers(
-                {n: site.digest for n, site in self._sites.items()}
-            )
+            new = self.seen.strangers(digests)
         except Changed as changed:
             raise folder.refusal(str(changed)) from None
         absent = [name for name in self.seen.names if name not in self._sites]
@@ -154,10 +147,8 @@ class AtSites:
                 f"{', '.join(changes)}. Give --quorum to go on with other sites, or "
                 "use another --out."
             )
-        self.digests["data"], self.clients = (
-            begun.digests["data"],
-            begun.settings["clients"],
-        )
+        self.digests["data"] = begun.digests["data"]
+        self.clients = begun.settings["clients"]
 
     def federate(
         self, settings: Settings, encoding: Encoding, ranges: Ranges | None
@@ -185,9 +176,8 @@ class AtSites:
         ).first
 
     def _comparison(self, encoding: Encoding) -> Comparison:
-        return Comparison(
-            self._holders, self._selection, encoding, self.settings.may_differ
-        )
+        excused, noisy = self.settings.may_differ, self._surveyor.noisy
+        return Comparison(self._holders, self._selection, encoding, excused, noisy)
 
 
 def _within_budgets(settings: Settings, offers: dict[str, Any]) -> Settings:
@@ -200,29 +190,23 @@ def _within_budgets(settings: Settings, offers: dict[str, Any]) -> Settings:
             )
     elif population.usual_eval_fraction(settings):
         return settings
-    return (
-        settings if settings.eval_data is not None else settings.filled(eval_fraction=0)
-    )
+    if settings.eval_data is not None:
+        return settings
+    return settings.filled(eval_fraction=0)
 
 
 def _check_secret_samples(
-    settings: Settings, sites: Collection[KnownSite], clients: int
+    settings: Settings, sites: Collection[KnownSite], places: Places
 ) -> None:
     """A sample cannot be added to, so a site must accept any that may be drawn."""
-    if not any(
-        count >= site.least
-        for site in sites
-        for count in site.counts(held_out=False).values()
-    ):
+    if all(place.count < place.site.least for place in places.values()):
         raise errors.Error(
             "No client has as many training records as its site's --min_count, and "
             "differential privacy samples each by itself. Use larger clients, or have "
             "the sites lower their --min_count."
         )
-    if (
-        told.fewest_sites(sites) > 1
-        and (settings.clients_per_round or CLIENTS_PER_ROUND) < clients
-    ):
+    clients, wanted = len(places), settings.clients_per_round or CLIENTS_PER_ROUND
+    if told.fewest_sites(sites) > 1 and wanted < clients:
         raise errors.Error(
             "A secret sample of clients may be at fewer sites than a site's "
             f"--min_sites. Give --clients_per_round={clients}, or --dp_unit=record."

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tffrun.apps.training import federation
 from tffrun.apps.training.federation import Batching, Clients, Cohort
+from tffrun.apps.training.sites.told import Places
 from tffrun.modeling import poisson
 from tffrun.modeling import ranges as range_checks
 from tffrun.modeling.encoding import Encoding
@@ -20,21 +21,9 @@ from tffrun.records.options import Schema
 from tffrun.records.selection import NOISE_COLUMN, Selection
 
 
-class Place(NamedTuple):
-    """Where a client's records are. `id` is its id at the site."""
-
-    site: str
-    id: str
-    size: int
-    digest: str
-
-
-Places = Mapping[str, Place]  # By the run's id.
-
-
 @dataclasses.dataclass(frozen=True)
 class Handles:
-    """`columns` has the label as one column."""
+    """Makes and checks a run's clients. `columns` has the label as one column."""
 
     holders: Any
     columns: Schema
@@ -47,7 +36,11 @@ class Handles:
         }
         if selection.dp_sgd:
             specs[NOISE_COLUMN] = tf.TensorSpec([], tf.float64)
-        data = self.holders.select(str(selection), specs, places)
+        held = {
+            id_: (place.site.name, place.id, place.size, place.site.digest)
+            for id_, place in places.items()
+        }
+        data = self.holders.select(str(selection), specs, held)
         if plan := selection.dp_sgd:
             encoded = data.preprocess(functools.partial(self._drawn, plan))
         else:

@@ -32,7 +32,7 @@ class Comparison:
     selection: Selection
     encoding: Encoding
     may_differ: Collection[str]
-    noisy: Question | None = None
+    noisy: Question | None
 
     def among(self, measured: Mapping[str, Statistics], total: Statistics) -> None:
         """Takes what each site has told in the survey, and the sum over all of them.
@@ -49,16 +49,11 @@ class Comparison:
             }
             for site in measured
         }
-        pooled = Pooled.of(
-            measured.values(),
-            spreads.values(),
-            self._values,
-            self.encoding.target.label,
-        )
+        label = self.encoding.target.label
+        pooled = Pooled.of(measured.values(), spreads.values(), self._values, label)
         pooled = dataclasses.replace(pooled, moments=moments)
-        self._run(
-            measured, pooled, functools.partial(_as_at, pooled, measured, spreads)
-        )
+        as_at = functools.partial(_as_at, pooled, measured, spreads)
+        self._run(measured, pooled, as_at)
 
     def with_model(self, sites: Collection[str]) -> None:
         """For sites that come after the survey. A private run cannot ask them."""
@@ -73,11 +68,8 @@ class Comparison:
             n: [(v, _ALL_SITES) for v in each] for n, each in self._values.items()
         }
         # The model's classes count as those of two sites that agree.
-        self._run(
-            sites,
-            Pooled(spreads, values, [target.classes or []] * 2, is_of_model=True),
-            lambda _: "",
-        )
+        pooled = Pooled(spreads, values, [target.classes or []] * 2, is_of_model=True)
+        self._run(sites, pooled, as_at=lambda _: "")
 
     @property
     def _values(self) -> dict[str, list]:
@@ -95,9 +87,7 @@ class Comparison:
         question = Question(label=target.label)
         if target.task in ("classification", "tags"):
             question = labels.counting(target)
-        arrays = [
-            name for name, each in encoding.arrays.items() if each.dtype != "uint8"
-        ]
+        arrays = [n for n, array in encoding.arrays.items() if array.dtype != "uint8"]
         amount = [target.label] if target.task == "regression" else []
         return dataclasses.replace(
             question,
@@ -107,9 +97,8 @@ class Comparison:
 
     def _ask(self, site: str, pooled: Pooled) -> Any:
         question = json.dumps(vars(self.noisy or self._question), sort_keys=True)
-        return self.holders.ask(
-            site, str(self.selection), question, json.dumps(vars(pooled))
-        )
+        usual = json.dumps(vars(pooled))
+        return self.holders.ask(site, str(self.selection), question, usual)
 
     def _run(
         self, sites: Collection[str], pooled: Pooled, as_at: Callable[[Finding], str]

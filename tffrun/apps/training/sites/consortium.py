@@ -1,12 +1,11 @@
 """Runs each step with the sites that are there, and lets in those that come late."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,10 +14,10 @@ from tffrun.apps.training import federation
 from tffrun.apps.training.federation import Clients
 from tffrun.apps.training.settings import Settings
 from tffrun.apps.training.sites import told
-from tffrun.apps.training.sites.clients import Handles, Place, Places
+from tffrun.apps.training.sites.clients import Handles
 from tffrun.apps.training.sites.comparison import Comparison
 from tffrun.apps.training.sites.site_federation import SiteFederation
-from tffrun.apps.training.sites.told import KnownSite
+from tffrun.apps.training.sites.told import KnownSite, Places
 from tffrun.modeling.ranges import Ranges
 from tffrun.modeling.scores import Scores
 from tffrun.runs import run_folder
@@ -75,6 +74,18 @@ def _usable(offers: dict[str, Any], lost: list[str], quorum: int) -> dict[str, A
     """A site that was lost in this step sits it out, if the quorum allows that."""
     others = {name: offer for name, offer in offers.items() if name not in lost}
     return others if len(others) >= quorum else offers
+
+
+def _files_for_sites(folder: run_folder.RunFolder) -> dict[str, bytes]:
+    """Returns a finished run's files, without what they say of other sites' records."""
+    paths = (folder.path / name for name in run_folder.DELIVERED)
+    files = {path.name: path.read_bytes() for path in paths if path.exists()}
+    encoding = json.loads(files[run_folder.ENCODING]) | {"withheld": []}
+    settings = json.loads(files[run_folder.SETTINGS])
+    settings["digests"] |= {"data": "", "eval_data": ""}
+    files[run_folder.ENCODING] = json.dumps(encoding, indent=2).encode()
+    files[run_folder.SETTINGS] = json.dumps(settings, indent=2).encode()
+    return files
 
 
 class Consortium:
@@ -134,23 +145,19 @@ class Consortium:
             if self.has_quorum:
                 return _with_quorum(self._holders, once)
             present = self._holders.present()
-            return once(
-                {name: present[name] for name in self._sites if name in present}
-            )
+            return once({n: present[n] for n in self._sites if n in present})
 
     def check_affords(self, rounds: range) -> None:
         if not (plan := self._settings.dp_sgd):
             return
         selection = str(dataclasses.replace(self._selection, dp_sgd=plan))
         for name in self._sites.keys() & self._holders.present().keys():
-            left = len(rounds)
-            with (
-                self._stating("a check of the site's privacy budget", 0),
-                contextlib.suppress(
-                    errors.SiteLost
-                ),  # The first round deals with that.
-            ):
-                left = self._holders.ask(name, selection).get("rounds_left", left)
+            try:
+                with self._stating("a check of the site's privacy budget", 0):
+                    answer = self._holders.ask(name, selection)
+            except errors.SiteLost:
+                continue  # The first round deals with that.
+            left = answer.get("rounds_left", len(rounds))
             if left < len(rounds):
                 most = rounds.start - 1 + left
                 fewer = f", or this noise and --rounds={most}" if most else ""
@@ -163,17 +170,8 @@ class Consortium:
         self, folder: run_folder.RunFolder, scores: Scores, round_: int
     ) -> list[str]:
         """Sends each site the model, if it wants it. Returns lines for the summary."""
-        paths = (folder.path / name for name in run_folder.DELIVERED)
-        files = {path.name: path.read_bytes() for path in paths if path.exists()}
-        encoding = json.loads(files[run_folder.ENCODING]) | {"withheld": []}
-        files[run_folder.ENCODING] = json.dumps(encoding, indent=2).encode()
-        settings = json.loads(files[run_folder.SETTINGS])
-        settings["digests"] |= {
-            "data": "",
-            "eval_data": "",
-        }  # They are of others' records.
-        files[run_folder.SETTINGS] = json.dumps(settings, indent=2).encode()
-        scoring, present, served = json.dumps(vars(scores)), self._holders.present(), []
+        files, scoring = _files_for_sites(folder), json.dumps(vars(scores))
+        present, served = self._holders.present(), []
         for name in sorted(self._seen.names):
             try:
                 if name not in present or name not in self._sites:
@@ -181,7 +179,8 @@ class Consortium:
                 wanted = files if present[name].takes_models else {}
                 with self._stating("the finished model", round_):
                     self._holders.deliver(name, wanted, scoring)
-                served += [name] if wanted else []
+                if wanted:
+                    served.append(name)
             except errors.Error as error:
                 _log.warning(
                     "%s It gets the model if you repeat this command with it.", error
@@ -218,79 +217,72 @@ class Consortium:
     def _check(self, sites: Collection[KnownSite]) -> None:
         if self._settings.dp_sgd:  # These checks would tell of records without noise.
             return
-        for site in sites if self._selection.is_amount else ():
-            answer = self._holders.ask(site.name, str(self._selection))
-            far = [name for name in answer["far"] if name not in site.parts[0]["far"]]
-            told.say_far(site.name, far, answer["min_count"])
+        if self._selection.is_amount:
+            for site in sites:
+                answer = self._holders.ask(site.name, str(self._selection))
+                far = [n for n in answer["far"] if n not in site.parts[0]["far"]]
+                told.say_far(site.name, far, answer["min_count"])
+        if not self._ranges:
+            return
         # A site with --min_sites cannot be checked alone. A round still finds its ids.
-        sites = [site for site in sites if site.offer.min_sites <= 1]
-        for held_out in (False, True) if self._ranges else ():
-            assert self._ranges
-            places = {
-                f"{site.name}/{id_}": Place(site.name, id_, size, site.digest)
-                for site in sites
-                if site.takes_part
-                and sum(site.counts(held_out=held_out).values()) >= site.least
-                for id_, size in site.parts[held_out]["sizes"].items()
-            }
-            selection = dataclasses.replace(self._selection, held_out=held_out)
+        sites = [s for s in sites if s.takes_part and s.offer.min_sites <= 1]
+        for held_out in (False, True):
+            places = told.all_places(sites, held_out=held_out)
+            short = told.shortfalls(places.values())
             self._handles.refuse_stray_ids(
-                self._ranges, selection, places, is_censored=self._is_censored
+                self._ranges,
+                dataclasses.replace(self._selection, held_out=held_out),
+                {id_: p for id_, p in places.items() if p.site not in short},
+                is_censored=self._is_censored,
             )
 
     def _federation(self, names: list[str]) -> SiteFederation:
-        settings, sites = self._settings, {name: self._sites[name] for name in names}
-        train, by_client = (
-            self._places(sites, held_out=each) for each in (False, True)
-        )
-        own = {name: site.counts(held_out=False) for name, site in sites.items()}
-        counts = {id_: own[place.site][place.id] for id_, place in train.items()}
-        trained = self._trained(train, counts)
+        sites = {name: self._sites[name] for name in names}
+        trained = self._trained(self._places(sites.values(), held_out=False))
+        by_client = self._places(sites.values(), held_out=True)
         scored = self._scored(by_client)
-        selection = dataclasses.replace(self._selection, held_out=True)
-        all_held_out = self._handles.clients(selection, by_client)
 
-        def for_sums(sums: Any) -> Clients:
-            return self._handles.clients(
-                dataclasses.replace(selection, sums=sums), scored
-            )
+        def clients(places: Places, **how: Any) -> Clients:
+            selection = dataclasses.replace(self._selection, **how)
+            return self._handles.clients(selection, places)
 
-        sizes = {id_: place.size for id_, place in sorted(scored.items())}
-        is_here = self._held_out is not None
+        def for_sums(sums: Sequence[str]) -> Clients:
+            return clients(scored, held_out=True, sums=sums)
+
+        all_held_out = clients(by_client, held_out=True)
+        sizes = {id_: scored[id_].size for id_ in sorted(scored)}
+        sample = dataclasses.replace(all_held_out, ids=list(sizes), sizes=sizes)
         return SiteFederation(
-            settings,
+            self._settings,
             self._handles.encoding,
-            self._handles.clients(
-                dataclasses.replace(self._selection, dp_sgd=settings.dp_sgd), trained
-            ),
-            self._held_out
-            or dataclasses.replace(all_held_out, ids=list(sizes), sizes=sizes),
-            all_held_out if scored and not is_here else Clients.none(),
+            clients(trained, dp_sgd=self._settings.dp_sgd),
+            self._held_out or sample,
+            all_held_out if scored and not self._held_out else Clients.none(),
             most_clients=self._most_clients,
             is_censored=self._is_censored,
             all_sites=self,
             sites=sites,
-            site_of={id_: place.site for id_, place in {**train, **by_client}.items()},
-            counts={id_: counts[id_] for id_ in trained},
-            scored=None if is_here else for_sums,
+            trained=trained,
+            evaluated=scored,
+            scored=None if self._held_out else for_sums,
         )
 
-    def _places(self, sites: dict[str, KnownSite], *, held_out: bool) -> Places:
-        places = {}
-        for name, site in sites.items():
-            sizes = site.parts[held_out]["sizes"]
-            for own, id_ in self._seen.client_ids(name, site.digest, sizes).items():
-                places[id_] = Place(name, own, sizes[own], site.digest)
+    def _places(self, sites: Collection[KnownSite], *, held_out: bool) -> Places:
+        """Returns those of one part of the records, by the run's ids."""
+        places: Places = {}
+        for site in sites:
+            own = site.places(held_out=held_out)
+            ids = self._seen.client_ids(site.name, site.digest, own)
+            places |= {ids[id_]: place for id_, place in own.items()}
         return places
 
-    def _trained(self, places: Places, counts: dict[str, int]) -> Places:
+    def _trained(self, places: Places) -> Places:
         """Leaves out the clients whose update could not leave their site."""
-        kept = {i: p for i, p in places.items() if self._sites[p.site].takes_part}
+        kept = {id_: place for id_, place in places.items() if place.site.takes_part}
         if not self._settings.samples_in_secret:
             return kept
         # To add clients to a round would spoil the sampling that is accounted for.
-        few = {i for i, p in kept.items() if 0 < counts[i] < self._sites[p.site].least}
-        if few:
+        if few := {id_ for id_, p in kept.items() if 0 < p.count < p.site.least}:
             self._warn_once(
                 "Left out %d clients with fewer records than their site's --min_count.",
                 len(few),
@@ -300,26 +292,19 @@ class Consortium:
     def _scored(self, places: Places) -> Places:
         """Takes the sample, and leaves out a site with too few records in it."""
         settings = self._settings
-        by_site: dict[str, dict[str, Place]] = {}
-        for id_ in federation.sample(
-            sorted(places), settings.eval_sample, settings.seed
-        ):
-            if places[id_].size and self._sites[places[id_].site].takes_part:
-                by_site.setdefault(places[id_].site, {})[id_] = places[id_]
-        scored: dict[str, Place] = {}
-        for name, own in by_site.items():
-            site = self._sites[name]
-            counts = site.counts(held_out=True)
-            if sum(counts[place.id] for place in own.values()) >= site.least:
-                scored |= own
-            else:
-                self._warn_once(
-                    "%s has fewer than --min_count=%d held-out records, so it is "
-                    "left out of the scores.",
-                    *(name, site.least),
-                )
-        names = {place.site for place in scored.values()}
-        if 0 < len(names) < (least := told.fewest_sites(self._sites[n] for n in names)):
+        ids = federation.sample(sorted(places), settings.eval_sample, settings.seed)
+        sample = {id_: places[id_] for id_ in ids}
+        kept = {id_: p for id_, p in sample.items() if p.size and p.site.takes_part}
+        short = told.shortfalls(kept.values())
+        for site in short:
+            self._warn_once(
+                "%s has fewer than --min_count=%d held-out records, so it is left out "
+                "of the scores.",
+                *(site.name, site.least),
+            )
+        scored = {id_: place for id_, place in kept.items() if place.site not in short}
+        sites = {place.site for place in scored.values()}
+        if 0 < len(sites) < (least := told.fewest_sites(sites)):
             self._warn_once(
                 "Fewer than --min_sites=%d sites have held-out records to score.", least
             )

@@ -1,13 +1,12 @@
 """The clients of the sites that are there at one time."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from tffrun.apps.training.federation import Clients, Cohort, Federation
 from tffrun.apps.training.sites import told
-from tffrun.apps.training.sites.told import KnownSite
+from tffrun.apps.training.sites.told import KnownSite, Place, Places
 from tffrun.modeling.scores import Scores
 from tffrun.runs.checkpoints import SITE_COLUMNS, Row
 from tffrun.runs.run_folder import RunFolder
@@ -36,16 +35,16 @@ class SiteFederation(Federation):
     """A `Federation` whose rounds go to whichever sites are there by then.
 
     Attributes:
-        site_of: For each client's id, the name of its site.
-        counts: Each client's training records, as its site counts them.
+        trained: The places of `train`'s clients.
+        evaluated: Those of `held_out`'s, if they are at the sites.
         scored: Makes the held-out clients for a pass that returns these sums. It is
             None if the driver has the held-out records.
     """
 
     all_sites: Sites
     sites: Mapping[str, KnownSite]
-    site_of: Mapping[str, str]
-    counts: Mapping[str, int]
+    trained: Places
+    evaluated: Places
     scored: Callable[[Sequence[str]], Clients] | None
 
     @property
@@ -73,36 +72,30 @@ class SiteFederation(Federation):
         least = max(least, 2 if self.settings.aggregator else 1)
         if least == 1 or self.settings.samples_in_secret:
             return chosen
-        names = {self.site_of[id_] for id_ in chosen if self.counts[id_]}
-        for id_ in self._in_random_order(round_):
-            if len(names) >= least:
+        sites = {self.trained[id_].site for id_ in chosen if self.trained[id_].count}
+        for id_, place in self._in_random_order(round_):
+            if len(sites) >= least:
                 break
-            if self.site_of[id_] not in names and self.counts[id_]:
-                names.add(self.site_of[id_])
+            if place.site not in sites and place.count:
+                sites.add(place.site)
                 chosen.append(id_)
         return sorted(chosen)
 
-    def _in_random_order(self, round_: int) -> Iterator[str]:
+    def _in_random_order(self, round_: int) -> Iterator[tuple[str, Place]]:
         ids, rng = self.train.ids, Draw.COHORT.rng(self.settings.seed, round_)
-        return (ids[index] for index in rng.permutation(len(ids)))
+        return ((ids[at], self.trained[ids[at]]) for at in rng.permutation(len(ids)))
 
     def _with_enough_records(self, chosen: list[str], round_: int) -> list[str]:
         """Adds clients where a site's would be too few records for a total to leave."""
-        records: collections.Counter[str] = collections.Counter()
-        for id_ in chosen:
-            records[self.site_of[id_]] += self.counts[id_]
-        short = {name for name, n in records.items() if 0 < n < self.sites[name].least}
-        if not short:
+        places = (self.trained[id_] for id_ in chosen)
+        if not (lacking := told.shortfalls(place for place in places if place.count)):
             return chosen
         taken = set(chosen)
-        for id_ in self._in_random_order(round_):
-            name = self.site_of[id_]
-            if name in short and id_ not in taken:
+        for id_, place in self._in_random_order(round_):
+            if lacking.get(place.site, 0) > 0 and id_ not in taken:
                 taken.add(id_)
-                records[name] += self.counts[id_]
-                if records[name] >= self.sites[name].least:
-                    short.remove(name)
-                if not short:
+                lacking[place.site] -= place.count
+                if max(lacking.values()) <= 0:
                     break
         return sorted(taken)
 
@@ -116,14 +109,15 @@ class SiteFederation(Federation):
 
         def once(now: SiteFederation) -> tuple[T, Row]:
             drawn = [*planned.sizes] if now is self else now.cohort(round_)
+            site_of = {id_: now.trained[id_].site.name for id_ in drawn}
             for name in now.sites:
                 if name not in chosen or not (chosen[name] or is_private):
-                    chosen[name] = [id_ for id_ in drawn if now.site_of[id_] == name]
+                    chosen[name] = [id_ for id_ in drawn if site_of[id_] == name]
             ids = sorted(id_ for name in now.sites for id_ in chosen[name])
             is_as_planned = now is self and ids == drawn
             cohort = planned if is_as_planned else now.for_training(round_, ids)
-            shown = now.counts if is_private else cohort.sizes  # A sample is secret.
-            return train(cohort), now.names_of("sites", shown)
+            shown = now.trained if is_private else cohort.sizes  # A sample is secret.
+            return train(cohort), self._row("sites", [now.trained[i] for i in shown])
 
         return self.all_sites.attempt(once, "training", round_)
 
@@ -134,7 +128,7 @@ class SiteFederation(Federation):
             return super().evaluate_round(round_, evaluate)
 
         def once(now: SiteFederation) -> tuple[T, Row]:
-            return evaluate(now), now.names_of("sites_evaluated", now.held_out.ids)
+            return evaluate(now), self._row("sites_evaluated", now.evaluated.values())
 
         return self.all_sites.attempt(once, "evaluation", round_)
 
@@ -144,6 +138,6 @@ class SiteFederation(Federation):
     def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
         return self.all_sites.deliver(folder, scores, round_)
 
-    def names_of(self, column: str, ids: Iterable[str]) -> Row:
-        names = ";".join(sorted({self.site_of[id_] for id_ in ids}))
+    def _row(self, column: str, places: Iterable[Place]) -> Row:
+        names = ";".join(sorted({place.site.name for place in places}))
         return {column: names} if self.all_sites.has_quorum and names else {}

@@ -52,9 +52,8 @@ class Surveyor:
             self.noisy = question
         asked = str(selection), json.dumps(vars(question), sort_keys=True)
         if asked not in self._sums:
-            self._sums[asked] = self._put(
-                *asked, None if selection.held_out else question
-            )
+            to_report = None if selection.held_out else question
+            self._sums[asked] = self._put(*asked, to_report)
         total, told = self._sums[asked]
         if not selection.held_out:
             self.total += total
@@ -65,7 +64,7 @@ class Surveyor:
     def _put(
         self, selection: str, text: str, question: Question | None
     ) -> tuple[Statistics, dict[str, Statistics]]:
-        """With a `question`, it says what was too rare to be told."""
+        """Asks each site. With a `question`, it logs what was too rare to be told."""
         guarded = [site for site, offer in self._offers.items() if offer.is_guarded]
         told, hidden = {}, []
         for site in self._offers:
@@ -78,7 +77,8 @@ class Surveyor:
                 if rare and question:
                     _say_rare(site, name, question, rare, answer["min_count"])
         if len(hidden) == 1:  # The other sites are too small to take part.
-            answer = self._holders.ask(alone := hidden.pop(), selection, text)
+            alone = hidden.pop()
+            answer = self._holders.ask(alone, selection, text)
             told[alone] = Statistics.from_json(answer["statistics"])
         total = sum((told[site] for site in told if site not in hidden), Statistics())
         if hidden:

@@ -14,7 +14,7 @@ from tffrun.records.selection import Selection
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class KnownSite:
     """One site.
 
@@ -53,9 +53,48 @@ class KnownSite:
     def ids(self) -> set[str]:
         return {id_ for part in self.parts for id_ in part["sizes"]}
 
-    def counts(self, *, held_out: bool) -> dict[str, int]:
-        """Returns each client's records. A text that is cut into pieces counts once."""
-        return self.parts[held_out]["sizes"] | self.parts[held_out]["counts"]
+    def places(self, *, held_out: bool) -> "Places":
+        """Returns those of one part of the records, by each client's id at the site."""
+        sizes, counts = self.parts[held_out]["sizes"], self.parts[held_out]["counts"]
+        return {
+            id_: Place(self, id_, n, counts.get(id_, n)) for id_, n in sizes.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a client's training or held-out records are.
+
+    Attributes:
+        id: The client's id at the site.
+        size: How many records the model gets.
+        count: How many the site counts. A text that is cut into pieces counts once.
+    """
+
+    site: KnownSite
+    id: str
+    size: int
+    count: int
+
+
+Places = dict[str, Place]  # By a client's id.
+
+
+def all_places(sites: Iterable[KnownSite], *, held_out: bool) -> Places:
+    """Names each client by its site and its id there."""
+    return {
+        f"{site.name}/{id_}": place
+        for site in sites
+        for id_, place in site.places(held_out=held_out).items()
+    }
+
+
+def shortfalls(places: Iterable[Place]) -> dict[KnownSite, int]:
+    """Returns how many records these lack at each site, for a total to leave it."""
+    records: collections.Counter[KnownSite] = collections.Counter()
+    for place in places:
+        records[place.site] += place.count
+    return {site: site.least - n for site, n in records.items() if n < site.least}
 
 
 def fewest_sites(sites: Iterable[KnownSite]) -> int:
@@ -107,14 +146,11 @@ def say_withheld(site: KnownSite) -> None:
         )
     say_far(name, answer["far"], least)
     if answer["is_small"]:
+        what = "the means and deviations" if site.takes_part else "the run"
         _log.warning(
             "%s has fewer than --min_count=%d training records. They are left out "
             "of %s.",
-            *(
-                name,
-                least,
-                "the means and deviations" if site.takes_part else "the run",
-            ),
+            *(name, least, what),
         )
 
 

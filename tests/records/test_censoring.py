@@ -54,6 +54,27 @@ def test_a_site_without_a_labelled_record_has_no_client(tmp_path):
     assert site.answer(selecting(site, label=("p", "q")), "")["sizes"] == {}
 
 
+@pytest.mark.parametrize("having, highest", [(4, 127), (5, 100)])
+def test_the_highest_id_is_rounded_up_if_few_records_have_it(tmp_path, having, highest):
+    ids = np.arange(60).reshape(20, 3)
+    ids[:having] = 100
+    np.savez(tmp_path / "a.npz", x=ids, y=np.arange(20) % 2)
+    site = site_of(tmp_path / "a.npz")
+
+    told = site.answer(selecting(site), json.dumps({"highest": ["x"]}))
+
+    assert told["statistics"].highest == {"x": highest}
+
+
+def test_a_site_without_a_labelled_record_tells_no_highest_id(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((20, 3), int), y=np.full(20, np.nan))
+    site = site_of(tmp_path / "a.npz")
+
+    told = site.answer(selecting(site), json.dumps({"highest": ["x"]}))
+
+    assert told["statistics"].highest == {}
+
+
 def test_a_sites_test_split_needs_every_feature(tmp_path):
     (tmp_path / "train.csv").write_text("a,b,y\n1,2,0\n")
     (tmp_path / "test.csv").write_text("a,y\n1,0\n")

@@ -127,7 +127,8 @@ def measure(
     for name, summary in summaries.items():
         summaries[name] = _blurred(summary, least)
     for name, highest in found.highest.items():
-        if np.sum((records[name] == highest).reshape(len(records), -1).any(1)) < least:
+        is_highest = records[name] == highest
+        if np.sum(is_highest.any(tuple(range(1, is_highest.ndim)))) < least:
             found.highest[name] = 2 ** highest.bit_length() - 1
 
     having = statistics.records_with(records, question)

@@ -40,6 +40,16 @@ def test_a_table_is_split_by_its_client_column(site):
         held.records("8", str(ALL))
 
 
+@pytest.mark.parametrize("held_out", [False, True, -2, -1, 2, "yes"])
+def test_a_site_counts_the_records_that_it_would_read(site, held_out):
+    held = site("x,y\n" + "1,a\n2,b\n" * 20)
+    selection = str(dataclasses.replace(ALL, fraction=0.1, held_out=held_out))
+
+    read = held.records("north", selection)["x"]
+
+    assert held.count(None, selection) == len(read) == (4 if held_out else 36)
+
+
 def test_a_table_without_clients_is_one_client_and_needs_no_tensorflow(tmp_path):
     (tmp_path / "north.csv").write_text("x,y\n1,a\n")
     script = (

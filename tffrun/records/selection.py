@@ -50,6 +50,7 @@ class Selection:
     @classmethod
     def parse(cls, text: str) -> "Selection":
         content = json.loads(text)
+        content["held_out"] = bool(content["held_out"])  # It serves as an index too.
         content["dp_sgd"] = content["dp_sgd"] and DpSgd(**content["dp_sgd"])
         return cls(**content | {"labelling": Labelling(**content["labelling"])})
 

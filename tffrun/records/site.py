@@ -100,7 +100,7 @@ class Site:
         if selection:
             chosen = Selection.parse(selection)
             parts = self._parts(chosen)
-            if client in parts.counts[bool(chosen.held_out)]:
+            if client in parts.counts[chosen.held_out]:
                 return censoring.of_client(parts, chosen, self._ids[client])
         elif client in self.sizes:
             records, start = self._splits[0].read(None, None), self._starts[client]

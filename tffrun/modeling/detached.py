@@ -46,7 +46,7 @@ class Detached:
         traceable = tf.function(lambda *given: function(*given), autograph=False)
         with without_seeds():
             traced = traceable.get_concrete_function(*specs)
-        weights = set(map(key, [*network.trainable, *network.non_trainable]))
+        weights = set(map(key, network.weights))
         others = (each for each in traced.captured_inputs if id(each) not in weights)
         copiers = {id(each): _copier(each, traced, network) for each in others}
         return cls(network, traced, copiers)
@@ -102,7 +102,7 @@ class Detached:
 
     def in_this_graph(self) -> Any:
         """Calls the function on placeholders and on blank weights, to look at it."""
-        weights = [*self.network.trainable, *self.network.non_trainable]
+        weights = self.network.weights
         blanks = {key(weight): blank(weight) for weight in weights}
         specs, _ = self.traced.structured_input_signature
         inputs = [

@@ -40,7 +40,7 @@ def of_computations(protos: list[Any], values: Any) -> str:
 def of_weights(network: Network) -> str:
     """Returns their norm and three projections, which rounding hardly changes."""
     rng, found = np.random.default_rng(0), np.zeros(4)
-    for weight in [*network.trainable, *network.non_trainable]:
+    for weight in network.weights:
         if weight.dtype.is_floating:
             values = weight.numpy().astype(np.float64).ravel()
             values = np.nan_to_num(values, posinf=0, neginf=0)

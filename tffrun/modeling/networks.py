@@ -43,6 +43,10 @@ class Network(abc.ABC):
         return self.variables(self.model.non_trainable_weights)
 
     @property
+    def weights(self) -> list[tf.Variable]:
+        return [*self.trainable, *self.non_trainable]
+
+    @property
     def layers(self) -> list[Any]:
         """The model and all the layers in it, however deep."""
         return list(self.model._flatten_layers())

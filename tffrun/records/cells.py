@@ -150,11 +150,15 @@ def plain_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, bool] | None:
     return values.to_numpy(), len(pointed) > 0
 
 
+def needing_each_mark(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """Marks the cells that are numbers only with a decimal point, or only a comma."""
+    point, comma = (~np.isnan(cells.numbers(mark)) for mark in ".,")
+    return point & ~comma, comma & ~point
+
+
 def mark_proofs(cells: Cells) -> np.ndarray:
     """For each file, whether a cell needs a decimal point, and whether one a comma."""
-    point, comma = (~np.isnan(cells.numbers(mark)) for mark in ".,")
-    proofs = point & ~comma, comma & ~point
-    return np.array([cells.in_each_file(rows) > 0 for rows in proofs])
+    return np.array([cells.in_each_file(rows) > 0 for rows in needing_each_mark(cells)])
 
 
 def as_numbers(cells: Cells, proofs: np.ndarray, decimal: str | None) -> np.ndarray:

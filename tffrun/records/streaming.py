@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tffrun.records import date_formats, files, sheets
-from tffrun.records.cells import Cells
+from tffrun.records.cells import Cells, needing_each_mark
 from tffrun.records.options import ReadOptions
 from tffrun.records.sheets import Sheet
 
@@ -44,8 +44,7 @@ def pieces(path: Path, options: ReadOptions) -> Iterator[tuple[Sheet, int]]:
 def _signs(cells: Cells, options: ReadOptions) -> Iterator[np.ndarray]:
     """Marks the rows that bear on how other rows are read, a kind at a time."""
     if options.schema[cells.name].kind == "number":
-        point, comma = (~np.isnan(cells.numbers(mark)) for mark in ".,")
-        yield from (point & ~comma, comma & ~point)
+        yield from needing_each_mark(cells)
         return
     distinct, at = cells.distinct()
     misfits = np.isnat(date_formats.read(distinct, None, loosely=True).by_order)

@@ -46,8 +46,7 @@ def digests_of(
         is_ours or user_code.is_function(model) or isinstance(model, user_code.Given)
     )
     if options.as_in_fit:
-        weights = [*network.trainable, *network.non_trainable]
-        parts = [w.numpy() if is_file else list(w.shape) for w in weights]
+        parts = [w.numpy() if is_file else list(w.shape) for w in network.weights]
         found = {"model": digest([model if is_ours else "", *parts])}
     else:
         found = {"model": migrations.network_digest(network.model, is_file, stored)}

@@ -69,7 +69,7 @@ class SiteBudget:
         _check(entries)
 
         def is_over(rounds: int) -> bool:
-            repeated = [(c, r._replace(steps=r.steps * rounds)) for c, r in entries]
+            repeated = [(client, release.times(rounds)) for client, release in entries]
             return not self._ledger.affords(repeated)
 
         ceiling = 1

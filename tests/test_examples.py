@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import tffrun
 from examples import custom_algorithm, two_hosts_cnn
-from tffrun.apps.tuning import oracles, roles
+from tffrun.apps.tuning import grid, roles
 from tffrun.commands import entry, tune
 from tffrun.modeling import keras_file
 
@@ -119,7 +119,7 @@ def test_the_manuals_comparison_is_of_fedavg_fedadam_and_fedprox(monkeypatch):
     (search,), space = stop.value.args, keras_tuner.HyperParameters()
     for dimension in search.dimensions:
         dimension.declare(space)
-    trials = map(search.settings, list(oracles.untried(space, []))[: search.trials])
+    trials = map(search.settings, list(grid.untried(space, []))[: search.trials])
     assert [(each.algorithm, each.server_optimizer) for each in trials] == [
         ("fedavg", "sgd"),
         ("fedavg", "adam"),

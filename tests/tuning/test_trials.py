@@ -13,7 +13,7 @@ from tensorflow import keras
 import tffrun
 from tests.trainer import format_1  # noqa: F401 (a fixture)
 from tffrun.apps.training import job, population
-from tffrun.apps.tuning import preflight, result, tuner
+from tffrun.apps.tuning import preflight, result, trial, tuner
 from tffrun.apps.tuning.folder import SearchFolder
 from tffrun.commands import train_flags
 
@@ -108,7 +108,7 @@ def _promote(search, cluster):
     for number, budget in enumerate(budgets):
         hp = kt.HyperParameters()
         hp.values = {"client_lr": 0.1, **budget}
-        tuner.run_trial(search, Trial(hp, str(number)), cluster)
+        trial.run(search, Trial(hp, str(number)), cluster)
 
 
 def test_a_promoted_trial_goes_on_from_its_parent(make_search, cluster):
@@ -135,7 +135,7 @@ def test_a_search_of_format_1_goes_on_reading_all_records(make_search, cluster):
         (first,) = record.ranking
         hp = kt.HyperParameters()
         hp.values = {"client_lr": first["client_lr"]}
-        again = tuner.run_trial(search, Trial(hp, "1"), cluster)
+        again = trial.run(search, Trial(hp, "1"), cluster)
 
     assert again["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-5)
 

@@ -70,11 +70,12 @@ class Tuner:
         Raises:
             tffrun.Error: If the search cannot go on, or every trial failed.
         """
-        with contextlib.ExitStack() as stack:
-            if callable(cluster):
-                pool = roles.Pool(cluster)
-            else:
-                pool = stack.enter_context(roles.Pool.of(cluster))
+        if callable(cluster):
+            pool = roles.Pool(cluster)
+            return roles.play(
+                self._search, lambda: contextlib.nullcontext(pool), timeout
+            )
+        with roles.Pool.of(cluster) as pool:
             return roles.play(
                 self._search, lambda: contextlib.nullcontext(pool), timeout
             )

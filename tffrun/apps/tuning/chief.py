@@ -1,9 +1,4 @@
-"""Serves a ledger to tuners, through KerasTuner's oracle service.
-
-Beside that, a tuner keeps one call to `ATTEND` open. It sends its name, and gets an
-empty message when the chief has noted it. The call ends well when the search does.
-Either side takes its breaking to mean that the other is lost.
-"""
+"""Serves a ledger to tuners, through KerasTuner's oracle service."""
 
 import concurrent.futures
 import contextlib
@@ -17,46 +12,32 @@ from keras_tuner.src import protos
 from keras_tuner.src.distribute.oracle_chief import OracleServicer
 
 from tffrun import errors
+from tffrun.apps.tuning import protocol
 from tffrun.apps.tuning.ledger import Dismissed, Ledger
 from tffrun.launch import tf_config
-
-_SERVICE, _METHOD = "tffrun.Chief", "Attend"
-ATTEND = f"/{_SERVICE}/{_METHOD}"
-# KerasTuner's trial message has no field for why it failed.
-REASON_HEADER = "tffrun-reason-bin"
-HEARTBEAT_TIMEOUT = 20.0
 
 _MOST_TUNERS = 1000
 _FAREWELL_SECONDS = 5
 
 
-def options(heartbeat_timeout: float) -> list[tuple[str, int]]:
-    """gRPC's settings for both sides, so that a frozen peer breaks the call too."""
-    half = round(heartbeat_timeout * 500)
-    return [
-        ("grpc.keepalive_time_ms", half),
-        ("grpc.keepalive_timeout_ms", half),
-        ("grpc.http2.ping_timeout_ms", half),
-        ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.max_ping_strikes", 0),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.so_reuseport", 0),
-    ]
-
-
 @contextlib.contextmanager
 def serving(
-    ledger: Ledger, host: str, port: int, heartbeat_timeout: float = HEARTBEAT_TIMEOUT
+    ledger: Ledger,
+    host: str,
+    port: int,
+    heartbeat_timeout: float = protocol.HEARTBEAT_TIMEOUT,
 ) -> Iterator[int]:
     """Yields the port. On leaving, tells the tuners whether the search finished."""
     # A tuner holds one thread to attend, and another while it waits for a trial.
     with concurrent.futures.ThreadPoolExecutor(2 * _MOST_TUNERS) as threads:
-        server = grpc.server(threads, options=options(heartbeat_timeout))
+        server = grpc.server(threads, options=protocol.options(heartbeat_timeout))
         servicer = _Servicer(ledger)
         protos.get_service_grpc().add_OracleServicer_to_server(servicer, server)
-        methods = {_METHOD: grpc.unary_stream_rpc_method_handler(servicer.attend)}
+        methods = {
+            protocol.METHOD: grpc.unary_stream_rpc_method_handler(servicer.attend)
+        }
         server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(_SERVICE, methods)]
+            [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
         )
         address = tf_config.join_address(host, port)
         try:
@@ -111,7 +92,7 @@ class _Servicer(OracleServicer):
 
     def EndTrial(self, request: Any, context: grpc.ServicerContext) -> Any:
         trial = Trial.from_proto(request.trial)
-        reason = dict(context.invocation_metadata()).get(REASON_HEADER, b"")
+        reason = dict(context.invocation_metadata()).get(protocol.REASON_HEADER, b"")
         trial.message = reason.decode(errors="replace") or None
         with _answering(context):
             self._ledger.end_trial(trial)

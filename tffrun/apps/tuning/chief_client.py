@@ -14,7 +14,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.src import protos
 
 from tffrun import errors
-from tffrun.apps.tuning import chief
+from tffrun.apps.tuning import protocol
 from tffrun.launch import tf_config
 
 _ATTEMPT_SECONDS = 5
@@ -32,9 +32,11 @@ class ChiefClient:
         """Raises `grpc.RpcError` unless a chief is there."""
         self._address = address
         self._name = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(2)}"
-        self._channel = grpc.insecure_channel(address, chief.options(heartbeat_timeout))
+        self._channel = grpc.insecure_channel(
+            address, protocol.options(heartbeat_timeout)
+        )
         self._oracle = protos.get_service_grpc().OracleStub(self._channel)
-        self._call = self._channel.unary_stream(chief.ATTEND)(self._name.encode())
+        self._call = self._channel.unary_stream(protocol.ATTEND)(self._name.encode())
         silence = threading.Timer(_ATTEMPT_SECONDS, self._call.cancel)
         silence.start()
         try:
@@ -85,7 +87,7 @@ class ChiefClient:
         request = protos.get_service().EndTrialRequest(trial=trial.to_proto())
         text = reason[:_REASON_LENGTH].encode(errors="replace")
         with self._calling():
-            self._oracle.EndTrial(request, metadata=[(chief.REASON_HEADER, text)])
+            self._oracle.EndTrial(request, metadata=[(protocol.REASON_HEADER, text)])
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
@@ -103,7 +105,7 @@ def join(
     port: int,
     timeout: float,
     finished: Callable[[], object],
-    heartbeat_timeout: float = chief.HEARTBEAT_TIMEOUT,
+    heartbeat_timeout: float = protocol.HEARTBEAT_TIMEOUT,
 ) -> ChiefClient | None:
     """Waits for the chief. Returns None if the search has `finished` meanwhile."""
     deadline = time.monotonic() + timeout

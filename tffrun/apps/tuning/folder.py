@@ -100,20 +100,20 @@ class SearchFolder(Folder):
                 record = record or Record(search.definition(), digests, search.limit)
                 self._refuse(
                     f"the content of {name} has changed"
-                    for name, stored in record.digests.items()
+                    for name in record.digests
                     if name not in code.NAMES
                     and not migrations.is_same_data(
-                        stored, digests.get(name, ""), is_migrated=record.is_migrated
+                        record.digests.get(name, ""),
+                        digests.get(name, ""),
+                        is_migrated=record.is_migrated,
                     )
                 )
                 self._refuse(code.changes(record.digests, digests))
-                record = dataclasses.replace(
-                    record,
-                    digests=digests,
-                    is_migrated=False,
-                    limit=search.limit,
-                    finished=record.finished and record.limit == search.limit,
-                )
+                record = dataclasses.replace(record, digests=digests, is_migrated=False)
+                if record.limit != search.limit:
+                    record = dataclasses.replace(
+                        record, limit=search.limit, finished=False
+                    )
                 self.write(record)
             yield record
 

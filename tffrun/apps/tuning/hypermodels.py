@@ -16,13 +16,10 @@ from tffrun.runs import atomic
 def declare(search: Search, hp: kt.HyperParameters) -> None:
     """Adds to `hp` what the hypermodel asks for, given the values that it has."""
     _build(search.hypermodel, hp)
-    for each in hp.space:
-        name = each.name
+    for name, each in ((each.name, each) for each in hp.space):
         try:
-            if search.oracle == "grid" and getattr(each, "step", 1) is None:
-                raise errors.Error(
-                    "a grid needs a step for its range, or an hp.Choice."
-                )
+            if search.oracle == "grid":
+                space.refuse_stepless(each)
             if search.sets(name):
                 space.refuse_unsearchable(name)
                 search.refuse_to_vary(name)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from tffrun.apps.tuning import result
+from tffrun.apps.tuning import reports, result
 from tffrun.apps.tuning.folder import Record, SearchFolder
 from tffrun.apps.tuning.oracles import Oracle
-from tffrun.apps.tuning.search import Search
+from tffrun.apps.tuning.search import Search, summary
 
 _log = logging.getLogger(__name__)
 
@@ -30,10 +30,9 @@ class Ledger:
         self, search: Search, oracle: Oracle, folder: SearchFolder, record: Record
     ) -> None:
         self.record = record
-        self._search = search
         self._oracle = oracle
         self._folder = folder
-        self._published: Trial | None = None
+        self._reports = reports.Reports(search, folder)
         self._changed = threading.Condition()
         self._present: set[str] = set()
         self._orphaned: set[str] = set()  # Trials that have lost a tuner.
@@ -80,8 +79,7 @@ class Ledger:
                 trial.message = "Two tuners in turn died or went silent on it."
                 self._end(trial)
             else:
-                number = int(trial.trial_id)
-                _log.warning("Lost the tuner of trial %d, %s.", number, tuner)
+                _log.warning("Lost the tuner of trial %d, %s.", _number(trial), tuner)
                 self._orphaned.add(trial.trial_id)
                 self._oracle.requeue(tuner)
 
@@ -143,22 +141,26 @@ class Ledger:
     def _end(self, trial: Trial) -> None:
         self._oracle.end_trial(trial)
         self._save()
-        ended = self._oracle.get_trial(trial.trial_id)
-        _log.info("%s", result.outcome(ended, self._search.objective))
+        trial = self._oracle.get_trial(trial.trial_id)
+        if trial.status == TrialStatus.COMPLETED:
+            name = self._oracle.objective.name
+            outcome = f"{name} {result.score_text(reports.measured(trial, name), name)}"
+        else:
+            outcome = f"failed. {trial.message}"
+        values = summary(reports.chosen(trial))
+        _log.info("Trial %d (%s): %s", _number(trial), values, outcome)
 
     def _save(self, finished: bool = False) -> None:
-        search, oracle, folder = self._search, self._oracle, self._folder
-        trials = oracle.get_best_trials(len(oracle.trials))
-        with folder.writing():
-            ranking = result.write_ranking(search, folder, trials)
-            if ranking and "rank" in ranking[0] and trials[0] is not self._published:
-                result.publish(search, folder, trials[0])
-                self._published = trials[0]
+        with self._folder.writing():
             record = dataclasses.replace(
                 self.record,
                 finished=finished,
-                ranking=ranking,
-                oracle=oracle.snapshot(),
+                ranking=self._reports.write(self._oracle),
+                oracle=self._oracle.snapshot(),
             )
-            folder.write(record)
+            self._folder.write(record)
         self.record = record
+
+
+def _number(trial: Trial) -> int:
+    return int(trial.trial_id)

@@ -1,17 +1,17 @@
 """KerasTuner's oracles, fitted to searches in which trials fail and hosts die."""
 
-import collections
 import copy
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras_tuner as kt
 from keras_tuner.engine.trial import Trial, TrialStatus
 from sklearn.exceptions import ConvergenceWarning
 
+from tffrun.apps.tuning import grid
 from tffrun.apps.tuning.search import Search
 from tffrun.modeling import metric_names
 
@@ -54,47 +54,18 @@ class _Grid(Oracle):
     """KerasTuner's own keeps its place in no snapshot, so it could not resume."""
 
     def populate_space(self, trial_id: str) -> dict[str, Any]:
-        values = self._next_values()
+        values = next(self.untried(), None)
         status = TrialStatus.STOPPED if values is None else TrialStatus.RUNNING
         return {"status": status, "values": values}
 
-    def _next_values(self) -> dict[str, Any] | None:
+    def untried(self) -> Iterator[dict[str, Any]]:
         tried = [trial.hyperparameters.values for trial in self.trials.values()]
-        return next(untried(self.get_space(), tried), None)
+        return grid.untried(self.get_space(), tried)
 
     def shortfall(self) -> str | None:
-        if self._next_values() is None:
+        if next(self.untried(), None) is None:
             return None
         return "--trials has left part of the grid untried. Leave it out to go on."
-
-
-def untried(
-    space: kt.HyperParameters, tried: Iterable[Mapping[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    """Yields the combinations that no trial has had, in the order of the choices.
-
-    A hypermodel can add to the space as the search goes. A trial that never asked for a
-    hyperparameter stands for all its values.
-    """
-    by_names = collections.defaultdict(set)
-    for values in tried:
-        names = tuple(sorted(values))
-        by_names[names].add(tuple(map(values.get, names)))
-    for values in _combinations(space.space, {}):
-        if not any(tuple(map(values.get, n)) in had for n, had in by_names.items()):
-            yield values
-
-
-def _combinations(
-    rest: Sequence[Any], values: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
-    if not rest:
-        yield values
-    elif all(condition.is_active(values) for condition in rest[0].conditions):
-        for value in rest[0].values:
-            yield from _combinations(rest[1:], values | {rest[0].name: value})
-    else:
-        yield from _combinations(rest[1:], values)
 
 
 class _Bayesian(Oracle, kt.oracles.BayesianOptimizationOracle):
@@ -126,7 +97,7 @@ class _Hyperband(Oracle, kt.oracles.HyperbandOracle):
 
 
 def create(search: Search, space: kt.HyperParameters) -> Oracle:
-    settings = search.first_settings()
+    settings = search.settings(search.first_values())
     direction = "max" if metric_names.is_better_high(search.objective) else "min"
     options = {
         "objective": kt.Objective(search.objective, direction),

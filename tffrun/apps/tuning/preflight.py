@@ -46,10 +46,10 @@ def check(
         return space, digests | _of_source_files(search)
 
     folder = SearchFolder(search.out)
-    record = folder.read(search)
+    as_begun, record = folder.as_begun, folder.read(search)
 
     def settings(**values: Any) -> Settings:
-        plain = folder.as_begun(search.settings(space.values | values)).with_defaults()
+        plain = as_begun(search.settings(space.values | values)).with_defaults()
         if search.hypermodel is None:
             return plain
         model = hypermodels.builder(search.hypermodel, space.copy())
@@ -58,9 +58,7 @@ def check(
     work, found = _rehearse(source, settings(), record.digests if record else {})
     _check_objective(search.objective, work)
     for dimension in search.dimensions:
-        if dimension.name not in _REHEARSED:
-            continue
-        for value in dimension.values[1:]:
+        for value in dimension.values[1:] if dimension.name in _REHEARSED else ():
             try:
                 varied = settings(**{dimension.name: value})
                 # What can be left in its files depends on the partition.

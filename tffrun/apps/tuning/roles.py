@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import ipaddress
 import logging
@@ -167,7 +168,7 @@ def _ledger(search: Search) -> Iterator["Ledger"]:
     """Looks at the folder and the data before it loads TensorFlow, to fail at once."""
     folder = SearchFolder(search.out)
     folder.read(search)
-    settings = folder.as_begun(search.first_settings())
+    settings = folder.as_begun(search.settings(search.first_values()))
     with progress.reporting("Reading the data"):
         source = None if settings.data == "workers" else population.read(settings)
     startup.load_driver()
@@ -189,12 +190,18 @@ def _tuners(
 ) -> "TunerProcesses":
     from tffrun.apps.tuning.tuner_processes import TunerProcesses
 
-    open_cluster = pool.connect  # `work` is pickled, without the pool's environment.
-
-    def work(supervisor: "Supervisor") -> None:
-        startup.load_driver()
-        from tffrun.apps.tuning import tuner
-
-        tuner.work(search, chief, timeout, open_cluster, supervisor)
-
+    work = functools.partial(_tune, search, chief, timeout, pool.connect)
     return TunerProcesses(work, size, pool.environment)
+
+
+def _tune(
+    search: Search,
+    chief: tuple[str, int],
+    timeout: float,
+    connect: Callable[[], tffrun.Cluster],
+    supervisor: "Supervisor",
+) -> None:
+    startup.load_driver()
+    from tffrun.apps.tuning import tuner
+
+    tuner.work(search, chief, timeout, connect, supervisor)

@@ -64,9 +64,8 @@ class Search:
             if names.count(name) > 1:
                 raise errors.Error(f"--search has two ranges for {name}.")
             self.refuse_to_vary(name)
-        if self.oracle == "grid":
-            for dimension in self.dimensions:
-                dimension.refuse_continuous()
+        for dimension in self.dimensions if self.oracle == "grid" else ():
+            dimension.refuse_continuous()
         self._check_combinations()
 
     @property
@@ -83,9 +82,6 @@ class Search:
 
     def first_values(self) -> dict[str, Any]:
         return {dimension.name: dimension.values[0] for dimension in self.dimensions}
-
-    def first_settings(self) -> Settings:
-        return self.settings(self.first_values())
 
     def settings(self, values: Mapping[str, Any]) -> Settings:
         """The settings of a trial with these hyperparameters, but for its folder.
@@ -117,7 +113,7 @@ class Search:
 
     def definition(self) -> dict[str, Any]:
         """What must not change when it resumes, by flag and fit for JSON."""
-        flags = changed_from_defaults(self.first_settings())
+        flags = changed_from_defaults(self.settings(self.first_values()))
         flags.pop("checkpoint_every", None)
         if flags.get("dp_epsilon"):  # Each run's share follows from these.
             flags |= {name: self.fixed.get(name) for name in ("dp_epsilon", "dp_delta")}

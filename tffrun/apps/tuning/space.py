@@ -88,6 +88,12 @@ def refuse_unsearchable(name: str) -> None:
         )
 
 
+def refuse_stepless(hyperparameter: Any) -> None:
+    """What `Dimension.refuse_continuous` is for a range that a hypermodel declares."""
+    if getattr(hyperparameter, "step", 1) is None:
+        raise errors.Error("a grid needs a step for its range, or an hp.Choice.")
+
+
 def _parse(name: str, spec: str | Iterable[Any]) -> Dimension:
     refuse_unsearchable(name)
     rule = flags.RULES[name]

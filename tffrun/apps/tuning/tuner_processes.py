@@ -73,27 +73,24 @@ class TunerProcesses:
         Raises:
             tffrun.Error: What a child raised, or that it died before it began.
         """
-        ready = multiprocessing.connection.wait(self._children, timeout)
-        for pipe in [pipe for pipe in self._children if pipe in ready]:
+        for pipe in self._ready(timeout):
             try:
                 message = pipe.recv()
             except (EOFError, ConnectionResetError):
-                message = "died"
+                self._bury(pipe)
+                continue
             if isinstance(message, errors.Error):
                 raise message
             if message == "replaceable":
                 self._replaceable.add(pipe)
-                continue
-            code = self._children.pop(pipe).wait()
-            pipe.close()
-            if message == "died" and pipe in self._replaceable:
-                self._start()
-            elif message == "died":
-                raise errors.Error(
-                    f"A tuner process ended with code {code} before its first trial. "
-                    "Any message of its own is above."
-                )
+            else:
+                self._children.pop(pipe).wait()
+                pipe.close()
         return bool(self._children)
+
+    def _ready(self, timeout: float | None) -> list[Connection]:
+        ready = multiprocessing.connection.wait(self._children, timeout)
+        return [pipe for pipe in self._children if pipe in ready]
 
     def _start(self) -> None:
         ours, theirs = multiprocessing.connection.Pipe()
@@ -107,6 +104,16 @@ class TunerProcesses:
             )
         with contextlib.suppress(ConnectionError):  # `tend` finds that it died.
             ours.send((sys.path, self._work.getvalue()))
+
+    def _bury(self, pipe: Connection) -> None:
+        code = self._children.pop(pipe).wait()
+        pipe.close()
+        if pipe not in self._replaceable:
+            raise errors.Error(
+                f"A tuner process ended with code {code} before its first trial. Any "
+                "message of its own is above."
+            )
+        self._start()
 
 
 class Supervisor:

@@ -20,7 +20,8 @@ from tffrun.modeling.values import GIVEN
 from tffrun.records.records import digest
 
 _LIBRARIES = ("keras", "keras-hub", "tensorflow", "tf-keras")
-_TRACING = 1  # Raise it when a change to tffrun gives a step or a round other ops.
+# Raise it when a change to tffrun gives other ops or other first weights.
+_TRACING = 2
 _WIDTH = 257
 
 

@@ -61,7 +61,7 @@ def building(model: Any, seed: int) -> Iterator[None]:
             tf.variable_creator_scope(_within_memory(flag(model))),
         ):
             if user_code.is_function(model):
-                with seeding.following(seed):  # It may make layers too.
+                with seeding.following(seed + 1):  # It may make layers of its own.
                     user_code.load(model)
             with seeding.following(seed):
                 yield

@@ -272,7 +272,7 @@ def _client_levels(paths: Sequence[Levels], names: Sequence[set[str]]) -> list[i
 
 def _client_and_class_levels(
     names: Sequence[set[str]], classes: Collection[str]
-) -> list[dict[int | None, str]]:
+) -> list[dict[int, str]]:
     """For images and texts. `classes` are those of the training data, if known."""
     levels = range(len(names))
     varying = [
@@ -289,11 +289,11 @@ def _client_and_class_levels(
         # A few names that come again in each folder are what classes usually are.
         if len(names[inner]) < len(names[outer]):
             of_classes = [inner]
-    clients = [*of_clients, *varying]
-    return [
-        {label: "class", next((n for n in clients if n != label), None): "client"}
-        for label in of_classes
-    ]
+    readings = []
+    for label in of_classes:
+        others = [n for n in (*of_clients, *varying) if n != label]
+        readings.append({label: "class"} | dict.fromkeys(others[:1], "client"))
+    return readings
 
 
 def _levels_of(roles: Sequence[str]) -> dict[str, int]:

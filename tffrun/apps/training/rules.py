@@ -24,18 +24,20 @@ class Rule:
         kind: `str`, `int`, `float`, `bool` or `list`, for parsing a flag.
         expected: Ends the sentence "It must be".
         takes_objects: Whether the value may be an object, which becomes a `Given`.
+        takes_pairs: Whether a list of OLD:NEW may be given as a dict.
     """
 
     kind: type
     expected: str
     accepts: Callable[[Any], bool]
     takes_objects: bool = False
+    takes_pairs: bool = False
 
     def checked(self, flag: str, value: Any) -> Any:
         """Returns the value as `Settings` holds it, or raises an error for `flag`."""
         if self.kind is list and isinstance(value, str):  # As a flag has it.
             value = value.split(",")
-        if self is RENAMES and isinstance(value, Mapping):
+        if self.takes_pairs and isinstance(value, Mapping):
             value = [f"{old}:{new}" for old, new in value.items()]
         if self.takes_objects and is_object(value):
             value = Given(value)
@@ -43,8 +45,8 @@ class Rule:
             is_plain = isinstance(value, str | numbers.Number | list | tuple | None)
             shown = repr(value)[:200] if is_plain else f"a {type(value).__name__}"
             raise errors.Error(f"--{flag} must be {self.expected}, not {shown}.")
-        if self.kind is str and self is not LABEL:  # It may be a path or a function.
-            return value
+        if self.kind is str and not isinstance(value, numbers.Number):
+            return value  # It may be a path or a function.
         return self.kind(value)  # One of JSON's types, and not one of NumPy's.
 
 
@@ -137,7 +139,10 @@ AGGREGATOR = Rule(
     takes_objects=True,
 )
 CODES = _list_of("codes", LABEL.accepts)
-RENAMES = _list_of("OLD:NEW", lambda pair: isinstance(pair, str) and ":" in pair)
+RENAMES = dataclasses.replace(
+    _list_of("OLD:NEW", lambda pair: isinstance(pair, str) and ":" in pair),
+    takes_pairs=True,
+)
 LAYOUT = Rule(
     str,
     "split, client, class or * for each level of a folder, as in client/class",

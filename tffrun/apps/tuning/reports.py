@@ -49,7 +49,9 @@ class Reports:
         deviation = seeds.deviation_of(objective)
         score = [objective, deviation] if len(self._search.seeds) > 1 else [objective]
         columns = ["rank", "trial", "status", *score, *searched, *found]
-        columns += ["continues"] * (self._search.oracle == "hyperband") + ["error"]
+        if self._search.oracle == "hyperband":
+            columns.append("continues")
+        columns.append("error")
         table = self._folder.path / "trials.csv"
         csv_files.write_table(table, list(dict.fromkeys(columns)), rows)
         if rows and "rank" in rows[0] and trials[0] is not self._published:

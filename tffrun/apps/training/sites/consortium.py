@@ -263,8 +263,8 @@ class Consortium:
             all_sites=self,
             sites=sites,
             trained=trained,
-            evaluated=scored,
-            scored=None if self._held_out else for_sums,
+            scored=scored,
+            for_sums=None if self._held_out else for_sums,
         )
 
     def _places(self, sites: Collection[KnownSite], *, held_out: bool) -> Places:

@@ -36,16 +36,16 @@ class SiteFederation(Federation):
 
     Attributes:
         trained: The places of `train`'s clients.
-        evaluated: Those of `held_out`'s, if they are at the sites.
-        scored: Makes the held-out clients for a pass that returns these sums. It is
+        scored: Those of `held_out`'s, if they are at the sites.
+        for_sums: Makes the held-out clients for a pass that returns these sums. It is
             None if the driver has the held-out records.
     """
 
     all_sites: Sites
     sites: Mapping[str, KnownSite]
     trained: Places
-    evaluated: Places
-    scored: Callable[[Sequence[str]], Clients] | None
+    scored: Places
+    for_sums: Callable[[Sequence[str]], Clients] | None
 
     @property
     def columns(self) -> Sequence[str]:
@@ -124,16 +124,16 @@ class SiteFederation(Federation):
     def evaluate_round(
         self, round_: int, evaluate: Callable[[Federation], T]
     ) -> tuple[T, Row]:
-        if self.scored is None:
+        if self.for_sums is None:
             return super().evaluate_round(round_, evaluate)
 
         def once(now: SiteFederation) -> tuple[T, Row]:
-            return evaluate(now), self._row("sites_evaluated", now.evaluated.values())
+            return evaluate(now), self._row("sites_evaluated", now.scored.values())
 
         return self.all_sites.attempt(once, "evaluation", round_)
 
     def to_score(self, sums: Sequence[str]) -> Clients:
-        return self.scored(sums) if self.scored else self.held_out
+        return self.for_sums(sums) if self.for_sums else self.held_out
 
     def deliver(self, folder: RunFolder, scores: Scores, round_: int) -> list[str]:
         return self.all_sites.deliver(folder, scores, round_)

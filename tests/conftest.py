@@ -30,6 +30,8 @@ with mock.patch.dict(
     import jax
     import tensorflow as tf
     import tensorflow_federated as tff
+    from tf_keras.src.engine import base_layer, base_layer_v1, training, training_v1
+    from tf_keras.src.utils import version_utils
 
     from benchmarks.stock import create_context
     from tffrun.execution import eager
@@ -156,6 +158,21 @@ def no_fallback(request):
     warnings = [record.getMessage() for record in handler.buffer]
     if not request.node.get_closest_marker("falls_back"):
         assert not [warning for warning in warnings if FALLBACK in warning]
+
+
+@pytest.fixture(autouse=True)
+def eager_keras_2_classes():
+    """Undoes what earlier tests' graphs did to the classes of Keras 2.
+
+    A layer that is made in a graph, as in TFF's, gives its whole class another base.
+    Layers of that class which were made at collection would then fail.
+    """
+    for eager_base, graph_base in [
+        (base_layer.Layer, base_layer_v1.Layer),
+        (training.Model, training_v1.Model),
+    ]:
+        for kind in graph_base.__subclasses__():
+            version_utils.swap_class(kind, eager_base, graph_base, use_v2=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -153,6 +153,15 @@ def test_an_array_beside_a_category_is_not_taken_for_ids(tmp_path):
     assert plan.encoding["inputs"]["x"]["form"] == "standard"
 
 
+def test_a_column_that_is_named_like_an_id_is_pointed_out(tmp_path, caplog):
+    rows = np.arange(2000)
+    data = pd.DataFrame({"patient_id": rows, "x": np.sin(rows), "label": rows % 2})
+
+    tffrun.train(**RECORDS, data=data, dp_epsilon=8, out=tmp_path, dry_run=True)
+
+    assert "'patient_id' is named like an id" in caplog.text
+
+
 def test_an_amount_and_a_date_are_scaled_privately(cluster, tmp_path):
     table = wards().drop(columns=["who", "label"])
     days = pd.Timestamp(2015, 1, 1) + pd.to_timedelta(table.index, "D")

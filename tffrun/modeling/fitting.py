@@ -170,8 +170,8 @@ def _kind(
         return "number" if is_number else "category"
     if not is_number:
         return "id" if surveys.is_nearly_unique(summary) else "category"
-    is_named = not summary.fractions and bool(_NAME_OF_AN_ID.fullmatch(name))
-    if surveys.is_id(summary, is_named_so=is_named):
+    is_named = bool(_NAME_OF_AN_ID.fullmatch(name))
+    if surveys.is_id(summary, is_named_so=is_named and not summary.fractions):
         return "id"
     if is_named and name.endswith("id") and options.model in ("logreg", "2nn"):
         _log.warning(

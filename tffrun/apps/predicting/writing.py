@@ -132,4 +132,5 @@ class Table:
             positive = (target.classes or [])[scoring.positive]
             self.notes.append(f"The positive class is {positive!r}.")
         figures = ", ".join(f"{name} {v:.4g}" for name, v in self.metrics.items())
-        self.notes.append(f"Over {sums['labels']:.0f} labels: {figures}.")
+        scored = "values" if target.task == "reconstruction" else "labels"
+        self.notes.append(f"Over {sums['labels']:.0f} {scored}: {figures}.")

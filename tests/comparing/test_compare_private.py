@@ -45,3 +45,19 @@ def test_a_run_that_has_spent_its_budget_is_finished(cluster, tmp_path, caplog, 
     assert (row["folders"], row["runs_left_out"]) == (str(spent), 1)
     assert f"{spent} has only" not in caplog.text
     assert f"{stopped} has only 1 of 9 rounds" in caplog.text
+
+
+def test_only_noise_that_was_given_tells_groups_apart(cluster, tmp_path):
+    def train(name, **settings):
+        tffrun.train(**RECORDS | {"rounds": 1, "out": tmp_path / name} | settings)
+
+    train("low", dp_noise_multiplier=2)
+    train("high", dp_noise_multiplier=3)
+    train("derived", partition="dirichlet:1", seed=0)
+    train("derived_too", partition="dirichlet:1", seed=1)
+    train("derived_too", partition="dirichlet:1", seed=1)  # It is resumed.
+
+    rows = tffrun.compare(tmp_path).rows
+
+    found = {row["dp_noise_multiplier"]: row["runs"] for row in rows}
+    assert found == {None: 2, 3: 1, 2: 1}

@@ -39,6 +39,8 @@ class Record:
             those of `code.py`.
         encoding: The content of encoding.json, if the run has written that.
         is_migrated: Whether its files are in an older format.
+        is_noise_derived: Whether --dp_noise_multiplier was not given, but followed
+            from --dp_epsilon.
     """
 
     settings: dict[str, Any]
@@ -46,6 +48,7 @@ class Record:
     digests: dict[str, str]
     encoding: dict[str, Any] | None = None
     is_migrated: bool = False
+    is_noise_derived: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,7 @@ class RunFolder(Folder):
                 Choices(**content["choices"]),
                 dict(content["digests"]),
                 is_migrated=content.get("is_migrated", False),
+                is_noise_derived=content.get("is_noise_derived", False),
             )
         if not (self.path / ENCODING).exists():
             return record
@@ -108,8 +112,13 @@ class RunFolder(Folder):
             with self.locked():
                 if earlier := self.under_way():
                     self.refuse_changes(earlier, record.settings, record.digests)
-                content = {"settings": record.settings, "choices": vars(record.choices)}
-                self.write_json(SETTINGS, content | {"digests": record.digests})
+                content = {
+                    "settings": record.settings,
+                    "choices": vars(record.choices),
+                    "digests": record.digests,
+                    "is_noise_derived": record.is_noise_derived,
+                }
+                self.write_json(SETTINGS, content)
                 if record.encoding:
                     self.write_json(ENCODING, record.encoding)
                 yield

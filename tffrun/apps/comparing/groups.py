@@ -44,9 +44,6 @@ def of(runs: Sequence[Run]) -> list[Group]:
     members = []
     for run, settings in zip(runs, contents.settings_by_content(runs), strict=True):
         settings |= {name: settings[name] or 0 for name in _SAMPLES}  # Both mean all.
-        if settings["dp_epsilon"]:
-            # Its noise follows from the clients that a seed deals.
-            settings["dp_noise_multiplier"] = None
         shared = {name: v for name, v in settings.items() if name not in _FREE}
         members.append((shared | run.architecture, run))
     for alike in _split([m for m in members if m[0]["survey_clients"]], _SAMPLES):

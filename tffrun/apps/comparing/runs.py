@@ -122,7 +122,10 @@ def _read_run(path: Path, architecture: dict[str, Any]) -> Run:
     history = _read_history(path / "metrics.csv")
     if record.choices != Choices():  # It splits and trains as an earlier release did.
         architecture = architecture | {"defaults": "earlier"}
-    return Run(path, record.settings, architecture, record.digests, outline, history)
+    settings = record.settings
+    if record.is_noise_derived:  # It follows from the clients that a seed deals.
+        settings = settings | {"dp_noise_multiplier": None}
+    return Run(path, settings, architecture, record.digests, outline, history)
 
 
 def _outline(encoding: dict[str, Any]) -> str:

@@ -116,8 +116,13 @@ def prepare(
         data, model, is_damped=is_dense and _may_run_away(settings, encoding)
     )
     digests |= clients.digests | work.code_digests()
+    is_derived = settings.dp_noise_multiplier != clients.settings.dp_noise_multiplier
     return work, Record(
-        settings.described(), settings.choices, digests, model.encoding.to_json()
+        settings.described(),
+        settings.choices,
+        digests,
+        model.encoding.to_json(),
+        is_noise_derived=begun.is_noise_derived if begun else is_derived,
     )
 
 

@@ -24,8 +24,7 @@ class Builder:
         """With several inputs each has a trunk, and a table has that of the 2nn."""
         keras, layers, target = self._keras, self._layers, encoding.target
         trunk = getattr(self, f"_{name}")
-        picks_classes = target.task in ("classification", "next_token")
-        by_step = picks_classes and bool(target.label_shape)
+        by_step = target.picks_a_class and bool(target.label_shape)
         if len(encoding.feeds) == 1:
             (feed,) = encoding.feeds
             is_image = name in _ON_IMAGES or (by_step and len(target.label_shape) == 2)

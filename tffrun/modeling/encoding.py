@@ -61,6 +61,11 @@ class Target:
     heads: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
+    def picks_a_class(self) -> bool:
+        """Whether a record, or each of its steps, has just one of the classes."""
+        return self.task in ("classification", "next_token")
+
+    @property
     def outputs(self) -> int:
         """The size of a network's last layer."""
         return len(self.classes) if self.classes else math.prod(self.label_shape)

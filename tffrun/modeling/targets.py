@@ -16,7 +16,6 @@ from tffrun.modeling.values import Scale
 
 _log = logging.getLogger(__name__)
 
-_PICKS_A_CLASS = ("classification", "next_token")
 _LOSS_OF_AMOUNTS = re.compile("error|huber|log_?cosh|poisson|pinball|quantile", re.I)
 _LOSS_OF_CLASSES = re.compile("entropy|hinge", re.I)
 
@@ -29,7 +28,7 @@ def for_our_loss(target: Target, shape: Shape, where: str) -> Target:
     steps, classes = tuple(target.label_shape), target.classes or []
     if fits(target, shape):
         return target
-    if target.task in _PICKS_A_CLASS and shape and shape[:-1] == steps:
+    if target.picks_a_class and shape and shape[:-1] == steps:
         if target.task == "next_token" and shape[-1] > len(classes):
             idle = [""] * (shape[-1] - len(classes))
             return dataclasses.replace(target, classes=classes + idle)
@@ -94,7 +93,7 @@ def unless_scores(
 
 def fits(target: Target, shape: Shape) -> bool:
     steps = tuple(target.label_shape)
-    if target.task not in _PICKS_A_CLASS:
+    if not target.picks_a_class:
         return None not in shape and math.prod(shape) == target.outputs
     is_binary = target.outputs == 2 and shape in ((*steps, 1), steps)
     return is_binary or shape == (*steps, target.outputs)
@@ -130,7 +129,7 @@ def _as_amounts(target: Target) -> Target:
 def _misfit(target: Target, shape: Shape, where: str) -> errors.Error:
     steps = tuple(target.label_shape)
     needed, each = steps or (1,), "number or tag in the label"
-    if target.task in _PICKS_A_CLASS:
+    if target.picks_a_class:
         needed, each = (*steps, target.outputs), "class in the records"
         each += " at each step" if steps else ""
     remedy = (
